@@ -1,0 +1,3 @@
+from qinductor.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,197 @@
+"""Every private name of torch that qinductor uses, and the differences between torch 2.11 and 2.16."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo import eval_frame
+from torch._dynamo.utils import counters
+from torch._guards import detect_fake_mode
+from torch._inductor import config as inductor_config
+from torch._inductor import cpp_builder, ir, list_mode_options
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.lowering import empty_strided, register_lowering, view
+from torch._inductor.pattern_matcher import CallFunctionVarArgs
+from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.select_algorithm import (
+    AlgorithmSelectorCache,
+    ExternKernelChoice,
+    SymbolicGridFn,
+    TritonTemplate,
+    TritonTemplateKernel,
+    autotune_select_algorithm,
+    texpr,
+)
+from torch._inductor.virtualized import V
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._sympy.functions import Mod
+
+__all__ = [
+    "CustomGraphPass",
+    "ExternKernelChoice",
+    "HigherOrderOperator",
+    "Mod",
+    "SymbolicGridFn",
+    "TritonTemplate",
+    "TritonTemplateKernel",
+    "V",
+    "benchmarker",
+    "compile_fx",
+    "detect_fake_mode",
+    "empty_strided",
+    "inductor_config",
+    "ir",
+    "list_mode_options",
+    "register_lowering",
+    "texpr",
+    "view",
+]
+
+int_mm = torch._int_mm
+scaled_mm = torch._scaled_mm
+
+
+# Tensors
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """Mark the storage. The clone is dropped at once, so the write that clears the mark copies nothing."""
+    torch._lazy_clone(tensor.detach())
+
+
+def is_copy_on_write(tensor: torch.Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_subclass(fake: torch.Tensor) -> bool:
+    """Whether a traced value stands for something other than a plain, strided tensor."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(fake)
+    return type(fake) is not torch._subclasses.FakeTensor or wrapped or fake.layout != torch.strided
+
+
+# Dynamo's graph
+
+
+@contextmanager
+def tracing(fake: Any) -> Iterator[None]:
+    """Compute on fake tensors as Dynamo did when it made this one."""
+    with fake.fake_mode, enable_python_dispatcher(), torch.no_grad():
+        yield
+
+
+def describe_op(target: Any) -> tuple[str, str, bool] | None:
+    """The namespace and name of a ``torch.ops`` operator and whether it writes to an argument."""
+    if isinstance(target, OpOverloadPacket):
+        schemas = [getattr(target, overload)._schema for overload in target.overloads()]
+    elif isinstance(target, OpOverload):
+        schemas = [target._schema]
+    else:
+        return None
+    namespace, name = schemas[0].name.split("::")
+    return namespace, name, any(schema.is_mutable for schema in schemas)
+
+
+def copy_graph(gm: GraphModule) -> GraphModule:
+    """A copy to edit, since Dynamo reads its own graph again after the backend returns."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    graph.output(graph.graph_copy(gm.graph, copies))
+    for node in gm.graph.find_nodes(op="placeholder"):
+        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
+    result = GraphModule(gm, graph)
+    # Without these, AOTAutograd forgets which inputs are static.
+    result.meta = copy.copy(gm.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks"):
+        if hasattr(gm, name):
+            setattr(result, name, getattr(gm, name))
+    return result
+
+
+def source_of(placeholder: Node) -> str:
+    """The Python expression by which Dynamo reaches an input."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source.name if source else placeholder.name
+
+
+def is_static(placeholder: Node) -> bool:
+    """Whether an input is a parameter, a buffer or another tensor that a module holds."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def mark_static(placeholder: Node) -> None:
+    """Let CUDA graphs read a new input where it lies."""
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def ends_in_graph_break(gm: GraphModule) -> bool:
+    return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+def call_on_reset(backend: Any) -> None:
+    """Have the next ``torch.compiler.reset()`` call ``backend.reset``; each reset forgets its backends."""
+    eval_frame.cached_backends.setdefault(id(backend), backend)
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+    reset_cudagraph_trees()
+
+
+# Inductor
+
+
+def inductor_counters() -> Counter[str]:
+    """Inductor stores what a compilation adds to these with its result, and adds it again on a cache hit."""
+    return counters["inductor"]
+
+
+def inline_call(node: Node, function: Callable[..., Any]) -> None:
+    """Replace a node of the ATen graph by the trace of ``function`` on the node's arguments."""
+    match = CallFunctionVarArgs(node.target).match(node)
+    match.replace_by_example(function, node.args, run_functional_passes=False)
+
+
+def example_tensor(node: Any) -> torch.Tensor:
+    """A tensor for timing that stands for the whole buffer behind an IR node."""
+    return AlgorithmSelectorCache.benchmark_example_value(node)
+
+
+def autotune(
+    name: str, choices: Sequence[Any], inputs: Sequence[Any], layout: Any, generators: dict[int, Any]
+) -> tuple[Any, int]:
+    """The output of the fastest choice, and that choice's position."""
+    built = []
+
+    def build(position: int, output_node: Callable[[], Any]) -> Any:
+        built.append((output_node(), position))
+        return built[-1][0]
+
+    # Releases differ in whether the selector tells its choice, but all build the winner's output alone.
+    for position, choice in enumerate(choices):
+        choice.output_node = partial(build, position, choice.output_node)
+    # A choice deferred to the scheduler loses its mutated inputs, and with them a kernel's second output.
+    autotune_select_algorithm(
+        name, list(choices), list(inputs), layout, input_gen_fns=generators, return_multi_template=False
+    )
+    return built[-1]
+
+
+def cxx_compiler() -> str | None:
+    try:
+        return cpp_builder.get_cpp_compiler()
+    except (InvalidCxxCompiler, RuntimeError):
+        return None

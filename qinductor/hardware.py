@@ -1,0 +1,97 @@
+"""What a device can run."""
+
+import importlib.util
+import re
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+# Triton's INT8 GEMM can hang AMD cards before this release.
+_ROCM_INT8_TRITON = (3, 7)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of device, named as its compiler names it: ``sm_90``, ``gfx942``, ``cpu``."""
+
+    name: str
+    processors: int = 1
+    shared_memory: int = 1 << 30  # bytes that one program may use
+    triton: tuple[int, int] | None = None
+
+    @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability times ten; 0 for other makers."""
+        return int(self.name[3:]) if self.name.startswith("sm_") else 0
+
+    @property
+    def gfx(self) -> int:
+        """AMD's architecture number, which is hexadecimal (``gfx90a``); 0 for other makers."""
+        return int(self.name[3:], 16) if self.name.startswith("gfx") else 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return bool(self.sm or self.gfx)
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if 0 < self.gfx < 0x1000 else 32
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether the persistent GEMM applies. Its tiles are Hopper's."""
+        return self.sm == 90
+
+    @property
+    def fp8(self) -> torch.dtype | None:
+        """The e4m3 type that the device multiplies, if any."""
+        if self.gfx == 0x942:
+            return torch.float8_e4m3fnuz
+        if self.sm >= 89 or self.gfx == 0x950 or self.gfx >= 0x1200 or self.name == "cpu":
+            return torch.float8_e4m3fn
+        return None
+
+    @property
+    def auto_scheme(self) -> str:
+        if self.sm >= 90 or self.gfx in (0x942, 0x950):
+            return "fp8"
+        if self.sm >= 80 or self.gfx >= 0x1100 or self.name == "cpu":
+            return "int8"
+        return "none"
+
+    @property
+    def why_no_templates(self) -> str | None:
+        """Why none of the Triton templates may be launched here."""
+        if self.triton is None:
+            return "Triton is not installed"
+        if 0 < self.sm < 80 or 0x1000 <= self.gfx < 0x1100 or 0 < self.gfx < 0x90A:
+            return f"Triton has no safe INT8 or bfloat16 matrix instructions on {self.name}"
+        if not self.is_gpu and self.name != "cpu":
+            return f"the templates are not written for {self.name}"
+        return None
+
+    def why_no_triton_gemm(self, dtype: torch.dtype) -> str | None:
+        """Why the Triton GEMM may not be launched here on codes of ``dtype``."""
+        if self.gfx and dtype == torch.int8 and self.triton and self.triton < _ROCM_INT8_TRITON:
+            return "on ROCm the Triton INT8 GEMM needs Triton {}.{} or newer".format(*_ROCM_INT8_TRITON)
+        return self.why_no_templates
+
+
+def triton_version() -> tuple[int, int] | None:
+    if importlib.util.find_spec("triton") is None:
+        return None
+    import triton
+
+    major, minor = re.findall(r"\d+", triton.__version__)[:2]
+    return int(major), int(minor)
+
+
+@cache
+def target_of(device: torch.device) -> Target:
+    if device.type != "cuda":
+        return Target(device.type, triton=triton_version())
+    card = torch.cuda.get_device_properties(device)
+    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    shared_memory = getattr(card, "shared_memory_per_block_optin", 0) or card.shared_memory_per_block
+    return Target(name, card.multi_processor_count, shared_memory, triton_version())

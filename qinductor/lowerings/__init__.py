@@ -1,0 +1,28 @@
+"""Lower qinductor ops in Inductor: each gathers the kernels that accept it, and the autotuner picks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from qinductor import _torch
+from qinductor.lowerings import choices, gemm, rows  # noqa: F401  (importing registers the lowerings)
+from qinductor.lowerings.choices import Choice
+from qinductor.lowerings.prepare import PrepareOps
+from qinductor.tiles import Pins
+
+__all__ = ["Choice", "compile_graph"]
+
+# The report tells what won, so the autotuner need not print its tables.
+_QUIET = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
+
+
+def compile_graph(
+    gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any], pins: Pins
+) -> tuple[Callable[..., Any], dict[int, Choice]]:
+    """Compile with Inductor. Also returns what was chosen for each site, even if a cache served the result."""
+    theirs = config.get("post_grad_custom_pre_pass", _torch.inductor_config.post_grad_custom_pre_pass)
+    patches = {**_QUIET, **config, "post_grad_custom_pre_pass": PrepareOps(pins, theirs)}
+    with choices.collect() as chosen:
+        compiled = _torch.compile_fx(gm, inputs, config_patches=patches)
+    return compiled, chosen

@@ -1,0 +1,115 @@
+"""Library GEMMs as candidates, each followed by one pass for the steps that the library cannot do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qinductor import _torch
+from qinductor._torch import ir
+from qinductor.hardware import Target
+from qinductor.lowerings.select import hint, scratch, sealed
+
+_INT_MM_FEWEST_ROWS = 17
+
+
+def qinductor_fp8_mm(
+    x: Tensor,
+    w: Tensor,
+    x_scales: Tensor,
+    w_scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    fast_accum: bool,
+    out: Tensor,
+) -> Tensor:
+    n, k = w.shape
+    operands = (x.view(-1, k), w.t(), x_scales.view(-1, 1), w_scales.view(1, n), bias)
+    _torch.scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out.view(-1, n))
+    return out
+
+
+def qinductor_int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> Tensor:
+    n, k = w.shape
+    rows, result = x.view(-1, k), out.view(-1, n)
+    if len(rows) >= _INT_MM_FEWEST_ROWS:
+        _torch.int_mm(rows, w.t(), out=result)
+    else:
+        result.copy_(_torch.int_mm(F.pad(rows, (0, 0, 0, 32 - len(rows))), w.t())[: len(rows)])
+    return out
+
+
+# Cached code calls these by name, so they must exist even when no lowering runs.
+FP8_MM = _torch.ExternKernelChoice(qinductor_fp8_mm)
+INT8_MM = _torch.ExternKernelChoice(qinductor_int8_mm)
+
+
+def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dtype) -> bool:
+    if codes == torch.int8:
+        # The pass that follows has no matrix instruction, so it runs wherever Triton does.
+        return target.triton is not None and n % 8 == 0 and k % 8 == 0
+    return target.is_gpu and output == torch.bfloat16 and n % 16 == 0 and k % 16 == 0
+
+
+class LibraryChoice(ir.ChoiceCaller):
+    """A library's GEMM and the pass over its product, timed together as the rival of a kernel with an epilogue.
+
+    ``make_pass`` turns the buffer that holds the product into a template's choice.
+    """
+
+    def __init__(
+        self, gemm: Any, make_pass: Callable[[Any], Any] | None, inputs: Sequence[Any], layout: Any
+    ) -> None:
+        super().__init__(gemm.name, list(inputs), layout, description="library GEMM")
+        self._gemm, self._make_pass = gemm, make_pass
+        self._pass = make_pass(scratch(gemm.layout)) if make_pass else None
+
+    def precompile(self) -> None:
+        if self._pass:
+            self._pass.precompile()
+
+    def benchmark(self, *buffers: Tensor, out: Tensor) -> float:
+        by_name = dict(zip(_buffer_names(self), buffers, strict=True))
+        operands = [_view(by_name[node.get_name()], node) for node in self._gemm.input_nodes]
+        gemm, kwargs = self._gemm.to_callable(), self._gemm.kwargs
+        product, run_pass = out, None
+        if self._pass:
+            product = torch.empty_like(out, dtype=self._gemm.layout.dtype)
+            _, *others = _buffer_names(self._pass)
+            run_pass = self._pass.bmreq.make_run_fn(product, *map(by_name.__getitem__, others), out=out)
+
+        def run() -> None:
+            gemm(*operands, **kwargs, out=product)
+            if run_pass:
+                run_pass()
+
+        return _torch.benchmarker.benchmark(run, device=out.device)
+
+    def output_node(self) -> Any:
+        product = self._gemm.output_node()
+        if self._make_pass is None:
+            return product
+        return sealed(self._make_pass(ir.ExternKernel.realize_input(product)).output_node())
+
+    def hash_key(self) -> str:
+        return "-".join(choice.hash_key() for choice in (self._gemm, self._pass) if choice)
+
+    def call_name(self) -> str:
+        return self.name
+
+    def info_dict(self) -> dict[str, Any]:
+        return {"backend": "extern", "kernel_call_name": self.name}
+
+
+def _buffer_names(choice: Any) -> list[str]:
+    """Views of one buffer reach a kernel as one argument."""
+    return list(dict.fromkeys(node.get_name() for node in choice.input_nodes))
+
+
+def _view(buffer: Tensor, node: Any) -> Tensor:
+    layout = node.get_layout()
+    return buffer.as_strided(
+        list(map(hint, layout.size)), list(map(hint, layout.stride)), hint(layout.offset)
+    )

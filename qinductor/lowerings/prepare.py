@@ -1,0 +1,88 @@
+"""The pass that runs inside Inductor. It inlines the ops that no kernel accepts, and keys the caches."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from qinductor import _torch, hardware
+from qinductor.lowerings import choices, library
+from qinductor.ops import carriers
+from qinductor.templates import rows
+from qinductor.tiles import Pins
+
+
+class PrepareOps(_torch.CustomGraphPass):
+    """Inductor's caches know nothing of lowerings, templates or our variables, but they hash ``uuid``."""
+
+    def __init__(self, pins: Pins, theirs: Any = None) -> None:
+        self.pins = pins
+        # The passes that the user had put in this slot.
+        self.theirs = [run for run in (theirs if isinstance(theirs, list | tuple) else [theirs]) if run]
+
+    def uuid(self) -> str | None:
+        theirs = [run.uuid() if isinstance(run, _torch.CustomGraphPass) else None for run in self.theirs]
+        if not all(theirs):
+            return None  # as in stock Inductor, a pass without an identity turns the caches off
+        return hashlib.sha256(repr((source_hash(), self.pins, theirs)).encode()).hexdigest()
+
+    def __call__(self, graph: Graph) -> None:
+        for op, definition in carriers.DEFINITIONS.items():
+            for node in graph.find_nodes(op="call_function", target=op):
+                if declined := _why_no_kernel(node):
+                    reason, is_fallback = declined
+                    name = definition.__name__
+                    recipe = next((arg for arg in node.args if isinstance(arg, str)), "t0")
+                    fallback = (
+                        f"{name} runs by its slower PyTorch definition: {reason}" if is_fallback else None
+                    )
+                    kernel = f"PyTorch definition: {reason}"
+                    choices.record(node.args[-1], name, recipe, _output(node).shape, kernel, fallback)
+                    _torch.inline_call(node, definition)
+        for run in self.theirs:
+            run(graph)
+
+
+def current_pins() -> Pins:
+    """The pins of the compilation under way: the very ones in its cache key."""
+    installed = _torch.inductor_config.post_grad_custom_pre_pass
+    return installed.pins if isinstance(installed, PrepareOps) else Pins()
+
+
+@cache
+def source_hash() -> str:
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256()
+    for file in sorted(file for pattern in ("*.py", "*.jinja") for file in package.rglob(pattern)):
+        digest.update(file.relative_to(package).as_posix().encode() + b"\0" + file.read_bytes())
+    return digest.hexdigest()
+
+
+def _output(node: Node) -> torch.Tensor:
+    traced = node.meta["val"]
+    return traced if isinstance(traced, torch.Tensor) else traced[0]
+
+
+def _why_no_kernel(node: Node) -> tuple[str, bool] | None:
+    """Why an op must run by its definition, and whether that is slower than the user may expect."""
+    output = _output(node)
+    target = hardware.target_of(output.device)
+    if node.target is carriers.dequantize:
+        return "weight-only", False
+    if statically_known_true(output.numel() == 0):
+        return "no rows", False
+    if not target.is_gpu and _torch.inductor_config.cpu_backend != "triton":
+        return f"on {target.name}", False
+    if node.target is carriers.scaled_mm:
+        w = node.args[1].meta["val"]  # type: ignore[union-attr]
+        reason = target.why_no_triton_gemm(w.dtype)
+        served = library.accepts(target, w.dtype, *w.shape, output.dtype)
+        return (reason, True) if reason and not served else None
+    if output.shape[-1] > rows.MAX_WIDTH:
+        return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True
+    reason = target.why_no_templates
+    return (reason, True) if reason else None

@@ -1,0 +1,80 @@
+"""Prepare a kernel's operands, and hand its candidates to Inductor's autotuner."""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from qinductor import _torch
+from qinductor._torch import V, ir
+
+# The winner for each problem in a graph. A whole model poses each one dozens of times, and even a
+# candidate whose timing is cached has to be rendered and imported.
+_winners: weakref.WeakKeyDictionary[Any, dict[Hashable, str]] = weakref.WeakKeyDictionary()
+
+
+def hint(size: Any) -> int:
+    """A size as it is in the call being compiled. Adds no guard."""
+    return V.graph.sizevars.optimization_hint(size)
+
+
+def in_memory(x: Any) -> Any:
+    """An operand with fixed strides whose rows load well: it is copied only if its columns lie apart."""
+    x = ir.ExternKernel.realize_input(x)
+    flexible = isinstance(x.get_layout(), ir.FlexibleLayout)
+    if flexible or (x.get_size()[-1] != 1 and x.get_stride()[-1] not in (0, 1, 2)):
+        return dense(x)
+    return x
+
+
+def dense(x: Any) -> Any:
+    """An operand that is contiguous and starts its buffer, as TMA and libraries need."""
+    x = ir.ExternKernel.realize_input(x)
+    if x.get_layout().offset != 0:
+        x = ir.ExternKernel.copy_input(x)
+    strides = ir.FlexibleLayout.contiguous_strides(x.get_size())
+    x = ir.ExternKernel.realize_input(ir.ExternKernel.require_exact_strides(x, strides))
+    ir.as_storage_and_layout(x, freeze=True)
+    return x
+
+
+def contiguous_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any]) -> Any:
+    return ir.FixedLayout(device, dtype, list(sizes), ir.FlexibleLayout.contiguous_strides(sizes))
+
+
+def scratch(layout: Any) -> Any:
+    """A new buffer, for a kernel to write as a mutated input."""
+    box = _torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
+    return ir.ExternKernel.realize_input(box)
+
+
+def select(
+    name: str, recipe: str, candidates: Mapping[str, Callable[[], Any]], inputs: Sequence[Any], layout: Any
+) -> tuple[Any, str]:
+    """The output of the fastest candidate, and its description. Each candidate makes one of Inductor's choices."""
+    geometry = [(x.get_dtype(), *x.get_size(), *_strides_in_use(x)) for x in inputs]
+    problem = (name, recipe, *candidates, *geometry, str(layout))
+    winners = _winners.setdefault(V.graph, {})
+    running = [winners[problem]] if problem in winners else list(candidates)
+    choices = [candidates[description]() for description in running]
+    codes = {position: _random_codes for position, x in enumerate(inputs) if x.get_dtype() == torch.int8}
+    output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, layout, codes)
+    winners[problem] = running[winner]
+    return sealed(output), running[winner]
+
+
+def sealed(output: Any) -> Any:
+    """Keep Inductor from fusing later code into a kernel, which has no ``store_output`` to receive it."""
+    V.graph.no_fuse_buffer_names.add(output.get_name())
+    return output
+
+
+def _strides_in_use(x: Any) -> list[Any]:
+    return [stride for size, stride in zip(x.get_size(), x.get_stride(), strict=True) if size != 1]
+
+
+def _random_codes(node: Any) -> torch.Tensor:
+    """The autotuner would fill integers with zeros, which tensor cores multiply faster than real data."""
+    codes = _torch.example_tensor(node)
+    return codes.random_(-63, 64, generator=torch.Generator(codes.device).manual_seed(0))

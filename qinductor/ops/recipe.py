@@ -1,0 +1,101 @@
+"""Recipes: nested steps over a carrier's operands.
+
+In a graph a recipe is a string beside the list of operands, such as
+``modulate(layer_norm(t0, None, None, eps=1e-06), t1, t2)``. Decoded, it is a tree of ``Call`` whose leaves
+are whatever stands for an operand at that stage: graph nodes, tensors or Inductor's buffers.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from qinductor.ops import steps
+from qinductor.ops.steps import Step
+
+Recipe: TypeAlias = Any  # a Call, an operand, or None for an operand that is left out
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    step: Step
+    args: tuple[Recipe, ...]
+    constants: Mapping[str, float] = field(default_factory=dict)
+
+
+def encode(recipe: Recipe) -> tuple[list[Any], str]:
+    """The operands, in the order they are met, and the recipe's text."""
+    operands: list[Any] = []
+
+    def text(part: Recipe) -> str:
+        if isinstance(part, Call):
+            constants = [f"{name}={value!r}" for name, value in part.constants.items()]
+            return f"{part.step.name}({', '.join([*map(text, part.args), *constants])})"
+        if part is None:
+            return "None"
+        operands.append(part)
+        return f"t{len(operands) - 1}"
+
+    return operands, text(recipe)
+
+
+def decode(operands: Sequence[Any], text: str) -> Recipe:
+    return map_operands(_parse(text), operands.__getitem__)
+
+
+def count_operands(text: str) -> int:
+    return len(encode(_parse(text))[0])
+
+
+@cache
+def _parse(text: str) -> Recipe:
+    def build(node: ast.expr) -> Recipe:
+        match node:
+            case ast.Call(ast.Name(name), args, keywords):
+                constants = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
+                return Call(steps.STEPS[name], tuple(map(build, args)), constants)
+            case ast.Name(name):
+                return int(name.removeprefix("t"))
+            case ast.Constant(None):
+                return None
+        raise ValueError(f"not a recipe: {text}")
+
+    return build(ast.parse(text, mode="eval").body)
+
+
+def map_operands(recipe: Recipe, function: Callable[[Any], Any]) -> Recipe:
+    if isinstance(recipe, Call):
+        return Call(recipe.step, tuple(map_operands(arg, function) for arg in recipe.args), recipe.constants)
+    return None if recipe is None else function(recipe)
+
+
+def calls(recipe: Recipe) -> Iterator[Call]:
+    """The steps of a recipe in the order they run."""
+    if isinstance(recipe, Call):
+        for arg in recipe.args:
+            yield from calls(arg)
+        yield recipe
+
+
+def labels(recipe: Recipe) -> list[str]:
+    return list(dict.fromkeys(call.step.label for call in calls(recipe) if call.step.label))
+
+
+def evaluate(recipe: Recipe) -> Any:
+    """The value of a recipe over tensors, in float32."""
+    if isinstance(recipe, Call):
+        return recipe.step(*map(evaluate, recipe.args), **recipe.constants)
+    return None if recipe is None else recipe.float()
+
+
+def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size) -> list[Any]:
+    if not isinstance(recipe, Call):
+        return list(shape_of(recipe))
+    result = shape(recipe.args[0], shape_of)
+    if recipe.step in (steps.concat, steps.join):
+        dim = int(recipe.constants.get("dim", -1))
+        result[dim] = sum(shape(part, shape_of)[dim] for part in recipe.args)
+    return result

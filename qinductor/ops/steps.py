@@ -1,0 +1,139 @@
+"""Steps: the pieces of math that a carrier can absorb.
+
+A step takes and returns float32 and never rounds. Its first argument has the shape of its result, and the
+others broadcast to it over the leading dimensions. Each step but ``concat`` and ``join``, which only say
+where values lie, has a Triton twin of the same name in ``templates/device``.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Step:
+    definition: Callable[..., Tensor]
+    label: str  # its word in the name of a fusion; empty if it is not worth one
+    whole_row: bool  # whether each output depends on all of its row
+
+    @property
+    def name(self) -> str:
+        return self.definition.__name__
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the tensor arguments."""
+        parameters = inspect.signature(self.definition).parameters.values()
+        return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+    @cached_property
+    def constants(self) -> tuple[str, ...]:
+        """The names of the numbers that are compiled into a kernel."""
+        parameters = inspect.signature(self.definition).parameters.values()
+        return tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+    def __call__(self, *args: Any, **constants: Any) -> Tensor:
+        return self.definition(*args, **constants)
+
+
+STEPS: dict[str, Step] = {}
+
+
+def step(label: str, *, whole_row: bool = False) -> Callable[[Callable[..., Tensor]], Step]:
+    def register(definition: Callable[..., Tensor]) -> Step:
+        return STEPS.setdefault(definition.__name__, Step(definition, label, whole_row))
+
+    return register
+
+
+@step("norm", whole_row=True)
+def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
+    y = rms_norm(x - x.mean(-1, keepdim=True), weight, eps=eps)
+    return y if bias is None else y + bias
+
+
+@step("norm", whole_row=True)
+def rms_norm(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * weight
+
+
+@step("modulate")
+def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return x * (1 + scale) + shift
+
+
+@step("gelu")
+def gelu(x: Tensor) -> Tensor:
+    return F.gelu(x)
+
+
+@step("gelu")
+def gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+@step("gate+residual")
+def gate_residual(x: Tensor, gate: Tensor, residual: Tensor) -> Tensor:
+    return residual + gate * x
+
+
+@step("rope")
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each pair of neighbouring columns. The tables hold a value for every column."""
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return x * cos + _interleave(-odd, even) * sin
+
+
+@step("rope")
+def rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor) -> Tensor:
+    """Multiply each pair of neighbouring columns by a 2 × 2 matrix, whose columns the tables hold."""
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return on_even * _interleave(even, even) + on_odd * _interleave(odd, odd)
+
+
+def _interleave(even: Tensor, odd: Tensor) -> Tensor:
+    return torch.stack([even, odd], dim=-1).flatten(-2)
+
+
+@step("")
+def rotate(x: Tensor, *, group: int) -> Tensor:
+    """Multiply each run of ``group`` columns, a power of 4, by the regular Hadamard matrix.
+
+    The matrix is symmetric and its own inverse, so rotating both operands of ``x @ w.T`` keeps the product
+    while it spreads outliers. The kernel multiplies in bfloat16, which errs by less than half an INT8 step.
+    """
+    if group == 1:
+        return x
+    index = torch.arange(group, device=x.device)
+    differences = index[:, None] ^ index
+    matrix = torch.full((group, group), group**-0.5, dtype=x.dtype, device=x.device)
+    for shift in range(0, group.bit_length() - 1, 2):
+        # The sign turns at each base-4 digit where row and column add up to 3.
+        matrix = torch.where((differences >> shift) & 3 == 3, -matrix, matrix)
+    return (x.unflatten(-1, (x.shape[-1] // group, group)) @ matrix).flatten(-2)
+
+
+@step("")
+def rescale(x: Tensor, row_scale: Tensor, column_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """Turn a product of codes into a layer's output."""
+    y = x * row_scale * column_scale
+    return y if bias is None else y + bias
+
+
+@step("concat")
+def concat(*parts: Tensor) -> Tensor:
+    """Put parts side by side in each row."""
+    return torch.cat(parts, dim=-1)
+
+
+@step("")
+def join(*parts: Tensor, dim: int) -> Tensor:
+    """Put parts end to end along a leading dimension, counted from the right. The parts have one form."""
+    return torch.cat(parts, dim=dim)

@@ -1,0 +1,125 @@
+"""The backend's options, from ``options=`` and the environment."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from qinductor import _torch, layouts
+from qinductor.tiles import Pins
+
+# Nothing follows an output head that could average its rounding error out.
+OUTPUT_HEADS = ("*.lm_head", "*.embed_out", "*.final_layer", "classifier", "score", "head")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Everything that steers one compilation. ``docs/options.md`` gives each field's meaning."""
+
+    scheme: str = "auto"
+    rotate: bool = True
+    activations: str = "dynamic"
+    skip: tuple[str, ...] = OUTPUT_HEADS
+    min_features: int = 1024
+    conv: bool = False
+    fast_accum: bool = True
+    attention: str = "exact"
+    strict: bool = False
+    mode: str | None = None
+    disable: bool = False
+    pins: Pins = field(default_factory=Pins)
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], environ: Mapping[str, str]) -> "Options":
+        """Options from the user's dictionary, with defaults from ``QINDUCTOR_<NAME>``."""
+        given = {str(key).replace("-", "_"): value for key, value in given.items()}
+        values: dict[str, Any] = {"disable": _parse(_flag, "QINDUCTOR_DISABLE", environ, False)}
+        for name, parser in _PARSERS.items():
+            if values["disable"] and name != "mode":
+                continue
+            key, source = (name, given) if name in given else (f"QINDUCTOR_{name.upper()}", environ)
+            values[name] = _parse(parser, key, source, getattr(cls, name))
+        inductor = {key: value for key, value in given.items() if key not in _PARSERS}
+        _check_inductor_keys(inductor)
+        if values["mode"]:
+            inductor = {**_torch.list_mode_options(values["mode"]), **inductor}
+        return cls(**values, pins=Pins() if values["disable"] else Pins.read(environ), inductor=inductor)
+
+    def skipped_by(self, layer: str) -> str | None:
+        """The glob in ``skip`` that matches the layer or a module above it."""
+        parts = layer.split(".")
+        names = [".".join(parts[: end + 1]) for end in range(len(parts))]
+        # The leading dot lets `*.proj` match a `proj` directly under the compiled module.
+        names += [f".{name}" for name in names]
+        return next((glob for glob in self.skip if any(fnmatchcase(name, glob) for name in names)), None)
+
+
+def _parse(parser: Callable[[Any], Any], key: str, source: Mapping[str, Any], default: Any) -> Any:
+    if key not in source or (key.isupper() and not source[key].strip()):
+        return default
+    try:
+        return parser(source[key])
+    except ValueError as error:
+        raise ValueError(f"qinductor: {key}={source[key]!r}: {error}") from None
+
+
+def _flag(value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "on", "yes", "0", "false", "off", "no"):
+        raise ValueError("must be true or false (1 or 0)")
+    return text in ("1", "true", "on", "yes")
+
+
+def _count(value: Any) -> int:
+    if not str(value).strip().isdecimal():
+        raise ValueError("must be a whole number, 0 or more")
+    return int(value)
+
+
+def _globs(value: Any) -> tuple[str, ...]:
+    globs = value.split(",") if isinstance(value, str) else value or ()
+    if not isinstance(globs, list | tuple | set | frozenset) or not all(isinstance(g, str) for g in globs):
+        raise ValueError("must be a list of globs, or one string of globs with commas between them")
+    return tuple(glob.strip() for glob in globs if glob.strip())
+
+
+def _one_of(value: Any, allowed: Iterable[str]) -> str:
+    allowed = list(allowed)
+    text = value.strip().lower() if isinstance(value, str) else value
+    if text not in allowed:
+        raise ValueError(f"must be {'one of ' * (len(allowed) > 1)}{', '.join(allowed)}")
+    return text
+
+
+def _conv(value: Any) -> bool:
+    if _flag(value):
+        raise ValueError("this release does not quantize convolutions")
+    return False
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "scheme": lambda value: _one_of(value, ("auto", "none", *layouts.names())),
+    "rotate": _flag,
+    "activations": lambda value: _one_of(value, ("dynamic", "float")),
+    "skip": _globs,
+    "min_features": _count,
+    "conv": _conv,
+    "fast_accum": _flag,
+    "attention": lambda value: _one_of(value, ("exact",)),
+    "strict": _flag,
+    "mode": lambda value: None if value is None else _one_of(value, _torch.list_mode_options()),
+}
+
+
+def _check_inductor_keys(keys: Iterable[str]) -> None:
+    known = _torch.inductor_config.get_config_copy() if keys else {}
+    for key in keys:
+        if key not in known:
+            ours = difflib.get_close_matches(key, _PARSERS, n=1, cutoff=0.7)
+            (nearest,) = ours or difflib.get_close_matches(key, [*_PARSERS, *known], n=1, cutoff=0)
+            raise ValueError(
+                f"qinductor: unknown option {key!r}; the nearest valid key is {nearest!r}. "
+                f"The options are {', '.join(_PARSERS)}, and any key of Inductor's config."
+            )

@@ -1,0 +1,60 @@
+"""Rewrite Dynamo's graph into qinductor ops, with quantized weights in place of float ones as its inputs."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from qinductor import _torch
+from qinductor.options import Options
+from qinductor.passes import nodes
+from qinductor.passes.canonicalize import canonicalize
+from qinductor.passes.context import Context
+from qinductor.passes.fuse import absorb_consumers, absorb_producers, fuse_head_norm_and_rope
+from qinductor.passes.quantize_linears import quantize_linears
+from qinductor.weights.inputs import Inputs
+from qinductor.weights.store import Pack, Source
+
+PASSES = (
+    fuse_head_norm_and_rope,
+    quantize_linears,
+    absorb_consumers,
+    absorb_producers,
+)
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    gm: GraphModule
+    inputs: Inputs
+    parts: list[Tensor]  # fake tensors like the quantized parts, which are the last inputs
+    context: Context
+
+
+def rewrite(original: GraphModule, options: Options) -> Rewritten:
+    """Run the passes on a copy of the graph."""
+    gm = _torch.copy_graph(original)
+    positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
+    context = Context(options)
+    canonicalize(gm.graph)
+    for run in PASSES:
+        run(gm.graph, context)
+
+    quantized = {weight.placeholder for weights, _ in context.parts for weight in weights}
+    kept = [node for node in positions if node.users or node not in quantized]
+    read = set().union(*map(nodes.storages, kept))
+    inputs = Inputs(
+        kept=tuple(positions[node] for node in kept),
+        packs=tuple(
+            Pack(tuple(Source(w.name, positions[w.placeholder], w.transposed) for w in weights), layout)
+            for weights, layout in context.parts
+        ),
+        also_read=tuple(sorted(positions[node] for node in quantized if nodes.storages(node) & read)),
+    )
+    for node in quantized.difference(kept):
+        gm.graph.erase_node(node)
+    gm.graph.lint()
+    gm.recompile()
+    return Rewritten(
+        gm, inputs, [nodes.value(node) for parts in context.parts.values() for node in parts], context
+    )

@@ -1,0 +1,110 @@
+"""Grow a recipe backwards from a node, over the steps that nothing else needs."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from qinductor.ops import recipe as recipes
+from qinductor.ops import steps
+from qinductor.ops.recipe import Call, Recipe
+from qinductor.ops.steps import Step
+from qinductor.passes import effects, matcher, nodes, patterns
+
+# A kernel holds a pointer for each part of a `cat`.
+_MAX_PARTS = 4
+
+
+@dataclass(frozen=True)
+class Absorption:
+    """An op that will stand at ``at``, and the nodes whose work it takes over."""
+
+    at: Node
+    taken: frozenset[Node] = frozenset()
+
+    def taking(self, more: Iterable[Node]) -> "Absorption":
+        return Absorption(self.at, self.taken | set(more))
+
+    def frees(self, node: Node) -> bool:
+        """Whether nothing would be left to read a node."""
+        return node is self.at or (node in self.taken and all(map(self.frees, nodes.readers(node))))
+
+    def readings(self, node: Node, wanted: Callable[[Step], bool]) -> Iterator[tuple[Call, "Absorption"]]:
+        """Each reading of a node as one step whose arithmetic would then be needed no more."""
+        if nodes.is_float(node) and effects.same_segment(node, self.at):
+            for call, found in patterns.recognise(node, wanted):
+                grown = self.taking([*found.computed, *found.passed])
+                if all(map(grown.frees, found.computed)):
+                    yield call, grown
+
+    def grow(self, node: Node, wanted: Callable[[Step], bool]) -> tuple[Recipe, "Absorption"]:
+        """The largest recipe of wanted steps for a node's values."""
+        for call, grown in self.readings(node, wanted):
+            x, grown = grown.grow(call.args[0], wanted)
+            return grown.with_first(call, x, wanted)
+        source, passed = matcher.unwrap(node, self.at, may_round=False)
+        return self.taking(passed)._grow_cat(source, wanted)
+
+    def with_first(self, call: Call, x: Recipe, wanted: Callable[[Step], bool]) -> tuple[Call, "Absorption"]:
+        """The call on ``x``. Its other operands are read in place, even if they lie in parts."""
+        grown, args = self, [x]
+        for operand in call.args[1:]:
+            if isinstance(operand, Node):
+                operand, grown = grown._grow_cat(operand, lambda step: step is steps.join and wanted(step))
+            args.append(operand)
+        return Call(call.step, tuple(args), call.constants), grown
+
+    def _grow_cat(self, node: Node, wanted: Callable[[Step], bool]) -> tuple[Recipe, "Absorption"]:
+        parts, dim = _parts_of(node)
+        step = steps.concat if dim == -1 else steps.join
+        if not parts or not wanted(step) or not effects.same_segment(node, self.at):
+            return node, self
+
+        def inside(inner: Step) -> bool:
+            # A part of a `concat` is not a whole row, and starts at any column.
+            by_row = inner.whole_row or inner in (steps.rope, steps.rope_matrix)
+            nested = inner in (steps.concat, steps.join)
+            return wanted(inner) and not nested and not (by_row and step is steps.concat)
+
+        grown, args = self.taking([node]), []
+        for part in parts:
+            arg, grown = grown.grow(part, inside)
+            args.append(arg)
+        if step is steps.concat:
+            return Call(step, tuple(args)), grown
+        if len(set(map(_form, args))) > 1:
+            grown, args = self.taking([node]), parts
+        return Call(step, tuple(args), {"dim": dim}), grown
+
+
+def _parts_of(node: Node) -> tuple[list[Node], int]:
+    """The parts of a ``cat`` that a kernel can read in place, and its dimension, counted from the right."""
+    found = nodes.name_of(node) == "cat" and nodes.arguments(node, "tensors", dim=0)
+    if not found or not isinstance(found[0], list | tuple) or not isinstance(found[1], int):
+        return [], 0
+    parts, whole = list(found[0]), nodes.value(node)
+    dim = found[1] % whole.dim() - whole.dim()
+
+    def fits(part: Node) -> bool:
+        traced = nodes.value(part)
+        alike = nodes.is_float(part) and traced.dim() == whole.dim() and traced.dtype == whole.dtype
+        return alike and statically_known_true(traced.shape[dim] > 0)
+
+    return (parts if 1 < len(parts) <= _MAX_PARTS and all(map(fits, parts)) else []), dim
+
+
+def _form(recipe: Recipe) -> tuple[Any, ...]:
+    """What the parts of a ``join`` must share, for one piece of code to serve them all."""
+    operands, text = recipes.encode(recipe)
+    return text, *(nodes.value(getattr(operand, "node", operand)).dtype for operand in operands)
+
+
+def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Node], str]:
+    """A recipe as the two arguments of a carrier."""
+    operands, text = recipes.encode(recipe)
+    flat = [
+        nodes.emit(before, "flatten", x.node, -2) if isinstance(x, patterns.Pairs) else x for x in operands
+    ]
+    return flat, text

@@ -1,0 +1,33 @@
+"""What the passes share while they rewrite one graph."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from qinductor.layouts import PerRow
+from qinductor.options import Options
+from qinductor.reporting import Layer
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A graph input that a linear layer multiplies by."""
+
+    name: str
+    placeholder: Node
+    transposed: bool  # stored as [K, N]
+
+
+@dataclass
+class Context:
+    options: Options
+    # Each linear layer, with the site of the op that runs it if it is quantized.
+    layers: list[tuple[Layer, int | None]] = field(default_factory=list)
+    fusions: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = field(default_factory=list)
+    # The new graph inputs, in their order, that stand for each stack of quantized weights.
+    parts: dict[tuple[tuple[Weight, ...], PerRow], list[Node]] = field(default_factory=dict)
+    sites: Iterator[int] = field(default_factory=itertools.count)

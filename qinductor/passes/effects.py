@@ -1,0 +1,66 @@
+"""What a node may do besides computing its value, and so what a rewrite must not move code across."""
+
+import inspect
+
+from torch.fx import Graph, Node
+
+from qinductor import _torch
+from qinductor.passes import nodes
+
+_WRITING_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
+_WRITING_OPERATORS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
+_PURE_DESPITE_NAME = {"and_", "or_", "not_", "is_", "_get_data_attr"}
+_SEES_STRIDES = {"as_strided", "stride", "storage_offset", "view", "view_as_complex", "data_ptr"}
+
+
+def has_effect(node: Node) -> bool:
+    """Whether a node may write to a tensor or switch a mode, such as autocast. Unknown code counts."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return False
+    if (op := _torch.describe_op(node.target)) and op[0] != "aten":
+        return op[2]
+    name = nodes.name_of(node)
+    if name in _PURE_DESPITE_NAME:
+        return False
+    if not name or name.startswith("_") or name.endswith("_") or name in _WRITING_OPERATORS:
+        return True
+    return node.kwargs.get("out") is not None or _asked_in_place(node)
+
+
+def _asked_in_place(node: Node) -> bool:
+    if not inspect.isfunction(node.target):
+        return False
+    given = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)) | node.kwargs
+    return bool(given.get("inplace"))
+
+
+def number_segments(graph: Graph) -> None:
+    """Number the stretches between effects. Within one, a node may run at any later point."""
+    segment = 0
+    for node in graph.nodes:
+        effect = has_effect(node)
+        node.meta["segment"] = segment + effect
+        segment += 2 * effect
+
+
+def same_segment(a: Node, b: Node) -> bool:
+    return a.meta["segment"] == b.meta["segment"]
+
+
+def may_be_written(node: Node) -> bool:
+    return any(_may_write(user, alias) for alias in nodes.aliases(node) for user in alias.users)
+
+
+def _may_write(user: Node, alias: Node) -> bool:
+    if not has_effect(user):
+        return False
+    # `x.add_(y)`, `x += y` and `x[i] = y` only read `y`.
+    writes_first_only = user.op == "call_method" or nodes.name_of(user) in _WRITING_OPERATORS
+    return user.args[0] is alias if writes_first_only else True
+
+
+def strides_matter(node: Node) -> bool:
+    """Whether the program could tell if a node's values lay differently in memory."""
+    users = (user for alias in nodes.aliases(node) for user in alias.users)
+    foreign = any(nodes.name_of(user) in _SEES_STRIDES or not nodes.name_of(user) for user in users)
+    return foreign or may_be_written(node)

@@ -1,0 +1,127 @@
+"""Find a graph's linear layers, and the weights that are multiplied in some other way."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from qinductor import _torch
+from qinductor.passes import matcher, nodes
+from qinductor.passes.context import Weight
+
+_OTHER_PRODUCTS = {"matmul", "bmm", "baddbmm", "addmm", "einsum", "tensordot", "multi_head_attention_forward"}
+_OTHER_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+
+
+@dataclass(frozen=True)
+class Linear:
+    """``node = x @ W.T + bias``. If ``W`` is a graph input, ``weight`` is that input and ``path`` leads to it."""
+
+    node: Node
+    name: str
+    in_features: Any
+    out_features: Any
+    weight: Weight | None
+    path: tuple[Node, ...]
+
+    @property
+    def x(self) -> Node:
+        return _operands(self.node)[0]
+
+    @property
+    def bias(self) -> Node | None:
+        return _operands(self.node)[2]
+
+
+def _operands(node: Node) -> tuple[Any, Any, Any]:
+    """A call's input, matrix and bias."""
+    match nodes.name_of(node):
+        case "linear" if found := nodes.arguments(node, "input", "weight", bias=None):
+            return found[0], found[1], found[2]
+        case "matmul" if found := nodes.arguments(node, "input", "other"):
+            return found[0], found[1], None
+        case "addmm" if found := nodes.arguments(node, "input", "mat1", "mat2", beta=1, alpha=1):
+            if found[3:] == [1, 1]:
+                return found[1], found[2], found[0]
+    return None, None, None
+
+
+def find_linears(graph: Graph) -> Iterator[Linear]:
+    for node in list(graph.nodes):
+        matrix = _operands(node)[1]
+        traced = nodes.value(matrix)
+        if not isinstance(traced, Tensor) or traced.dim() != 2:
+            continue
+        k_by_n = nodes.name_of(node) != "linear"
+        source, path, flipped = _trace_back(matrix)
+        held = _is_held(source)
+        origin = source if held else _first_held_ancestor(source)
+        if origin is None and k_by_n:
+            continue  # a product of two activations
+        name = layer_name(origin) if origin else source.name
+        out_features, in_features = traced.shape[::-1] if k_by_n else traced.shape
+        weight = Weight(name, source, k_by_n != flipped) if held else None
+        yield Linear(node, name, in_features, out_features, weight, path)
+
+
+def _is_held(node: Node) -> bool:
+    return node.op == "placeholder" and _torch.is_static(node)
+
+
+def _trace_back(node: Node) -> tuple[Node, tuple[Node, ...], bool]:
+    """Go back over casts and transposes. Returns where that ends, the way there, and whether it transposes."""
+    path, flipped = [], False
+    while True:
+        if not (source := matcher.passes_through(node, may_round=True)):
+            source = nodes.viewed(node)
+            if source is None or not _is_transpose(nodes.value(node), nodes.value(source)):
+                return node, tuple(path), flipped
+            flipped = not flipped
+        path.append(node)
+        node = source
+
+
+def _is_transpose(view: Any, base: Any) -> bool:
+    return (
+        isinstance(base, Tensor)
+        and view.dtype == base.dtype
+        and nodes.equal(
+            [*view.shape, *view.stride(), view.storage_offset()],
+            [*base.shape[::-1], *base.stride()[::-1], base.storage_offset()],
+        )
+    )
+
+
+def _first_held_ancestor(node: Node, depth: int = 4) -> Node | None:
+    """The module's tensor that a computed weight is made from, to name it by."""
+    if _is_held(node):
+        return node
+    first = node.all_input_nodes[:1] if depth else []
+    return _first_held_ancestor(first[0], depth - 1) if first else None
+
+
+def find_other_products(graph: Graph, linears: list[Linear]) -> Iterator[tuple[Node, str]]:
+    """Matrices of a module that are multiplied by something that is not matched, and that call's name."""
+    matched = {linear.node for linear in linears}
+    for placeholder in graph.find_nodes(op="placeholder"):
+        if _is_held(placeholder) and nodes.value(placeholder).dim() == 2:
+            users = (user for alias in nodes.aliases(placeholder) for user in alias.users)
+            for user in users:
+                nested = isinstance(user.target, _torch.HigherOrderOperator)
+                if user not in matched and (nested or nodes.name_of(user) in _OTHER_PRODUCTS):
+                    yield placeholder, getattr(user.target, "__name__", str(user.target))
+                    break
+
+
+def layer_name(placeholder: Node) -> str:
+    """``attn.to_q`` for ``L['self']._modules['attn']._modules['to_q']._parameters['weight']``."""
+    words = [
+        "".join(w) for w in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", _torch.source_of(placeholder))
+    ]
+    containers = ("_modules", "_parameters", "_buffers")
+    start = next((i for i, word in enumerate(words) if word in containers), min(1, len(words) - 1))
+    path = [word for word in words[start:] if word not in (*containers, "_orig_mod")]
+    return ".".join(path).removesuffix(".weight") or placeholder.name

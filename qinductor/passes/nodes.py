@@ -1,0 +1,132 @@
+"""Reading and writing the nodes of Dynamo's graph, whichever way the model spelled them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from qinductor import _torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+_LIBRARIES = ("torch", "_operator", "operator", "math", "einops", "builtins")
+_SYNONYMS = {"multiply": "mul", "negative": "neg", "concat": "cat", "concatenate": "cat", "mm": "matmul"}
+
+
+def name_of(node: Any) -> str:
+    """``mul`` for ``a * b``, ``torch.mul``, ``a.mul`` and ``aten.mul``; empty for code that is not torch's."""
+    if not isinstance(node, Node):
+        return ""
+    name = ""
+    if node.op == "call_method":
+        name = str(node.target)
+    elif op := _torch.describe_op(node.target):
+        name = op[1] if op[0] == "aten" else ""
+    elif node.op == "call_function" and not isinstance(node.target, _torch.HigherOrderOperator):
+        library = (getattr(node.target, "__module__", None) or "").partition(".")[0]
+        name = getattr(node.target, "__name__", "") if library in _LIBRARIES else ""
+    return _SYNONYMS.get(name, name)
+
+
+def arguments(node: Node, *names: str, **defaults: Any) -> list[Any] | None:
+    """The node's arguments in the order of a signature, or None if they do not fit it."""
+    order = [*names, *defaults]
+    given = dict(zip(order, node.args, strict=False))
+    if len(node.args) > len(order) or not set(node.kwargs) <= set(order) - set(given):
+        return None
+    values = {**defaults, **given, **node.kwargs}
+    return [values[name] for name in order] if len(values) == len(order) else None
+
+
+def value(node: Any) -> Any:
+    """What Dynamo traced for a node: a fake tensor, a tuple of them, or a number."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def tensors(node: Node) -> list[Tensor]:
+    traced = value(node)
+    return [x for x in (traced if isinstance(traced, list | tuple) else [traced]) if isinstance(x, Tensor)]
+
+
+def is_float(node: Any) -> bool:
+    """Whether a node is a plain tensor of a type that the kernels read."""
+    traced = value(node)
+    return isinstance(traced, Tensor) and traced.dtype in FLOATS and not _torch.is_subclass(traced)
+
+
+def equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two lists of sizes agree for every input. Adds no guard."""
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
+
+
+def storages(node: Node) -> set[int]:
+    return {id(x.untyped_storage()) for x in tensors(node) if not _torch.is_subclass(x)}
+
+
+def viewed(node: Node) -> Node | None:
+    """The input whose memory this node's result shares."""
+    return next((source for source in node.all_input_nodes if storages(source) & storages(node)), None)
+
+
+def aliases(node: Node) -> list[Node]:
+    """The node, and the views that are made of it."""
+    found = [node]
+    for alias in found:
+        found += [user for user in alias.users if viewed(user) is alias]
+    return found
+
+
+def readers(node: Node) -> Iterator[Node]:
+    """The users that need a node's values, rather than its size."""
+    return (user for user in node.users if name_of(user) not in ("size", "numel", "dim", "stride"))
+
+
+def emit(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
+    """Insert a call of a function, or of the method that a string names, and trace its value."""
+    graph = before.graph
+    with graph.inserting_before(before):
+        node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target)
+    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
+    update(node, *args, **kwargs)
+    return node
+
+
+_INHERITED = ("segment", "stack_trace", "nn_module_stack", "source_fn_stack")
+
+
+def update(node: Node, *args: Any, **kwargs: Any) -> None:
+    """Give a call new arguments, and trace its value again."""
+    node.args, node.kwargs = args, kwargs
+    fake_args, fake_kwargs = map_arg((args, kwargs), value)
+    function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+    with _torch.tracing(tensors(node.all_input_nodes[0])[0]):
+        node.meta["example_value"] = function(*fake_args, **fake_kwargs)
+
+
+def erase_unused(candidates: Iterable[Node]) -> None:
+    """Erase those of the candidates that nothing but other erased candidates uses."""
+    for node in sorted(set(candidates), reverse=True):
+        if not node.users and node.op != "placeholder":
+            node.graph.erase_node(node)
+
+
+def memory_order(traced: Tensor) -> list[int]:
+    """A dense tensor's dimensions, outermost in memory first. Adds no guard."""
+    order: list[int] = []
+    left, stride = list(range(traced.dim())), 1
+    while left:
+        next_in = (d for d in reversed(left) if equal([traced.stride(d)], [stride]))
+        dim = next(next_in, left[-1])
+        left.remove(dim)
+        order.insert(0, dim)
+        stride *= traced.shape[dim]
+    return order
+
+
+def emit_in_order(before: Node, node: Node, order: list[int]) -> Node:
+    """The node's values, with its dimensions lying in memory in ``order``."""
+    dense = emit(before, "contiguous", emit(before, "permute", node, order))
+    return emit(before, "permute", dense, [order.index(dim) for dim in range(len(order))])

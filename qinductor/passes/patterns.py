@@ -1,0 +1,147 @@
+"""The ways in which models spell each step."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qinductor.ops import steps
+from qinductor.ops.recipe import Call
+from qinductor.ops.steps import Step
+from qinductor.passes import nodes
+from qinductor.passes.matcher import (
+    Constant,
+    Default,
+    Either,
+    Found,
+    Lane,
+    MergedPairs,
+    Op,
+    Operand,
+    Pattern,
+    Test,
+)
+
+_PATTERNS: list[tuple[Step, Pattern]] = []
+
+
+def pattern(becomes: Step) -> Callable[[Callable[..., Pattern]], None]:
+    """Register a spelling. Its parameters are those of the step; an operand it lacks is left out."""
+
+    def register(spell: Callable[..., Pattern]) -> None:
+        names = inspect.signature(spell).parameters
+        captures = [Constant(name) if name in becomes.constants else Operand(name) for name in names]
+        _PATTERNS.append((becomes, spell(*captures)))
+
+    return register
+
+
+def _last_dim(dim: Any, rank: int) -> bool:
+    return dim in (-1, rank - 1, [-1], [rank - 1], (-1,), (rank - 1,))
+
+
+ONE_DIM = Test(lambda shape, root: isinstance(shape, list | tuple) and len(shape) == 1)
+LAST_DIM = Test(lambda dim, root: _last_dim(dim, nodes.value(root).dim()))
+NEW_LAST_DIM = Test(lambda dim, root: _last_dim(dim, nodes.value(root).dim() + 1))
+
+
+@pattern(becomes=steps.layer_norm)
+def _layer_norm(x: Pattern, weight: Pattern, bias: Pattern, eps: Pattern) -> Pattern:
+    optional = {"weight": Default(None, weight), "bias": Default(None, bias), "eps": Default(1e-5, eps)}
+    return Op("layer_norm", None, input=x, normalized_shape=ONE_DIM, **optional)
+
+
+@pattern(becomes=steps.rms_norm)
+def _rms_norm(x: Pattern, weight: Pattern, eps: Pattern) -> Pattern:
+    return Op(
+        "rms_norm", input=x, normalized_shape=ONE_DIM, weight=Default(None, weight), eps=Default(None, eps)
+    )
+
+
+def _over_root_mean_square(x: Pattern, eps: Pattern) -> Pattern:
+    square = Either(Op("pow", input=x, exponent=2), Op("square", input=x), Op("mul", input=x, other=x))
+    return x * Op("rsqrt", input=Op("mean", input=square, dim=LAST_DIM, keepdim=True) + eps)
+
+
+@pattern(becomes=steps.rms_norm)
+def _rms_norm_by_hand(x: Pattern, weight: Pattern, eps: Pattern) -> Pattern:
+    return _over_root_mean_square(x, eps) * weight
+
+
+@pattern(becomes=steps.rms_norm)
+def _rms_norm_by_hand_without_weight(x: Pattern, eps: Pattern) -> Pattern:
+    return _over_root_mean_square(x, eps)
+
+
+@pattern(becomes=steps.modulate)
+def _modulate(x: Pattern, scale: Pattern, shift: Pattern) -> Pattern:
+    return x * (1 + scale) + shift
+
+
+@pattern(becomes=steps.gelu)
+def _gelu(x: Pattern) -> Pattern:
+    return Op("gelu", input=x, approximate=Default("none", "none"))
+
+
+@pattern(becomes=steps.gelu_tanh)
+def _gelu_tanh(x: Pattern) -> Pattern:
+    return Op("gelu", input=x, approximate="tanh")
+
+
+@pattern(becomes=steps.gate_residual)
+def _gate_residual(x: Pattern, gate: Pattern, residual: Pattern) -> Pattern:
+    return residual + gate * x
+
+
+@pattern(becomes=steps.rope)
+def _rope(x: Pattern, cos: Pattern, sin: Pattern) -> Pattern:
+    even, odd = Lane(x, 0), Lane(x, 1)
+    return x * cos + MergedPairs(Op("stack", tensors=[-odd, even], dim=NEW_LAST_DIM)) * sin
+
+
+@pattern(becomes=steps.rope_matrix)
+def _rope_matrix(x: Pattern, on_even: Pattern, on_odd: Pattern) -> Pattern:
+    even, odd = Lane(x, 0, trailing=1), Lane(x, 1, trailing=1)
+    return MergedPairs(on_even * even + on_odd * odd)
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """An operand that the graph holds as ``[..., D / 2, 2]`` and that its step takes as ``[..., D]``."""
+
+    node: Node
+
+
+def recognise(node: Node, wanted: Callable[[Step], bool]) -> Iterator[tuple[Call, Found]]:
+    """Each reading of a node as one of the wanted steps, with graph nodes for operands."""
+    for step, spelling in _PATTERNS:
+        if wanted(step):
+            for found in spelling.match(node, Found(node)):
+                if call := _as_call(step, found):
+                    yield call, found
+
+
+def _as_call(step: Step, found: Found) -> Call | None:
+    x, *others = [found.bound.get(name) for name in step.operands]
+    result = nodes.value(found.root)
+    if not result.dim() or not nodes.equal(nodes.value(x).shape, result.shape):
+        return None
+    width = result.shape[-1]
+    row = [width // 2, 2] if step is steps.rope_matrix else [width]
+    for other in (nodes.value(node) for node in others if node is not None):
+        if other.device != result.device or not nodes.equal(other.shape[-len(row) :], row):
+            return None
+    if step is steps.rope_matrix:
+        others = [Pairs(node) for node in others]  # type: ignore[arg-type]
+    constants = {name: found.bound[name] for name in step.constants}
+    if "eps" in constants and constants["eps"] is None:
+        constants["eps"] = _default_epsilon(found.computed[0])
+    return Call(step, (x, *others), constants)
+
+
+def _default_epsilon(norm: Node) -> float:
+    """What ``rms_norm`` uses for ``eps=None``: that of the type it computes in."""
+    return torch.finfo(torch.promote_types(nodes.value(norm).dtype, torch.float32)).eps

@@ -1,0 +1,154 @@
+"""What the compilations did, and the warnings for what they did not."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any
+
+
+class QinductorWarning(UserWarning):
+    """Nothing was rewritten, or something takes a slower way than it could."""
+
+
+class QinductorError(RuntimeError):
+    """The device cannot do what was asked, or ``strict`` turned a warning into an error."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One linear layer of one graph. It has either a ``scheme`` or a ``reason`` for staying in float."""
+
+    name: str
+    in_features: int
+    out_features: int
+    scheme: str | None = None
+    reason: str | None = None
+    rotation: int = 1
+    kernel: str | None = None
+    graph: int = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One op of a rewritten graph, and the kernel and tile chosen for it."""
+
+    op: str
+    shape: str
+    choice: str
+    graph: int = 0
+
+
+@dataclass
+class Report:
+    """The layers, fusions and kernels of every graph compiled since ``torch.compiler.reset()``."""
+
+    layers: list[Layer] = field(default_factory=list)
+    fusions: Counter[str] = field(default_factory=Counter)
+    kernels: list[Kernel] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    graphs: int = 0
+    quantizations: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same facts as plain values that ``json`` can write."""
+        return {
+            "layers": [asdict(layer) for layer in self.layers],
+            "fusions": dict(self.fusions),
+            "kernels": [asdict(kernel) for kernel in self.kernels],
+            "warnings": list(self.warnings),
+            "graphs": self.graphs,
+            "quantizations": self.quantizations,
+        }
+
+    def __str__(self) -> str:
+        if not self.graphs:
+            return "qinductor: nothing has been compiled (torch.compile works at the model's first call)"
+        quantized = sum(layer.scheme is not None for layer in self.layers)
+        graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
+        kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)
+        sections = [
+            f"qinductor: {quantized} of {len(self.layers)} linear layers quantized, in {graphs}",
+            _table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
+            _table(("fusion", "count"), self.fusions.items()),
+            _table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
+            "\n".join(f"warning: {message}" for message in self.warnings),
+        ]
+        return "\n\n".join(section for section in sections if section)
+
+    __repr__ = __str__
+
+
+def _layer_rows(layers: Iterable[Layer]) -> list[tuple[Any, ...]]:
+    """Rows of the layer table. Layers that differ only in their block's number share one."""
+    alike: dict[tuple[Any, ...], list[str]] = {}
+    for layer in layers:
+        scheme = layer.scheme or "float"
+        if layer.rotation > 1:
+            scheme += f", rotated by {layer.rotation}"
+        head, number, tail = _split_at_number(layer.name)
+        size = f"{layer.in_features} x {layer.out_features}"
+        key = (layer.graph, head, tail, bool(number), size, scheme, layer.kernel or layer.reason)
+        alike.setdefault(key, []).append(number)
+    return [
+        (graph, ".".join(filter(None, (head, _ranges(numbers) if numbered else "", tail))), *rest)
+        for (graph, head, tail, numbered, *rest), numbers in alike.items()
+    ]
+
+
+def _split_at_number(name: str) -> tuple[str, str, str]:
+    parts = name.split(".")
+    at = next((i for i, part in enumerate(parts) if part.isdecimal()), len(parts))
+    return ".".join(parts[:at]), "".join(parts[at : at + 1]), ".".join(parts[at + 1 :])
+
+
+def _ranges(numbers: Sequence[str]) -> str:
+    """``{0-2,5}`` for 0, 1, 2 and 5."""
+    ordered = sorted({int(number) for number in numbers})
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])]
+    text = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{{{text}}}" if len(ordered) > 1 else text
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    if not cells:
+        return ""
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    lines = [header, ["-" * width for width in widths], *cells]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+_current = Report()
+
+
+def report() -> Report:
+    """What the compilations since ``torch.compiler.reset()`` did. Prints as a table."""
+    return Report(
+        list(_current.layers),
+        Counter(_current.fusions),
+        list(_current.kernels),
+        list(_current.warnings),
+        _current.graphs,
+        _current.quantizations,
+    )
+
+
+def current() -> Report:
+    """The report that compilations add to."""
+    return _current
+
+
+def reset() -> None:
+    global _current
+    _current = Report()
+
+
+def warn(message: str, *, strict: bool) -> None:
+    """Warn once for each message, however many graphs meet the same trouble; or raise, if ``strict``."""
+    if strict:
+        raise QinductorError(f"qinductor (strict): {message}")
+    if message not in _current.warnings:
+        _current.warnings.append(message)
+        warnings.warn(f"qinductor: {message}", QinductorWarning, stacklevel=2)

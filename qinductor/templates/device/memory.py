@@ -1,0 +1,57 @@
+"""Locating, loading and storing tiles."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_tile(
+    rows: tl.tensor, columns: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """``rows`` points at the start of each row. Columns outside ``[0, WIDTH)`` read as zero."""
+    if RAGGED:
+        tile = tl.load(rows + columns * step, mask=(columns >= 0) & (columns < WIDTH), other=0)
+    else:
+        tile = tl.load(rows + columns * step)
+    return tile.to(tl.float32)
+
+
+@triton.jit
+def store_row(rows: tl.tensor, step: tl.tensor, row: tl.tuple, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    BLOCK: tl.constexpr = row[0].shape[1]
+    for i in tl.static_range(len(row)):
+        columns = i * BLOCK + tl.arange(0, BLOCK)[None, :]
+        if (i + 1) * BLOCK > WIDTH:
+            tl.store(rows + columns * step, row[i], mask=live & (columns < WIDTH))
+        else:
+            tl.store(rows + columns * step, row[i], mask=live)
+
+
+@triton.jit
+def tile_origin(
+    tile: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """A tile's first row and column. Tiles run down bands of ``GROUP`` rows, to share operands in L2."""
+    per_band = GROUP * ((N + BLOCK_N - 1) // BLOCK_N)
+    first = tile // per_band * GROUP
+    height = tl.minimum((M + BLOCK_M - 1) // BLOCK_M - first, GROUP)
+    within = tile % per_band
+    return (first + within % height) * BLOCK_M, within // height * BLOCK_N
+
+
+@triton.jit
+def split_columns(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tuple:
+    """A tile as ``PARTS`` narrower ones, from left to right."""
+    if PARTS == 1:
+        parts = (tile,)  # type: tl.tuple
+    else:
+        left, right = tl.split(
+            tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1))
+        )
+        parts = split_columns(left, PARTS // 2) + split_columns(right, PARTS // 2)
+    return parts

@@ -1,0 +1,197 @@
+"""Write a recipe out as lines of Triton.
+
+The index along each leading dimension is a variable: ``i2`` for dimension -2, ``i3`` for -3 and so on.
+All loads are written before the first step, so that they are in flight together.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qinductor.ops import recipe as recipes
+from qinductor.ops import steps
+from qinductor.ops.recipe import Call, Recipe
+
+
+@dataclass(frozen=True)
+class Array:
+    """A kernel's argument. Sizes and strides are integers or SymPy expressions."""
+
+    name: str
+    sizes: Sequence[Any]
+    strides: Sequence[Any]
+    aligned: Sequence[bool]  # the strides that Triton must be told are multiples of 8
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The columns of the output that a value fills: where each of its tiles lies, by the tile's number."""
+
+    width: int
+    columns: Mapping[int, str]
+    ragged: Mapping[int, bool]
+
+
+def _span(start: int, stop: int, block: int) -> _Span:
+    tiles = range(start // block, -(-stop // block))
+    return _Span(
+        stop - start,
+        {tile: f"columns + {tile * block - start}" for tile in tiles},
+        {tile: tile * block < start or (tile + 1) * block > stop for tile in tiles},
+    )
+
+
+@dataclass(frozen=True)
+class _Branches:
+    """Where each part of a ``join`` starts. Outside a join there is one branch, and no dimension."""
+
+    dim: int = 0
+    starts: Sequence[Any] = (0,)
+
+
+class Splice:
+    """What a template calls to locate its operands and run its recipe on them."""
+
+    def __init__(
+        self, recipe: str, argument: Callable[[str], Array], output: Array, show: Callable[[Any], str]
+    ) -> None:
+        self.argument, self.output, self._show = argument, output, show
+        self.operands = [f"T{index}" for index in range(recipes.count_operands(recipe))]
+        self.width = int(output.sizes[-1])
+        self.row_count = show(math.prod(output.sizes[:-1]))
+        self._recipe = recipes.decode(self.operands, recipe)
+        self._dims = [dim for dim in range(-2, -len(output.sizes) - 1, -1) if output.sizes[dim] != 1]
+        self._names = (f"v{number}" for number in itertools.count())
+        self._loads: list[str] = []
+        self._steps: list[str] = []
+        self._given: dict[str, str] = {}
+        self._block = 0
+
+    def unravel(self, flat: str, without: int = 0) -> str:
+        """Lines that set the indices from a row's number."""
+        dims = [dim for dim in self._dims if dim != without]
+        lines = [f"rest = {flat}"] if dims else []
+        for dim in dims[:-1]:
+            size = self._show(self.output.sizes[dim])
+            lines += [f"i{-dim} = (rest % {size}).to(tl.int64)", f"rest = rest // {size}"]
+        return "\n".join(lines + [f"i{-dim} = rest.to(tl.int64)" for dim in dims[-1:]])
+
+    def locate_rows(self, dim: int) -> str:
+        """Lines that give a program ``BLOCK_M`` rows along ``dim``; ``live`` tells which of them exist.
+
+        The other indices are scalars, so an operand that does not vary along ``dim`` is loaded once.
+        """
+        size = self._show(self.output.sizes[dim] if dim else 1)
+        lines = [
+            f"blocks = ({size} + BLOCK_M - 1) // BLOCK_M",
+            "block = tl.program_id(0) % blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]",
+            f"live = block < {size}",
+            f"i{-dim} = tl.minimum(block, {size} - 1).to(tl.int64)",
+            self.unravel("tl.program_id(0) // blocks", without=dim),
+            "columns = tl.arange(0, BLOCK_N)[None, :]",
+        ]
+        return "\n".join(filter(None, lines))
+
+    def row_start(self, array: Array, shift: Mapping[int, Any] | None = None) -> str:
+        terms = [array.name]
+        for dim in self._dims:
+            if -dim <= len(array.sizes) and array.sizes[dim] != 1 and array.strides[dim] != 0:
+                start = (shift or {}).get(dim, 0)
+                index = f"i{-dim}" if start == 0 else f"(i{-dim} - {self._show(start)})"
+                stride = self._show(array.strides[dim])
+                terms.append(
+                    f"{index} * ({stride} // 8 * 8)" if array.aligned[dim] else f"{index} * {stride}"
+                )
+        return " + ".join(terms)
+
+    def column_step(self, array: Array) -> str:
+        step = array.strides[-1] if array.sizes[-1] != 1 else 1
+        return self._show(step) if step in (0, 1, 2) else f"tl.full((), {self._show(step)}, tl.int64)"
+
+    def compute_rows(self, result: str, block: int) -> str:
+        """Lines that set ``result`` to the recipe's value on whole rows, as a tuple of tiles."""
+        self._block = block
+        tiles = self._emit([self._recipe], _span(0, self.width, block), _Branches())
+        return self._finish(f"{result} = {_tuple(tiles)}")
+
+    def compute_tile(self, tile: str, block: int) -> str:
+        """Lines that run the recipe on ``tile``, which holds its first operand at ``columns``."""
+        self._given = {self.operands[0]: tile}
+        span = _Span(self.width, {0: "columns"}, {0: self.width % block != 0})
+        return self._finish(f"{tile} = {self._emit([self._recipe], span, _Branches())[0]}")
+
+    def _finish(self, last: str) -> str:
+        lines, self._loads, self._steps = [*self._loads, *self._steps, last], [], []
+        return "\n".join(lines)
+
+    def _let(self, lines: list[str], expression: str) -> str:
+        name = next(self._names)
+        lines.append(f"{name} = {expression}")
+        return name
+
+    def _shape(self, recipe: Recipe) -> list[Any]:
+        return recipes.shape(recipe, lambda name: self.argument(name).sizes)
+
+    def _emit(self, alike: Sequence[Recipe], span: _Span, branches: _Branches) -> dict[int, str]:
+        """The tiles of one value. ``alike`` holds its recipe for each branch: they differ only in operands."""
+        first = alike[0]
+        if first is None:
+            return dict.fromkeys(span.columns, "None")
+        if not isinstance(first, Call):
+            return {0: self._given[first]} if first in self._given else self._load(alike, span, branches)
+        if first.step is steps.join:
+            dim = int(first.constants["dim"])
+            starts = itertools.accumulate((self._shape(part)[dim] for part in first.args[:-1]), initial=0)
+            return self._emit(first.args, span, _Branches(dim, list(starts)))
+        if first.step is steps.concat:
+            return self._concat(first.args)
+        args = [self._emit(arg, span, branches) for arg in zip(*(call.args for call in alike), strict=True)]
+        name, constants = first.step.name, [repr(value) for value in first.constants.values()]
+        if first.step.whole_row:
+            row = self._let(self._steps, _call(name, *map(_tuple, args), span.width, *constants))
+            return {tile: f"{row}[{tile}]" for tile in span.columns}
+        calls = {tile: _call(name, *(arg[tile] for arg in args), *constants) for tile in span.columns}
+        return {tile: self._let(self._steps, call) for tile, call in calls.items()}
+
+    def _concat(self, parts: Sequence[Recipe]) -> dict[int, str]:
+        """Two parts that meet inside a tile are zero in each other's lanes, so their sum is that tile."""
+        tiles: dict[int, str] = {}
+        start = 0
+        for part in parts:
+            stop = start + int(self._shape(part)[-1])
+            for tile, value in self._emit([part], _span(start, stop, self._block), _Branches()).items():
+                tiles[tile] = self._let(self._steps, f"{tiles[tile]} + {value}") if tile in tiles else value
+            start = stop
+        return tiles
+
+    def _load(self, names: Sequence[str], span: _Span, branches: _Branches) -> dict[int, str]:
+        arrays = [self.argument(name) for name in names]
+        starts = [self.row_start(a, {branches.dim: s}) for a, s in zip(arrays, branches.starts, strict=True)]
+        rows = self._let(self._loads, self._select(starts, branches))
+        if arrays[0].sizes[-1] == 1 and span.width != 1:
+            return dict.fromkeys(span.columns, self._let(self._loads, f"tl.load({rows}).to(tl.float32)"))
+        step = self._select([self.column_step(array) for array in arrays], branches)
+        return {
+            tile: self._let(
+                self._loads, _call("load_tile", rows, columns, step, span.width, span.ragged[tile])
+            )
+            for tile, columns in span.columns.items()
+        }
+
+    def _select(self, values: Sequence[str], branches: _Branches) -> str:
+        """Each row's own of the branches' values."""
+        result = values[0]
+        for value, start in zip(values[1:], branches.starts[1:], strict=True):
+            if value != result:
+                result = f"tl.where(i{-branches.dim} < {self._show(start)}, {result}, {value})"
+        return result
+
+
+def _call(function: str, *args: Any) -> str:
+    return f"{function}({', '.join(map(str, args))})"
+
+
+def _tuple(tiles: Mapping[int, str]) -> str:
+    return "None" if "None" in tiles.values() else f"({', '.join(tiles.values())},)"

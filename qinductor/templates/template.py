@@ -1,0 +1,103 @@
+"""Inductor's ``TritonTemplate``, taught to splice in recipes and to bring along device functions."""
+
+import ast
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import sympy
+
+from qinductor import _torch
+from qinductor.templates.splice import Array, Splice
+
+_FOLDER = Path(__file__).parent
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+@cache
+def _device_functions(ptx: bool) -> dict[str, str]:
+    """The source of each device function, without comments. They are not imported: Triton may be absent."""
+    files = sorted((_FOLDER / "device").glob("*.py"), key=lambda file: (file.stem == "ptx", file.stem))
+    functions = {}
+    for file in files if ptx else files[:-1]:
+        for node in ast.parse(file.read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.FunctionDef):
+                node.body = node.body[ast.get_docstring(node) is not None :]
+                functions[node.name] = ast.unparse(node)
+    return functions
+
+
+def _with_device_functions(kernel: str, ptx: bool) -> str:
+    unused = dict(_device_functions(ptx))
+    sources = [kernel]
+    for source in sources:
+        sources += [unused.pop(name) for name in re.findall(r"(?<![\w.])(\w+)\(", source) if name in unused]
+    return "\n\n\n".join(sources) + "\n"
+
+
+class _Source:
+    """Stands where Inductor expects a Jinja template."""
+
+    def __init__(self, file: str) -> None:
+        self._template = _JINJA.get_template(file)
+
+    def render(self, make_splice: Callable[[str], Splice], **names: Any) -> str:
+        kernel = self._template.render(splice=make_splice(ast.literal_eval(names["RECIPE"])), **names)
+        return _with_device_functions(kernel, names["PTX"])
+
+
+class _Kernel(_torch.TritonTemplateKernel):
+    """Writes its output through a pointer, as TMA and whole rows need, instead of by ``store_output``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._register_extra_template_env_fns(self.make_splice)
+
+    def make_splice(self, recipe: str) -> Splice:
+        output = self.args.output(self.output_node.get_name())
+        return Splice(recipe, self._input, _array(output, self.output_node), self._show)
+
+    def _input(self, name: str) -> Array:
+        return _array(name, self.named_input_nodes[name])
+
+    def _show(self, expression: Any) -> str:
+        expression = sympy.sympify(expression)
+        text = _torch.texpr(self.rename_indexing(expression))
+        return text if expression.is_Atom else f"({text})"
+
+
+def _array(name: str, node: Any) -> Array:
+    sizevars = _torch.V.graph.sizevars
+    sizes = [sizevars.simplify(size) for size in node.get_size()]
+    strides = [sizevars.simplify(stride) for stride in node.get_stride()]
+    aligned = [sizes[-1] % 8 == 0 and _is_aligned(*dim) for dim in zip(sizes[:-1], strides, strict=False)]
+    return Array(name, sizes, strides, [*aligned, False])
+
+
+def _is_aligned(size: Any, stride: Any) -> bool:
+    """Whether a stride is a multiple of 8 that Triton cannot see to be one, such as a view's dynamic stride.
+
+    Without that knowledge it loads an element at a time, so it is worth a guard.
+    """
+    sizevars = _torch.V.graph.sizevars
+    return size != 1 and stride.is_Symbol and sizevars.guard_or_false(sympy.Eq(_torch.Mod(stride, 8), 0))
+
+
+class Template(_torch.TritonTemplate):
+    """The kernel in ``<name>.py.jinja``. Its choices need ``RECIPE`` and ``PTX`` among their constants."""
+
+    kernel_type = _Kernel
+
+    def __init__(self, name: str, grid: Callable[..., tuple[Any, Any, Any]]) -> None:
+        file = f"{name}.py.jinja"
+        text = (_FOLDER / file).read_text(encoding="utf-8")
+        super().__init__(f"qinductor_{name}", _torch.SymbolicGridFn(grid), text)
+        self.template = _Source(file)

@@ -1,0 +1,1 @@
+"""Quantized copies of a model's weights, made once and made again whenever a weight changes."""

@@ -1,0 +1,109 @@
+"""The quantized copies. One lives as long as the storage of its float weights, and serves every graph."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from qinductor import reporting
+from qinductor.layouts import PerRow
+from qinductor.weights import watch
+
+
+@dataclass(frozen=True)
+class Source:
+    """A float weight among a graph's inputs."""
+
+    name: str
+    position: int
+    transposed: bool  # stored as [K, N]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Weights that one GEMM multiplies, to be quantized one below the other."""
+
+    sources: tuple[Source, ...]
+    layout: PerRow
+
+
+@dataclass
+class _Copy:
+    parts: tuple[Tensor, ...]
+    stamps: list[Hashable] = field(default_factory=list)
+    finalizers: list[weakref.finalize] = field(default_factory=list)
+
+
+_copies: dict[Hashable, _Copy] = {}
+
+
+def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor, ...]:
+    """The quantized parts of the weights as they are now."""
+    weights = [inputs[source.position] for source in pack.sources]
+    key = (pack.layout, *map(_identity, pack.sources, weights))
+    stamps = [watch.stamp(weight) for weight in weights]
+    copy = _copies.get(key)
+    if copy is not None and copy.stamps == stamps:
+        return copy.parts
+    if any(map(watch.is_blind, weights)):
+        reporting.warn(
+            "writes to some weights cannot be seen, because torch does not own their memory, so they are "
+            "quantized on every call. Give them storage of their own: `p.data = p.data.clone()`.",
+            strict=strict,
+        )
+    try:
+        copy = _quantize(key, pack, weights)
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
+    copy.stamps = stamps
+    return copy.parts
+
+
+def clear() -> None:
+    for key in list(_copies):
+        _drop(key)
+
+
+def _identity(source: Source, weight: Tensor) -> Hashable:
+    storage = id(weight.untyped_storage())
+    return storage, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, source.transposed
+
+
+def _quantize(key: Hashable, pack: Pack, weights: Sequence[Tensor]) -> _Copy:
+    device = weights[0].device
+    # Parts made under inference mode could not be written again outside it.
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        matrices = [w.t() if s.transposed else w for s, w in zip(pack.sources, weights, strict=True)]
+        copy = _copies.get(key)
+        if copy is None:
+            copy = _Copy(pack.layout.empty(sum(map(len, matrices)), matrices[0].shape[1], device))
+            # The storage is watched, not the parameter: `swap_tensors` refuses one with a weak reference.
+            copy.finalizers = [weakref.finalize(w.untyped_storage(), _drop, key) for w in weights]
+            _copies[key] = copy
+        # Writing in place keeps the addresses that CUDA graphs have recorded.
+        copy.stamps = []
+        pack.layout.quantize(matrices, copy.parts)
+    for weight in weights:
+        watch.forgive(weight)
+    reporting.current().quantizations += len(weights)
+    return copy
+
+
+def _drop(key: Hashable) -> None:
+    if copy := _copies.pop(key, None):
+        for finalizer in copy.finalizers:
+            finalizer.detach()
+
+
+def _out_of_memory(pack: Pack, device: torch.device) -> str:
+    held = sum(part.nbytes for copy in list(_copies.values()) for part in copy.parts if part.device == device)
+    return (
+        f"qinductor: out of memory on {device} while quantizing {pack.sources[0].name!r}. The quantized "
+        f"copies are kept beside the float weights and take one more byte a weight ({held / 2**30:.2f} GiB "
+        "so far). Move other models off the device, leave some layers in float with the `skip` option, or "
+        "set `scheme` to 'none'. The model is unchanged, and `torch.compiler.reset()` frees the copies."
+    )

@@ -1,0 +1,61 @@
+"""With a GPU, the kernel tests run on it. Without one, the same kernels run in Triton's interpreter."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+
+for variable in [name for name in os.environ if name.startswith(("QINDUCTOR_", "INT8_TRITON_"))]:
+    del os.environ[variable]
+
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter
+
+    interpreter.install()
+
+from qinductor import hardware  # noqa: E402
+
+pytest.register_assert_rewrite("helpers")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Make every device look like the given target."""
+
+    def set_target(target):
+        monkeypatch.setattr(hardware, "target_of", lambda device: target)
+
+    return set_target
+
+
+@pytest.fixture
+def kernels(pretend):
+    """The device on which the Triton templates run. The interpreter gets Hopper's choice of them."""
+    if GPU:
+        yield torch.device("cuda")
+        return
+
+    class Interpreted(hardware.Target):
+        has_tma = True
+
+    pretend(replace(Interpreted("cpu"), processors=3, shared_memory=232448, triton=hardware.triton_version()))
+    with torch._inductor.config.patch(cpu_backend="triton", compile_threads=1):
+        yield torch.device("cpu")

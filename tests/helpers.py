@@ -1,0 +1,76 @@
+import torch
+from torch.utils._pytree import tree_map_only
+
+import qinductor
+from qinductor import passes
+from qinductor.ops import carriers
+from qinductor.options import Options
+
+# What quantizing both operands of one layer leaves, in dB, less a margin for the worst of many rows.
+SQNR = {"fp8": 24, "int8": 35}
+
+
+def compiled(model, dynamic=None, fullgraph=True, **options):
+    options = {"min_features": 0, **options}
+    return torch.compile(model, backend="qinductor", dynamic=dynamic, fullgraph=fullgraph, options=options)
+
+
+class Rewriter:
+    """A backend that runs the passes, then the rewritten graph eagerly: each op by its definition."""
+
+    def __init__(self, model, dynamic=None, **options):
+        self.options = Options.read({"min_features": 0, **options}, {})
+        self.run = torch.compile(model, backend=self.backend, fullgraph=True, dynamic=dynamic)
+        self.graphs = []
+
+    def backend(self, gm, example_inputs):
+        rewritten = passes.rewrite(gm, self.options)
+        self.graphs.append(rewritten)
+        return rewritten.inputs.adapt(rewritten.gm, strict=False)
+
+    def __call__(self, *args, **kwargs):
+        return self.run(*args, **kwargs)
+
+    @property
+    def fusions(self):
+        return dict(self.graphs[-1].context.fusions)
+
+    @property
+    def layers(self):
+        return {layer.name: layer.scheme or layer.reason for layer, _ in self.graphs[-1].context.layers}
+
+    @property
+    def ops(self):
+        """The qinductor ops of the last graph, in order, each with its recipe."""
+        calls = [node for node in self.graphs[-1].gm.graph.nodes if node.target in carriers.DEFINITIONS]
+        recipes = [next((arg for arg in node.args if isinstance(arg, str)), "") for node in calls]
+        return [(node.target._opname, recipe) for node, recipe in zip(calls, recipes, strict=True)]
+
+
+def cloned(arguments):
+    return tree_map_only(torch.Tensor, torch.clone, arguments)
+
+
+def sqnr(actual, expected, dim=None):
+    """Signal to noise, in dB: of the whole tensor, or of the worst slice along ``dim``."""
+    assert actual.shape == expected.shape
+    signal, noise = expected.double(), actual.double() - expected.double()
+    ratio = signal.square().sum(dim) / noise.square().sum(dim).clamp(min=1e-300)
+    return (10 * ratio.log10()).min().item()
+
+
+def assert_rows_close(actual, expected, decibels):
+    assert actual.dtype == expected.dtype
+    assert actual.shape == expected.shape
+    if expected.numel():
+        assert sqnr(actual, expected, -1) >= decibels
+
+
+def schemes():
+    return [layer.scheme for layer in qinductor.report().layers]
+
+
+def assert_ran_on_kernels():
+    choices = [kernel.choice for kernel in qinductor.report().kernels]
+    assert choices
+    assert not [choice for choice in choices if "definition" in choice and "no rows" not in choice]

@@ -1,0 +1,95 @@
+"""Let Inductor generate Triton code for CPU tensors, and Triton's interpreter run it faithfully."""
+
+import numpy as np
+import torch
+
+
+def pretend_triton_has_a_cpu_driver():
+    """Must run before Inductor's code generators are imported, since they bind these names."""
+    import torch.utils._triton
+
+    torch.utils._triton.has_triton = lambda *args, **kwargs: True
+    torch.utils._triton.triton_hash_with_backend = lambda: "cpu"
+
+    from torch._inductor.runtime import triton_helpers
+
+    triton_helpers.set_driver_to_cpu = lambda: None
+
+
+def install():
+    pretend_triton_has_a_cpu_driver()
+    _round_like_the_hardware()
+    _map_libdevice()
+    _time_by_running_once()
+
+
+def _round_like_the_hardware():
+    """The interpreter truncates to bfloat16, misrounds FP8, and multiplies bfloat16 as integers."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    dtypes = {
+        tl.float32: torch.float32,
+        tl.float16: torch.float16,
+        tl.bfloat16: torch.bfloat16,
+        tl.float8e4nv: torch.float8_e4m3fn,
+        tl.float8e4b8: torch.float8_e4m3fnuz,
+    }
+
+    def convert_float(data, source, result, rounding_mode=None):
+        bits = np.ascontiguousarray(data).view(f"int{source.primitive_bitwidth}").copy()
+        values = torch.from_numpy(bits).view(dtypes[source]).float()
+        if result.primitive_bitwidth == 8:
+            values = values.clamp(torch.finfo(dtypes[result]).min, torch.finfo(dtypes[result]).max)
+        bits = values.to(dtypes[result]).view(getattr(torch, f"int{result.primitive_bitwidth}"))
+        return bits.numpy().view(f"uint{result.primitive_bitwidth}").reshape(data.shape)
+
+    def create_dot(self, a, b, total, *precision):
+        def widen(x):
+            floating = x.dtype.scalar.is_floating()
+            return convert_float(x.data, x.dtype.scalar, tl.float32).view(np.float32) if floating else x.data
+
+        product = np.matmul(widen(a).astype(np.float64), widen(b).astype(np.float64))
+        return interpreter.TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_for_numpy_2(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._convert_float = convert_float
+    interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter._patch_lang_tensor = patch_tensor_for_numpy_2
+    np.seterr(all="ignore")
+
+
+def _map_libdevice():
+    """Inductor's own kernels call libdevice, which the interpreter lacks."""
+    import triton.language as tl
+    from torch._inductor.runtime.triton_helpers import libdevice
+    from triton.runtime.interpreter import TensorHandle
+
+    def elementwise(function):
+        def call(x):
+            data = function(torch.from_numpy(np.array(x.handle.data))).numpy()
+            return tl.tensor(TensorHandle(data, x.dtype.scalar), x.type)
+
+        return call
+
+    for name in ("exp", "erf", "tanh", "rsqrt", "sqrt"):
+        setattr(libdevice, name, elementwise(getattr(torch, name)))
+    libdevice.nearbyint = elementwise(torch.round)
+
+
+def _time_by_running_once():
+    """The autotuner runs each candidate on its own inputs, as on a GPU, but there is nothing to time."""
+    from torch._inductor.autotune_process import TritonBenchmarkRequest
+    from torch._inductor.runtime.benchmarking import Benchmarker
+
+    def run_once(self, function, *args, **kwargs):
+        function()
+        return 1.0
+
+    TritonBenchmarkRequest.precompile = lambda self: None
+    Benchmarker.benchmark_cpu = run_once
