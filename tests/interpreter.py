@@ -71,13 +71,14 @@ def _map_libdevice():
     from triton.runtime.interpreter import TensorHandle
 
     def elementwise(function):
-        def call(x):
-            data = function(torch.from_numpy(np.array(x.handle.data))).numpy()
+        def call(*args):
+            x = args[-1]
+            data = function(*(torch.from_numpy(np.array(arg.handle.data)) for arg in args)).numpy()
             return tl.tensor(TensorHandle(data, x.dtype.scalar), x.type)
 
         return call
 
-    for name in ("exp", "erf", "tanh", "rsqrt", "sqrt"):
+    for name in ("exp", "erf", "tanh", "rsqrt", "sqrt", "sin", "cos", "log", "pow"):
         setattr(libdevice, name, elementwise(getattr(torch, name)))
     libdevice.nearbyint = elementwise(torch.round)
 

@@ -29,9 +29,9 @@ def in_memory(x: Any) -> Any:
 
 
 def dense(x: Any) -> Any:
-    """An operand that is contiguous and starts its buffer, as TMA and libraries need."""
+    """An operand that is contiguous and aligned, as TMA and libraries need."""
     x = ir.ExternKernel.realize_input(x)
-    if x.get_layout().offset != 0:
+    if x.get_layout().offset != 0 or x.get_name() in V.graph.unaligned_buffers:
         x = ir.ExternKernel.copy_input(x)
     strides = ir.FlexibleLayout.contiguous_strides(x.get_size())
     x = ir.ExternKernel.realize_input(ir.ExternKernel.require_exact_strides(x, strides))

@@ -97,7 +97,7 @@ def _broadcasts(user: Node, node: Node) -> bool:
     if nodes.name_of(user) not in ("add", "mul") or not (nodes.is_float(user) and nodes.is_float(node)):
         return False
     small, large = nodes.value(node), nodes.value(user)
-    one_token = small.dim() < large.dim() or nodes.equal(small.shape[-2:-1], [1])
+    one_token = small.dim() == 1 or nodes.equal(small.shape[-2:-1], [1])
     widened = not nodes.equal([small.numel()], [large.numel()])
     return one_token and widened and nodes.equal(small.shape[-1:], large.shape[-1:])
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -61,7 +62,7 @@ def find_linears(graph: Graph) -> Iterator[Linear]:
         origin = source if held else _first_held_ancestor(source)
         if origin is None and k_by_n:
             continue  # a product of two activations
-        name = layer_name(origin) if origin else source.name
+        name = _name_of_tied_layer(node, origin) or (layer_name(origin) if origin else source.name)
         out_features, in_features = traced.shape[::-1] if k_by_n else traced.shape
         weight = Weight(name, source, k_by_n != flipped) if held else None
         yield Linear(node, name, in_features, out_features, weight, path)
@@ -117,11 +118,20 @@ def find_other_products(graph: Graph, linears: list[Linear]) -> Iterator[tuple[N
 
 
 def layer_name(placeholder: Node) -> str:
-    """``attn.to_q`` for ``L['self']._modules['attn']._modules['to_q']._parameters['weight']``."""
-    words = [
-        "".join(w) for w in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", _torch.source_of(placeholder))
-    ]
+    return _module_path(_torch.source_of(placeholder)).removesuffix(".weight") or placeholder.name
+
+
+def _name_of_tied_layer(node: Node, weight: Node | None) -> str:
+    """Dynamo names a tied weight after its first use, which for an output head is the embedding."""
+    path, module = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
+    is_linear = isinstance(module, type) and issubclass(module, torch.nn.Linear)
+    tied = weight is not None and any(nodes.name_of(user) == "embedding" for user in weight.users)
+    return _module_path(path) if is_linear and tied else ""
+
+
+def _module_path(source: str) -> str:
+    """``attn.to_q`` for ``L['self']._modules['attn']._modules['to_q']`` and for ``L['self'].attn.to_q``."""
+    words = ["".join(word) for word in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", source)]
     containers = ("_modules", "_parameters", "_buffers")
     start = next((i for i, word in enumerate(words) if word in containers), min(1, len(words) - 1))
-    path = [word for word in words[start:] if word not in (*containers, "_orig_mod")]
-    return ".".join(path).removesuffix(".weight") or placeholder.name
+    return ".".join(word for word in words[start:] if word not in (*containers, "_orig_mod"))

@@ -70,6 +70,7 @@ class Candidate:
             "BLOCK_K": tile.block_k,
             "GROUP_M": tile.group_size_m,
             "PARTS": self.parts,
+            "WS": False,
             "PROGRAMS": target.processors,
             "num_warps": tile.num_warps,
             "num_stages": tile.num_stages,

@@ -38,7 +38,7 @@ def _span(start: int, stop: int, block: int) -> _Span:
     tiles = range(start // block, -(-stop // block))
     return _Span(
         stop - start,
-        {tile: f"columns + {tile * block - start}" for tile in tiles},
+        {tile: f"(columns + {tile * block - start})" for tile in tiles},
         {tile: tile * block < start or (tile + 1) * block > stop for tile in tiles},
     )
 
@@ -68,6 +68,7 @@ class Splice:
         self._steps: list[str] = []
         self._given: dict[str, str] = {}
         self._block = 0
+        self._spread = ""
 
     def unravel(self, flat: str, without: int = 0) -> str:
         """Lines that set the indices from a row's number."""
@@ -113,6 +114,9 @@ class Splice:
     def compute_rows(self, result: str, block: int) -> str:
         """Lines that set ``result`` to the recipe's value on whole rows, as a tuple of tiles."""
         self._block = block
+        # Loads of one shape get one register layout. Otherwise Triton moves the rows through shared memory
+        # to suit a table that they share; this way it still loads the table once.
+        self._spread = " + tl.zeros((BLOCK_M, 1), tl.int32)"
         tiles = self._emit([self._recipe], _span(0, self.width, block), _Branches())
         return self._finish(f"{result} = {_tuple(tiles)}")
 
@@ -168,17 +172,19 @@ class Splice:
 
     def _load(self, names: Sequence[str], span: _Span, branches: _Branches) -> dict[int, str]:
         arrays = [self.argument(name) for name in names]
-        starts = [self.row_start(a, {branches.dim: s}) for a, s in zip(arrays, branches.starts, strict=True)]
-        rows = self._let(self._loads, self._select(starts, branches))
+        shifts = [{branches.dim: start} for start in branches.starts]
+        rows = [self._let(self._loads, start + self._spread) for start in map(self.row_start, arrays, shifts)]
         if arrays[0].sizes[-1] == 1 and span.width != 1:
-            return dict.fromkeys(span.columns, self._let(self._loads, f"tl.load({rows}).to(tl.float32)"))
-        step = self._select([self.column_step(array) for array in arrays], branches)
-        return {
-            tile: self._let(
-                self._loads, _call("load_tile", rows, columns, step, span.width, span.ragged[tile])
-            )
-            for tile, columns in span.columns.items()
-        }
+            value = self._let(self._loads, f"tl.load({self._select(rows, branches)}).to(tl.float32)")
+            return dict.fromkeys(span.columns, value)
+        tiles = {}
+        for tile, columns in span.columns.items():
+            options = [
+                f"{row} + {columns} * {self.column_step(a)}" for row, a in zip(rows, arrays, strict=True)
+            ]
+            load = _call("load_tile", self._select(options, branches), columns, span.width, span.ragged[tile])
+            tiles[tile] = self._let(self._loads, load)
+        return tiles
 
     def _select(self, values: Sequence[str], branches: _Branches) -> str:
         """Each row's own of the branches' values."""

@@ -6,13 +6,13 @@ import triton.language as tl
 
 @triton.jit
 def load_tile(
-    rows: tl.tensor, columns: tl.tensor, step: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr
+    pointers: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
-    """``rows`` points at the start of each row. Columns outside ``[0, WIDTH)`` read as zero."""
-    if RAGGED:
-        tile = tl.load(rows + columns * step, mask=(columns >= 0) & (columns < WIDTH), other=0)
+    """Columns outside ``[0, WIDTH)`` read as zero."""
+    if RAGGED:  # noqa: SIM108  (a load without a mask has no `other` either)
+        tile = tl.load(pointers, mask=(columns >= 0) & (columns < WIDTH), other=0)
     else:
-        tile = tl.load(rows + columns * step)
+        tile = tl.load(pointers)
     return tile.to(tl.float32)
 
 

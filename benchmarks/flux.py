@@ -1,0 +1,208 @@
+"""One FLUX.1-dev step at 1024 × 1024 with random weights: qinductor against its peers, on one GPU.
+
+    python benchmarks/flux.py [--json results.json]
+
+Each contender runs in a process of its own with empty caches, compiled block by block.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import kernel_times, machine, print_table, sqnr, sustained
+
+IMAGE_SIDE, TEXT_TOKENS = 64, 512
+BLOCKS = {"double": "transformer_blocks", "single": "single_transformer_blocks"}
+# A contender whose output is further than this from eager's is wrong, and is not timed.
+LEAST_SQNR = 20
+
+
+def torchao_fp8(model: Any) -> None:
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+    def in_block(module: torch.nn.Module, name: str) -> bool:
+        return isinstance(module, torch.nn.Linear) and "transformer_blocks" in name and ".norm" not in name
+
+    model.fuse_qkv_projections()
+    # torchao's own Inductor settings compile for over five minutes to gain under 1%.
+    config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    quantize_(model, config, filter_fn=in_block)
+    model.compile_repeated_blocks()
+
+
+def sdnq_int8(model: Any) -> None:
+    from sdnq import sdnq_post_load_quant
+
+    sdnq_post_load_quant(model, weights_dtype="int8", use_quantized_matmul=True)
+    model.compile_repeated_blocks()
+
+
+def qinductor(model: Any, scheme: str) -> None:
+    model.compile_repeated_blocks(backend="qinductor", options={"scheme": scheme, "strict": True})
+
+
+CONTENDERS: dict[str, Callable[[Any], None]] = {
+    "eager bf16": lambda model: None,
+    "Inductor bf16": lambda model: model.compile_repeated_blocks(),
+    "torchao FP8": torchao_fp8,
+    "qinductor FP8": partial(qinductor, scheme="fp8"),
+    "SDNQ INT8": sdnq_int8,
+    "qinductor INT8": partial(qinductor, scheme="int8"),
+}
+RIVALS = {"qinductor FP8": "torchao FP8", "qinductor INT8": "SDNQ INT8"}
+
+
+def build(layers: list[int]) -> tuple[Any, dict[str, Any]]:
+    from diffusers import FluxTransformer2DModel
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        torch.set_default_dtype(torch.bfloat16)
+        model = FluxTransformer2DModel(
+            guidance_embeds=True, num_layers=layers[0], num_single_layers=layers[1]
+        )
+        grid = torch.cartesian_prod(torch.arange(1), torch.arange(IMAGE_SIDE), torch.arange(IMAGE_SIDE))
+        inputs = {
+            "hidden_states": torch.randn(1, IMAGE_SIDE**2, 64),
+            "encoder_hidden_states": torch.randn(1, TEXT_TOKENS, 4096),
+            "pooled_projections": torch.randn(1, 768),
+            "timestep": torch.tensor([0.5]),
+            "guidance": torch.tensor([3.5]),
+            "img_ids": grid.bfloat16(),
+            "txt_ids": torch.zeros(TEXT_TOKENS, 3),
+        }
+        torch.set_default_dtype(torch.float32)
+    return model.eval(), inputs
+
+
+def block_update(block: Any, arguments: dict[str, Any]) -> torch.Tensor:
+    """A block's output minus its input: the residual stream hides errors from the whole model's SQNR."""
+    before = torch.cat([arguments["encoder_hidden_states"], arguments["hidden_states"]], 1)
+    return torch.cat(block(**arguments), 1).float() - before.float()
+
+
+def record_reference(model: Any, inputs: dict[str, Any], path: Path) -> None:
+    blocks = {kind: getattr(model, name)[0] for kind, name in BLOCKS.items()}
+    arguments: dict[str, dict[str, Any]] = {kind: {} for kind in blocks}
+    hooks = [
+        block.register_forward_pre_hook(
+            lambda _, a, kw, kind=kind: arguments[kind].update(kw), with_kwargs=True
+        )
+        for kind, block in blocks.items()
+    ]
+    outputs = {"model": model(**inputs).sample}
+    for hook in hooks:
+        hook.remove()
+    outputs |= {kind: block_update(block, arguments[kind]) for kind, block in blocks.items()}
+    torch.save((arguments, outputs), path)
+
+
+@torch.no_grad()
+def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    model, inputs = build(args.layers)
+    reference = args.folder / "reference.pt"
+    if not reference.exists():
+        record_reference(model, inputs, reference)
+    CONTENDERS[name](model)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    outputs = {"model": model(**inputs).sample}
+    torch.cuda.synchronize()
+    result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
+
+    arguments, expected = torch.load(reference)
+    outputs |= {
+        kind: block_update(getattr(model, blocks)[0], arguments[kind]) for kind, blocks in BLOCKS.items()
+    }
+    result["sqnr_db"] = {part: sqnr(outputs[part], expected[part]) for part in outputs}
+    if not min(result["sqnr_db"].values()) > LEAST_SQNR:
+        raise SystemExit(f"{name} is wrong: {result['sqnr_db']}")
+    if name in RIVALS:
+        from qinductor import report
+
+        result["report"] = str(report())
+    if not args.first_call_only:
+        torch.cuda.reset_peak_memory_stats()
+        result["step_ms"] = sustained(lambda: model(**inputs), warmup=10, repeats=args.steps)
+        result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        result["kernels"] = kernel_times(lambda: model(**inputs))
+    return result
+
+
+def in_new_process(name: str, folder: Path, args: argparse.Namespace, *more: str) -> dict[str, Any]:
+    caches = folder / name.replace(" ", "_")
+    environ = os.environ | {
+        "TORCHINDUCTOR_CACHE_DIR": str(caches),
+        "TRITON_CACHE_DIR": str(caches / "triton"),
+    }
+    sizes = ["--layers", *map(str, args.layers), "--steps", str(args.steps)]
+    command = [sys.executable, __file__, "--worker", name, "--folder", str(folder), *sizes, *more]
+    subprocess.run(command, env=environ, check=True)
+    return json.loads((folder / "result.json").read_text())
+
+
+def summarise(results: dict[str, dict[str, Any]]) -> None:
+    rows = []
+    for name, result in results.items():
+        step, decibels = result["step_ms"], result["sqnr_db"]
+        warm = f" / {result['second_process_s']:.1f}" if "second_process_s" in result else ""
+        rows.append([
+            name,
+            f"{step['median']:.1f} ({step['min']:.1f} to {step['max']:.1f})",
+            *(f"{decibels[part]:.1f}" for part in ("model", *BLOCKS)),
+            f"{result['first_call_s']:.1f}{warm}",
+            f"{result['peak_gib']:.1f}",
+        ])  # fmt: skip
+    print_table(["", "Step, ms", "Model, dB", "Double, dB", "Single, dB", "First call, s", "Peak, GiB"], rows)
+    for ours, theirs in RIVALS.items():
+        if ours in results and theirs in results:
+            ratio = results[theirs]["step_ms"]["median"] / results[ours]["step_ms"]["median"]
+            print(f"{ours} is {ratio:.3f} times as fast as {theirs}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--json", type=Path, help="write every figure, kernel profile and report here")
+    parser.add_argument(
+        "--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER"
+    )
+    parser.add_argument("--layers", nargs=2, type=int, default=[19, 38], metavar=("DOUBLE", "SINGLE"))
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--first-call-only", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a CUDA device with FP8 and about 40 GiB of memory.")
+    if args.worker:
+        (args.folder / "result.json").write_text(json.dumps(measure(args.worker, args)))
+        return
+
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        # Eager goes first: it records the reference, and would otherwise warm a contender's process up.
+        for name in dict.fromkeys(["eager bf16", *args.only]):
+            results[name] = in_new_process(name, Path(folder), args)
+            if name in RIVALS:
+                again = in_new_process(name, Path(folder), args, "--first-call-only")
+                results[name]["second_process_s"] = again["first_call_s"]
+            print(f"{name}: {results[name]['step_ms']['median']:.1f} ms", file=sys.stderr, flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1))
+    print(machine("diffusers", "torchao", "sdnq"))
+    summarise(results)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What the benchmarks share."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from itertools import pairwise
+
+import torch
+
+
+def sqnr(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Signal to noise, in dB."""
+    return 20 * (expected.double().norm() / (actual.double() - expected.double()).norm()).log10().item()
+
+
+def sustained(step: Callable[[], object], warmup: int, repeats: int) -> dict[str, float]:
+    """Milliseconds a step, with the GPU never idle between steps: a card at its power limit clocks down."""
+    for _ in range(warmup):
+        step()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    events[0].record()
+    for event in events[1:]:
+        step()
+        event.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(stop) for start, stop in pairwise(events)]
+    return {"median": statistics.median(times), "min": min(times), "max": max(times)}
+
+
+def kernel_times(step: Callable[[], object]) -> dict[str, tuple[int, float]]:
+    """The launches and total milliseconds of each kernel in one step, the costliest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
+    return {
+        event.key: (event.count, event.device_time_total / 1000)
+        for event in events
+        if event.device_time_total
+    }
+
+
+def machine(*packages: str) -> str:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    return ", ".join(
+        [device, *(f"{name} {metadata.version(name)}" for name in ("torch", "triton", *packages))]
+    )
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")

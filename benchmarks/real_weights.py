@@ -1,0 +1,152 @@
+"""Accuracy on pretrained weights, with every block linear quantized.
+
+python benchmarks/real_weights.py language   # SmolLM2-135M-Instruct: KL to the float model
+python benchmarks/real_weights.py vision     # DINOv2-S: the GPU's kernels against the ops' definitions
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import machine, print_table, sqnr
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import qinductor
+from qinductor import lowerings, passes
+from qinductor.ops import carriers
+from qinductor.options import Options
+from qinductor.tiles import Pins
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RECIPES = {
+    "int8": {"scheme": "int8"},
+    "int8, not rotated": {"scheme": "int8", "rotate": False},
+    "fp8": {"scheme": "fp8"},
+}
+
+
+def compiled(model: torch.nn.Module, options: dict[str, Any]) -> Any:
+    torch.compiler.reset()
+    return torch.compile(model, backend="qinductor", options={**options, "min_features": 0, "strict": True})
+
+
+def layers_quantized() -> str:
+    layers = qinductor.report().layers
+    return f"{sum(layer.scheme is not None for layer in layers)} of {len(layers)}"
+
+
+def language(args: argparse.Namespace) -> None:
+    name = args.model or "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if not args.text.is_file():
+        raise SystemExit(f"{args.text} does not exist. Give a plain-text copy of the GPL-3 with --text.")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).to(DEVICE)
+    ids = (
+        AutoTokenizer.from_pretrained(name)(args.text.read_text(), return_tensors="pt")
+        .input_ids[:, :2048]
+        .to(DEVICE)
+    )
+    expected = model(ids).logits[0].log_softmax(-1)
+    rows = []
+    for recipe in args.recipes:
+        actual = compiled(model, RECIPES[recipe])(ids).logits[0].log_softmax(-1)
+        divergence = (expected.exp() * (expected - actual)).sum(-1).mean().item()
+        agreement = (actual.argmax(-1) == expected.argmax(-1)).float().mean().item()
+        rows.append([recipe, layers_quantized(), f"{divergence:.4f}", f"{agreement:.1%}"])
+    print(f"{name}, float32, {ids.shape[1]} tokens of {args.text.name}; {machine('transformers')}")
+    print_table(["", "Layers", "KL, nats a token", "Same top token"], rows)
+
+
+class Recorder(torch.fx.Interpreter):
+    """Runs a rewritten graph by the ops' definitions, and keeps each op's arguments and result."""
+
+    def __init__(self, gm: torch.fx.GraphModule, calls: list[Any]) -> None:
+        super().__init__(gm)
+        self.calls = calls
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        result = super().call_function(target, args, kwargs)
+        if target in carriers.DEFINITIONS:
+            self.calls.append(
+                (target, [list(arg) if isinstance(arg, list) else arg for arg in args[:-1]], result)
+            )
+        return result
+
+
+def by_definitions(model: torch.nn.Module, options: dict[str, Any], calls: list[Any]) -> Any:
+    def backend(gm: torch.fx.GraphModule, inputs: Any) -> Any:
+        rewritten = passes.rewrite(gm, Options.read({**options, "min_features": 0}, {}))
+        return rewritten.inputs.adapt(Recorder(rewritten.gm, calls).run, strict=True)
+
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=True)
+
+
+def kernels_only(gm: torch.fx.GraphModule, inputs: Any) -> Any:
+    run, chosen = lowerings.compile_graph(gm, inputs, {}, Pins())
+    if any("definition" in choice.kernel for choice in chosen.values()):
+        raise SystemExit("The kernels need a GPU.")
+    return run
+
+
+def worst_row(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    signal, noise = expected.double().norm(dim=-1), (actual.double() - expected.double()).norm(dim=-1)
+    return 20 * (signal / noise).log10().min().item()
+
+
+@torch._dynamo.config.patch(recompile_limit=32)
+def compare_ops(calls: list[Any]) -> list[str]:
+    """The worst agreement of any call's kernel with its definition, on the very same arguments.
+
+    End to end, one code that rounds the other way changes every later rounding, so two correct runs differ
+    by nearly as much as either does from the float model.
+    """
+    kernel = torch.compile(lambda op, args: op(*args, 0), backend=kernels_only, dynamic=False, fullgraph=True)
+    equal, quantize, gemm = [], [], []
+    for op, args, expected in calls:
+        actual = kernel(op, args)
+        if op is carriers.quantize:
+            equal.append((actual[0].float() == expected[0].float()).float().mean().item())
+            quantize.append(worst_row(*(codes.float() * scales for codes, scales in (actual, expected))))
+        else:
+            gemm.append(worst_row(actual, expected))
+    return [f"{min(equal):.2%}", f"{min(quantize):.1f}", f"{min(gemm):.1f}"]
+
+
+def vision(args: argparse.Namespace) -> None:
+    from skimage.data import astronaut
+
+    name = args.model or "facebook/dinov2-small"
+    model = AutoModel.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
+    image = torch.from_numpy(astronaut()[:504, :504]).permute(2, 0, 1)[None] / 255
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    pixels = ((image - mean) / deviation).to(DEVICE, torch.bfloat16)
+    exact, rows = model(pixels)[0], []
+    for recipe in args.recipes:
+        calls: list[Any] = []
+        defined = by_definitions(model, RECIPES[recipe], calls)(pixels)[0]
+        agreement = compare_ops(calls)
+        actual = compiled(model, RECIPES[recipe])(pixels)[0]
+        rows.append(
+            [recipe, layers_quantized(), *agreement, *(f"{sqnr(y, exact):.1f}" for y in (actual, defined))]
+        )
+    print(f"{name}, bfloat16, one 504 x 504 photograph; {machine('transformers')}")
+    ops = ["Codes equal", "quantize, dB", "scaled_mm, dB"]
+    print_table(["", "Layers", *ops, "Kernels to float, dB", "Definitions to float, dB"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("task", choices=["language", "vision"])
+    parser.add_argument("--model", help="a folder or hub name to load instead")
+    parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), metavar="RECIPE")
+    args = parser.parse_args()
+    with torch.no_grad():
+        {"language": language, "vision": vision}[args.task](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Compile every candidate kernel of a FLUX-sized block for a GPU that need not be present.
+
+    python tests/compile_ahead.py sm_90 fp8
+
+Prints a line of JSON for each kernel. It is a script because Triton cannot both interpret and compile in
+one process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import interpreter
+import torch
+
+interpreter.pretend_triton_has_a_cpu_driver()
+
+import models  # noqa: E402
+import triton  # noqa: E402
+from torch._inductor.codecache import PyCodeCache  # noqa: E402
+from torch._inductor.graph import GraphLowering  # noqa: E402
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.compiler import ASTSource  # noqa: E402
+
+from qinductor import _torch, hardware  # noqa: E402
+
+# Processors, and the bytes of shared memory that a program may use.
+CARDS = {
+    "sm_80": (108, 166912),
+    "sm_89": (128, 101376),
+    "sm_90": (132, 232448),
+    "sm_100": (148, 232448),
+    "sm_120": (170, 101376),
+    "gfx942": (304, 65536),
+    "gfx1100": (48, 65536),
+}
+
+
+class Lowered(BaseException):
+    pass
+
+
+class Ragged(torch.nn.Module):
+    """What FLUX leaves out: sizes that divide nothing, few rows, an affine norm, exact GELU, a 2 × 2 RoPE."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head_norm = torch.nn.LayerNorm(252), torch.nn.RMSNorm(26)
+        self.linear = torch.nn.Linear(252, 130)
+
+    def forward(self, x, matrices):
+        y = self.linear(torch.nn.functional.gelu(self.norm(x)))
+        return models.Reference.rope(self.head_norm(y.unflatten(-1, (5, 26))), matrices)
+
+
+def candidates(target, model, arguments, **options):
+    """The template choices that the autotuner would be offered, had this machine that card."""
+    found = []
+
+    def first_wins(name, choices, inputs, layout, generators):
+        found.extend(getattr(choice, "_pass", choice) for choice in choices)
+        return choices[0].output_node(), 0
+
+    options |= {"cpu_backend": "triton", "fx_graph_cache": False, "min_features": 0}
+    with (
+        mock.patch.object(hardware, "target_of", lambda device: target),
+        mock.patch.object(_torch, "autotune", first_wins),
+        mock.patch.object(GraphLowering, "compile_to_module", side_effect=Lowered),
+        # Inductor assumes that inputs are aligned on a GPU only.
+        mock.patch("torch._inductor.graph.should_assume_input_aligned", return_value=True),
+        torch.no_grad(),
+    ):
+        try:
+            torch.compile(model, backend="qinductor", fullgraph=True, options=options)(*arguments)
+        except Lowered:
+            return [choice for choice in found if choice]
+    raise AssertionError("the graph was not lowered")
+
+
+def build(choice, target):
+    request = choice.bmreq
+    kernel = getattr(
+        PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path), request.kernel_name
+    )
+    meta = kernel.triton_meta
+    source = ASTSource(kernel.fn, meta["signature"], meta["constants"], meta["configs"][0])
+    gpu = GPUTarget("cuda", target.sm, 32) if target.sm else GPUTarget("hip", target.name, target.warp_size)
+    return triton.compile(source, gpu, {"num_warps": request.num_warps, "num_stages": request.num_stages})
+
+
+def spilled_bytes(binary):
+    if "cubin" not in binary.asm:
+        return int(re.search(r"ScratchSize: (\d+)", binary.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def describe(choice, binary):
+    assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
+    instructions = (
+        r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async\.bulk\.tensor|tanh\.approx|v_mfma|v_wmma)"
+    )
+    return {
+        "kernel": choice.bmreq.kernel_name.removeprefix("triton_qinductor_"),
+        "shared": binary.metadata.shared,
+        "spilled": spilled_bytes(binary),
+        "instructions": sorted(set(re.findall(instructions, assembly))),
+        "description": choice.description,
+    }
+
+
+def main(name, scheme):
+    # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
+    target = hardware.Target(name, *CARDS[name], triton=(99, 0))
+    with torch.device("meta"):
+        flux, arguments, _ = models.flux_block("diffusers", "single", 24, 128, 1, 512, 4096, device="meta")
+    arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
+    choices = candidates(target, flux.to_empty(device="cpu"), arguments, scheme=scheme)
+    arguments = (torch.empty(3, 11, 252).half(), torch.empty(11, 1, 13, 2, 2))
+    choices += candidates(target, Ragged().half(), arguments, scheme=scheme, fast_accum=False)
+    for choice in choices:
+        print(json.dumps(describe(choice, build(choice, target))), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

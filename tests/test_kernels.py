@@ -1,0 +1,297 @@
+"""Every candidate kernel of each op agrees with the op's definition."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from helpers import sqnr
+
+from qinductor import hardware, lowerings
+from qinductor.lowerings import gemm, rows, select
+from qinductor.ops import carriers, steps
+from qinductor.ops import recipe as recipes
+from qinductor.ops.recipe import Call
+from qinductor.tiles import Pins
+
+FP8, INT8 = torch.float8_e4m3fn, torch.int8
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+PRODUCT = object()
+NO_BIAS = "rescale(t0, t1, t2, None)"
+
+
+class EachCandidate:
+    """Compiles several calls of one op into a graph, and gives each call the next candidate."""
+
+    def __init__(self, monkeypatch, calls):
+        self.calls, self.offered, self.graphs = calls, set(), 0
+        turn = itertools.count()
+
+        def take_turns(name, recipe, candidates, *rest):
+            self.offered |= set(candidates)
+            description = list(candidates)[next(turn) % len(candidates)]
+            return select.select(name, recipe, {description: candidates[description]}, *rest)
+
+        for module in (gemm, rows):
+            monkeypatch.setattr(module, "select", take_turns)
+
+    def compile(self, op, dynamic=False):
+        """``op`` takes the call's site, then the compiled function's arguments."""
+
+        def backend(gm, inputs):
+            self.offered.clear()
+            self.graphs += 1
+            run, chosen = lowerings.compile_graph(gm, inputs, {"fx_graph_cache": False}, Pins())
+            self.chosen = [choice.kernel for _, choice in sorted(chosen.items())]
+            assert set(self.chosen) == self.offered
+            return run
+
+        def calls(*args):
+            return [op(site, *args) for site in range(self.calls)]
+
+        return torch.compile(calls, backend=backend, fullgraph=True, dynamic=dynamic)
+
+
+@pytest.fixture
+def row_kernels(kernels, monkeypatch):
+    return EachCandidate(monkeypatch, calls=2)
+
+
+@pytest.fixture
+def gemm_kernels(kernels, monkeypatch):
+    return EachCandidate(monkeypatch, calls=6)
+
+
+def noise(*shape, dtype=BF16, device, outliers=False):
+    x = torch.randn(shape, device=device)
+    if outliers:
+        x = torch.where(torch.rand_like(x) < 0.01, 40 * x, x)
+    return x.to(dtype)
+
+
+def assert_quantizes(codes, scales, recipe):
+    """Each value lies within half a step of the exact one, and each row fills the range of its codes."""
+    exact = recipes.evaluate(recipe)
+    largest = exact.abs().amax(-1, keepdim=True)
+    rotates = any(call.step is steps.rotate for call in recipes.calls(recipe))
+    slack = largest * (2**-7 if rotates else 2**-11) + 1e-20
+    half_step = scales / 2 if codes.dtype == INT8 else torch.maximum(exact.abs() * 2**-4, scales * 2**-10)
+    assert codes.shape == exact.shape
+    assert ((codes.float() * scales - exact).abs() <= half_step + slack).all()
+    assert ((scales * carriers.largest_code(codes.dtype) - largest).abs() <= slack).all()
+
+
+def check_quantize(row_kernels, recipe, dtype, dynamic=False):
+    operands, text = recipes.encode(recipe)
+    run = row_kernels.compile(lambda site, xs: carriers.quantize(xs, text, dtype, site), dynamic)
+    for codes, scales in run(operands):
+        assert_quantizes(codes, scales, recipe)
+
+
+@pytest.mark.parametrize("dtype", [FP8, INT8])
+def test_quantize_gives_the_definitions_very_codes(kernels, row_kernels, dtype):
+    limit = int(carriers.largest_code(dtype))
+    x = torch.randint(-4 * limit, 4 * limit, (7, 1100), device=kernels) / 4  # many ties
+    x[:, 0] = limit
+    run = row_kernels.compile(lambda site, x: carriers.quantize([x], "t0", dtype, site))
+    expected = carriers.quantize([x], "t0", dtype, 0)[0]
+    for codes, _ in run(x):
+        assert torch.equal(codes.float(), expected.float())
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_quantize_with_random_producers(kernels, row_kernels, seed):
+    pick = random.Random(seed).choice
+    group = [1, 4, 16, 64, 256][seed % 5]
+    width = pick([1, 3, 5, 9]) * max(group, pick([1, 2, 64, 256]))
+    batch, tokens, dtype = pick([1, 3]), pick([1, 5, 18]), pick([BF16, FP16, FP32])
+
+    def operand(*shape):
+        return noise(*shape, dtype=dtype, device=kernels)
+
+    x = noise(batch, tokens + 2, width + 24, dtype=dtype, device=kernels, outliers=True)[
+        :, 1:-1, 8 : width + 8
+    ]
+    if seed % 2:
+        x = Call(steps.join, (x, operand(batch, 3, width)), {"dim": -2})
+    if seed % 3:
+        x = Call(
+            steps.layer_norm, (x, pick([None, operand(width)]), pick([None, operand(width)])), {"eps": 1e-5}
+        )
+    else:
+        x = Call(steps.rms_norm, (x, pick([None, operand(width)])), {"eps": 1e-6})
+    scale, shift = operand(batch, 1, 2 * width).chunk(2, -1)
+    x = Call(steps.modulate, (x, scale, shift))
+    x = Call(steps.rotate, (x,), {"group": group}) if group > 1 else x
+    check_quantize(row_kernels, x, INT8 if group > 1 else FP8)
+
+
+@pytest.mark.parametrize(
+    ("widths", "group"), [((1024, 4096), 256), ((72, 184), 256), ((1300, 7, 801), 4), ((5, 20), 1)]
+)
+def test_quantize_with_gelu_and_concat(kernels, row_kernels, widths, group):
+    first, *others = (noise(2, 3, width, device=kernels, outliers=True) for width in widths)
+    activated = [Call(step, (x,)) for step, x in zip((steps.gelu_tanh, steps.gelu), others, strict=False)]
+    check_quantize(
+        row_kernels, Call(steps.rotate, (Call(steps.concat, (first, *activated)),), {"group": group}), INT8
+    )
+
+
+@pytest.mark.parametrize("view", ["vector", "transposed", "every third column", "expanded"])
+def test_quantize_reads_any_view(kernels, row_kernels, view):
+    x = noise(48, 48, device=kernels)
+    views = {
+        "vector": x[3],
+        "transposed": x.T,
+        "every third column": x[:, 1::3],
+        "expanded": x[0].expand(5, 48),
+    }
+    check_quantize(row_kernels, views[view], FP8)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "group", "width"), [(FP8, 1, 1500), (INT8, 1, 64), (INT8, 16, 48), (INT8, 256, 1536)]
+)
+def test_quantize_keeps_each_rows_trouble_to_itself(kernels, row_kernels, dtype, group, width):
+    x = noise(8, width, device=kernels)
+    x[1], x[3, 5], x[4, -1], x[6, 0] = 0, torch.nan, torch.inf, -torch.inf
+    text = f"rotate(t0, group={group})" if group > 1 else "t0"
+    finite = [0, 1, 2, 5, 7]
+    for codes, scales in row_kernels.compile(lambda site, x: carriers.quantize([x], text, dtype, site))(x):
+        assert scales.isfinite().nonzero()[:, 0].tolist() == finite
+        assert_quantizes(codes.float()[finite].to(dtype), scales[finite], recipes.decode([x[finite]], text))
+
+
+@pytest.mark.parametrize(
+    ("step", "heads", "head_dim", "order", "dtype"),
+    [
+        (steps.rope, 24, 128, [0, 1, 2, 3], BF16),
+        (steps.rope, 5, 72, [0, 2, 1, 3], FP16),
+        (steps.rope_matrix, 1, 6, [0, 1, 2, 3], FP32),
+        (steps.rope_matrix, 9, 64, [0, 2, 1, 3], BF16),
+    ],
+)
+def test_head_norm_and_rope(kernels, row_kernels, step, heads, head_dim, order, dtype):
+    def stream(tokens):
+        q = noise(2, tokens, 3, heads, head_dim, dtype=dtype, device=kernels)[:, :, 1]
+        return Call(steps.rms_norm, (q, noise(head_dim, dtype=dtype, device=kernels)), {"eps": 1e-6})
+
+    tables = noise(7, 1, head_dim, 2, dtype=FP32, device=kernels).unbind(-1)
+    operands, text = recipes.encode(
+        Call(step, (Call(steps.join, (stream(3), stream(4)), {"dim": -3}), *tables))
+    )
+    expected = carriers.map_rows(operands, text, dtype, order, 0)
+    for actual in row_kernels.compile(lambda site, xs: carriers.map_rows(xs, text, dtype, order, site))(
+        operands
+    ):
+        assert actual.stride() == expected.stride()
+        torch.testing.assert_close(actual, expected)
+
+
+def gemm_operands(lead, n, k, codes, dtype, device, bias=True):
+    x, x_scales = carriers.quantize_rows(torch.randn(*lead, k, device=device), codes)
+    w, w_scales = carriers.quantize_rows(torch.randn(n, k, device=device) * k**-0.5, codes)
+    return (
+        x,
+        w,
+        Call(
+            steps.rescale,
+            (PRODUCT, x_scales, w_scales[:, 0], noise(n, dtype=dtype, device=device) if bias else None),
+        ),
+    )
+
+
+def check_gemm(gemm_kernels, x, w, recipe, dtype, fast_accum=True):
+    (_, *operands), text = recipes.encode(recipe)
+    run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, text, dtype, fast_accum, site))
+    exact = carriers.scaled_mm(x, w, operands, text, FP32, False, 0)
+    # Up to two roundings to `dtype`; Hopper's FP8 sums keep about 13 bits, promoted or not.
+    error = 2 * torch.finfo(dtype).eps + (2**-20 if x.dtype == INT8 else 2**-8 if fast_accum else 2**-10)
+    for kernel, actual in zip(itertools.count(), run(x, w, operands)):
+        assert actual.dtype == dtype
+        within = (actual - exact).abs() <= error * exact.abs().amax(-1, keepdim=True)
+        assert within.all(), gemm_kernels.chosen[kernel]
+
+
+@pytest.mark.parametrize("codes", [FP8, INT8])
+@pytest.mark.parametrize(
+    ("lead", "n", "k", "dtype", "bias"),
+    [
+        pytest.param((300,), 528, 400, BF16, True, marks=pytest.mark.short, id="tma, ragged"),
+        pytest.param((2, 65), 264, 128, FP32, False, id="tma, float32"),
+        pytest.param((131,), 130, 250, FP16, True, id="unaligned"),
+        pytest.param((16,), 64, 48, BF16, False, id="few rows"),
+        pytest.param((), 16, 16, BF16, True, id="vector"),
+    ],
+)
+def test_gemm(kernels, gemm_kernels, codes, lead, n, k, dtype, bias):
+    check_gemm(gemm_kernels, *gemm_operands(lead, n, k, codes, dtype, kernels, bias), dtype)
+
+
+@pytest.mark.parametrize(("codes", "dtype", "n"), [(FP8, BF16, 272), (INT8, BF16, 272), (FP8, FP32, 37)])
+def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
+    x, w, rescaled = gemm_operands((3, 50), n, 160, codes, dtype, kernels)
+    gate = noise(3, 1, 3 * n, device=kernels)[..., 2 * n :]
+    streams = noise(3, 53, n, dtype=dtype, device=kernels)
+    residual = Call(steps.join, (streams[:, :9], streams[:, 12:]), {"dim": -2})
+    check_gemm(gemm_kernels, x, w, Call(steps.gate_residual, (rescaled, gate, residual)), dtype)
+
+
+def test_gemm_with_promoted_sums(kernels, gemm_kernels):
+    check_gemm(gemm_kernels, *gemm_operands((70,), 64, 4096, FP8, FP32, kernels), FP32, fast_accum=False)
+
+
+def test_int8_sums_are_exact(kernels, gemm_kernels):
+    x, w = (torch.randint(-127, 128, (rows, 1024), dtype=INT8, device=kernels) for rows in (70, 72))
+    scales = [torch.ones(70, 1, device=kernels), torch.ones(72, device=kernels)]
+    run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, NO_BIAS, FP32, True, site))
+    for actual in run(x, w, scales):
+        assert torch.equal(actual.double(), x.double() @ w.double().T)
+
+
+def linear(site, x, w, w_scales):
+    codes, scales = carriers.quantize([x], "t0", w.dtype, 100 + site)
+    return codes, scales, carriers.scaled_mm(codes, w, [scales, w_scales], NO_BIAS, BF16, True, site)
+
+
+def assert_linear(result, x, w, w_scales):
+    codes, scales, y = result
+    assert_quantizes(codes, scales, x)
+    assert sqnr(y, carriers.scaled_mm(codes, w, [scales, w_scales], NO_BIAS, FP32, False, 0), -1) > 45
+
+
+@pytest.mark.parametrize("codes", [FP8, INT8])
+def test_one_graph_serves_any_number_of_rows(kernels, gemm_kernels, codes):
+    w, w_scales = carriers.quantize_rows(torch.randn(48, 64, device=kernels), codes)
+    run = gemm_kernels.compile(linear)
+    for count in (130, 2, 16, 17, 300):
+        x = noise(count, 64, device=kernels)
+        torch._dynamo.mark_dynamic(x, 0)
+        for actual in run(x, w, w_scales[:, 0]):
+            assert_linear(actual, x, w, w_scales[:, 0])
+    assert gemm_kernels.graphs == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tma", [True, False])
+@pytest.mark.parametrize(
+    ("codes", "m", "n", "k", "row_stride"),
+    [(FP8, 32769, 65536, 64, 64), (INT8, 524289, 64, 4096, 4096), (INT8, 3, 64, 256, 2**30)],
+    ids=["output", "input", "stride"],
+)
+def test_offsets_beyond_32_bits(gemm_kernels, monkeypatch, codes, m, n, k, row_stride, tma):
+    if not tma:
+        monkeypatch.setattr(hardware.Target, "has_tma", False)
+    w, w_scales = carriers.quantize_rows(torch.randn(n, k, device="cuda"), codes)
+
+    def last_rows(site, *args):
+        return [result[-3:].clone() for result in linear(site, *args)]
+
+    run = gemm_kernels.compile(last_rows)
+    large = torch.empty_strided((m, k), (row_stride, 1), dtype=BF16, device="cuda").normal_()
+    for x in (noise(200, k, device="cuda"), large):
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        for actual in run(x, w, w_scales[:, 0]):
+            assert_linear(actual, x[-3:], w, w_scales[:, 0])
+    del large, x
+    torch.cuda.empty_cache()

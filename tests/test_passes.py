@@ -1,0 +1,269 @@
+"""Which layers and steps the passes take, and that they leave a near miss alone and right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Rewriter, cloned, sqnr
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+pytestmark = pytest.mark.short
+
+
+class Model(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(64, 64), nn.Linear(64, 64, bias=False), nn.Linear(64, 20)
+        self.wide = nn.Linear(128, 64)
+        self.w = nn.Parameter(torch.randn(64, 64) / 8)
+        self.v = nn.Parameter(torch.rand(64) + 0.5)
+        self.register_buffer("held", torch.randn(64, 64) / 8)
+        self.function = forward
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+
+def rewritten(forward, *args, **options):
+    """Rewrites a model, and checks its outputs, their strides and its writes against eager's."""
+    model = Model(forward)
+    args = args or (torch.randn(2, 6, 64), torch.randn(2, 1, 64))
+    state, ours, theirs = cloned(model.state_dict()), cloned(args), cloned(args)
+    run = Rewriter(model, scheme="int8", **options)
+    actual = run(*ours)
+    model.load_state_dict(state)
+    for got, want in zip(tree_leaves((actual, ours)), tree_leaves((model(*theirs), theirs)), strict=True):
+        assert (got.dtype, got.stride()) == (want.dtype, want.stride())
+        assert sqnr(got, want) > 30
+    return run
+
+
+LINEARS = {
+    "F.linear": (lambda m, x, s: F.linear(input=x, weight=m.w, bias=m.v), "w"),
+    "x @ w.T": (lambda m, x, s: x @ m.w.T, "w"),
+    "x @ w": (lambda m, x, s: x @ m.w, "w"),
+    "matmul": (lambda m, x, s: torch.matmul(x, m.w.transpose(0, 1).contiguous()), "w"),
+    "mm": (lambda m, x, s: x[0].mm(m.w.t()), "w"),
+    "addmm": (lambda m, x, s: torch.addmm(m.v, x.view(-1, 64), m.w), "w"),
+    "addmm with a full bias": (lambda m, x, s: torch.addmm(x[1], x[0], m.w.T), "w"),
+    "cast weight": (lambda m, x, s: F.linear(x.half(), m.a.weight.half(), m.a.bias.half()), "a"),
+    "buffer": (lambda m, x, s: F.linear(x, m.held), "held"),
+    "vector": (lambda m, x, s: m.c(x[0, 0]), "c"),
+    "used twice": (lambda m, x, s: m.a(m.a(x)), "a"),
+    "used in float too": (lambda m, x, s: m.b(x) + m.b.weight[0], "b"),
+}
+
+
+@pytest.mark.parametrize("spelling", LINEARS)
+def test_linear_spellings(spelling):
+    forward, name = LINEARS[spelling]
+    assert rewritten(forward).layers == {name: "int8"}
+
+
+def write_then_use(m, x, s):
+    m.held.mul_(2)
+    return F.linear(x, m.held)
+
+
+def in_cond(m, x, s):
+    return torch.cond(x.sum() > 0, lambda x: m.b(x), lambda x: -m.b(x), (x,))
+
+
+NOT_LINEARS = {
+    "computed": (lambda m, x, s: F.linear(x, m.w * 2), "computed"),
+    "sliced": (lambda m, x, s: F.linear(x, m.w[:32]), "computed"),
+    "an activation": (lambda m, x, s: F.linear(x, x[0]), "computed"),
+    "written": (write_then_use, "may write"),
+    "scaled addmm": (lambda m, x, s: torch.addmm(m.v, x[0], m.w, alpha=2), "used by addmm"),
+    "einsum": (lambda m, x, s: torch.einsum("bsk,nk->bsn", x, m.w), "used by einsum"),
+    "weight on the left": (lambda m, x, s: m.w @ x.mT, "used by matmul"),
+    "in torch.cond": (in_cond, "used by cond"),
+    "modulation": (lambda m, x, s: x * m.a(s).chunk(1, -1)[0], "modulation layer"),
+}
+
+
+@pytest.mark.parametrize("case", NOT_LINEARS)
+def test_a_layer_that_stays_in_float_has_a_reason(case):
+    forward, reason = NOT_LINEARS[case]
+    (given,) = rewritten(forward).layers.values()
+    assert reason in given
+
+
+def test_products_of_activations_are_no_layers():
+    assert rewritten(lambda m, x, s: x[0] @ x[1].T).layers == {}
+
+
+def test_float64_stays():
+    run = Rewriter(nn.Linear(8, 8).double())
+    run(torch.randn(2, 8).double())
+    assert list(run.layers.values()) == ["an operand is torch.float64"]
+
+
+def test_skip_min_features_and_lora_factors():
+    names = ["proj", "lm_head", "lora_A", "lora_down"]
+    block = nn.Sequential()
+    for name in names:
+        block.add_module(name, nn.Linear(32, 32))
+    model, x = nn.Sequential(block, nn.Linear(32, 8)), torch.randn(2, 32)
+
+    def quantized(module=model, **options):
+        run = Rewriter(module, **options)
+        run(x)
+        return [name for name, scheme in run.layers.items() if scheme == "int8"]
+
+    assert quantized() == ["0.proj", "1"]
+    assert quantized(min_features=32) == ["0.proj"]
+    assert quantized(skip=[]) == ["0.proj", "0.lm_head", "1"]
+    assert quantized(skip="0") == ["1"]
+    assert quantized(skip=["*.proj", "1"]) == ["0.lm_head"]
+    assert quantized(block, skip=["*.proj"]) == ["lm_head"]
+    assert quantized(scheme="none") == []
+
+
+def test_all_of_gpt2s_projections():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        n_embd=32, n_head=2, n_layer=12, vocab_size=99, bos_token_id=0, eos_token_id=0, use_cache=False
+    )
+    model, ids = GPT2LMHeadModel(config).eval(), torch.randint(99, (1, 9))
+    run = Rewriter(model)
+    assert sqnr(run(ids).logits, model(ids).logits) > 30
+    assert list(run.layers.values()) == ["int8"] * 48 + ["matches '*.lm_head' in skip"]
+    assert "transformer.h.11.mlp.c_proj" in run.layers
+
+
+def between_writes(m, x, s):
+    first = m.a(x)
+    x.mul_(-2)
+    return first + m.b(x)
+
+
+def written_output(m, x, s):
+    a, b = m.a(x), m.b(x)
+    a.view(-1)[:40] = 0
+    return a + b
+
+
+SHARING = {
+    "with and without bias": (lambda m, x, s: m.a(x) * m.b(x), 1, 1),
+    "returned": (lambda m, x, s: (m.a(x), m.b(x.contiguous())), 1, 1),
+    "viewed flat": (lambda m, x, s: m.a(x).view(-1) * m.b(x).view(-1), 1, 1),
+    "written": (written_output, 1, 1),
+    "unaligned width": (lambda m, x, s: (m.c(x), m.a(x), m.b(x)), 1, 2),
+    "bias from the first": (lambda m, x, s: F.linear(x, m.w, m.a(x)[0, 0]), 1, 2),
+    "a write in between": (between_writes, 2, 2),
+}
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_layers_on_one_input(case):
+    forward, quantizes, gemms = SHARING[case]
+    ops = [op for op, _ in rewritten(forward).ops]
+    assert (ops.count("quantize"), ops.count("scaled_mm")) == (quantizes, gemms)
+
+
+def norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def rope(x, table, dim=-1, sign=-1):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    turned = torch.stack([-odd, even] if sign < 0 else [odd, -even], dim).flatten(-2)
+    return x * table.cos() + turned * table.sin()
+
+
+def also_returned(m, x, s):
+    h = norm(x) * (1 + s) + s
+    return m.a(h), h
+
+
+def norm_returned(m, x, s):
+    h = norm(x)
+    return m.a(h * (1 + s) + s), h
+
+
+def operand_written_meanwhile(m, x, s):
+    h = norm(x) * (1 + s) + s
+    s.zero_().add_(3)
+    return m.a(h)
+
+
+def intermediate_written(m, x, s):
+    h = norm(x)
+    h[:, 0] = 1
+    return m.a(h)
+
+
+def product_returned(m, x, s):
+    y = m.a(x)
+    return x + s * y, y
+
+
+def residual_in_place(m, x, s):
+    view = x[0]
+    x += m.a(x) * s
+    return view * 2
+
+
+def temporary_in_place(m, x, s):
+    h = x * 2
+    early = h.sum()
+    h += s * m.a(x)
+    return h.view(-1), early
+
+
+def viewed_temporary_in_place(m, x, s):
+    h = x * 2
+    view = h[0]
+    h += s * m.a(x)
+    return view + 1
+
+
+def by_hand(x, dim=-1):
+    return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 1e-5)
+
+
+FUSIONS = {
+    "affine norm": (lambda m, x, s: m.a(F.layer_norm(x, (64,), m.v, m.a.bias)), "norm+quantize"),
+    "rms_norm": (lambda m, x, s: m.a(F.rms_norm(x * 1e-4, (64,))), "norm+quantize"),
+    "rms_norm by hand": (lambda m, x, s: m.a(m.v * by_hand(x)), "norm+quantize"),
+    "norm over two dims": (lambda m, x, s: m.a(F.layer_norm(x, (6, 64))), None),
+    "norm over tokens": (lambda m, x, s: m.a(by_hand(x, 1)), None),
+    "modulate": (lambda m, x, s: m.a(s + (s + 1) * norm(x)), "norm+modulate+quantize"),
+    "modulate by two": (lambda m, x, s: m.a(norm(x) * (2 + s) + s), None),
+    "modulate with alpha": (lambda m, x, s: m.a(torch.add(norm(x) * (1 + s), s, alpha=3)), None),
+    "modulate by rows": (lambda m, x, s: m.a(norm(x) * (1 + x[..., :1]) + s), None),
+    "modulate that broadcasts": (lambda m, x, s: m.a(norm(s) * (1 + x) + s), None),
+    "also returned": (also_returned, None),
+    "norm returned": (norm_returned, "modulate+quantize"),
+    "operand written meanwhile": (operand_written_meanwhile, None),
+    "intermediate written": (intermediate_written, None),
+    "gelu, dropout off": (lambda m, x, s: m.a(F.dropout(F.gelu(x), 0.5, False)), "gelu+quantize"),
+    "gelu, then an integer cast": (lambda m, x, s: m.a(F.gelu(9 * x).int().float()), None),
+    "concat": (lambda m, x, s: m.wide(torch.cat([F.gelu(x), x], -1)), "gelu+concat+quantize"),
+    "concat of norms": (lambda m, x, s: m.wide(torch.cat([norm(x), x], 2)), "concat+quantize"),
+    "unlike streams": (lambda m, x, s: m.a(torch.cat([norm(x), F.gelu(s)], 1)), None),
+    "gate": (lambda m, x, s: torch.addcmul(x, m.a(x), s), "gemm+gate+residual"),
+    "gate by rows": (lambda m, x, s: x + x[..., :1] * m.a(x), None),
+    "gate that broadcasts": (lambda m, x, s: m.a(x[0]) * s + x, None),
+    "product as its own gate": (lambda m, x, s: (lambda y: x + y * y)(m.a(x)), None),
+    "product returned": (product_returned, None),
+    "transposed residual": (lambda m, x, s: x.mT.contiguous().mT + s * m.a(x), "gemm+gate+residual"),
+    "residual in place": (residual_in_place, "gemm+gate+residual"),
+    "temporary in place": (temporary_in_place, "gemm+gate+residual"),
+    "viewed temporary in place": (viewed_temporary_in_place, "gemm+gate+residual"),
+    "rope": (lambda m, x, s: rope(by_hand(x), s), "norm+rope"),
+    "rope, transposed": (lambda m, x, s: rope(by_hand(x.transpose(0, 1)), s[0]), "norm+rope"),
+    "rope without a norm": (lambda m, x, s: rope(x, s), None),
+    "rope backwards": (lambda m, x, s: rope(by_hand(x), s, sign=1), None),
+    "rope in halves": (lambda m, x, s: rope(by_hand(x), s, dim=-2), None),
+}
+
+
+@pytest.mark.parametrize("case", FUSIONS)
+def test_fusions_and_near_misses(case):
+    forward, fusion = FUSIONS[case]
+    run = rewritten(forward)
+    assert run.fusions == ({fusion: 1} if fusion else {})
+    assert set(run.layers.values()) <= {"int8"}
