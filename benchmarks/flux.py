@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import FluxTransformer2DModel
 from harness import kernel_times, machine, print_table, sqnr, sustained
 
 IMAGE_SIDE, TEXT_TOKENS = 64, 512
@@ -62,8 +63,6 @@ RIVALS = {"qinductor FP8": "torchao FP8", "qinductor INT8": "SDNQ INT8"}
 
 
 def build(layers: list[int]) -> tuple[Any, dict[str, Any]]:
-    from diffusers import FluxTransformer2DModel
-
     torch.manual_seed(0)
     with torch.device("cuda"):
         torch.set_default_dtype(torch.bfloat16)
@@ -102,6 +101,9 @@ def record_reference(model: Any, inputs: dict[str, Any], path: Path) -> None:
     outputs = {"model": model(**inputs).sample}
     for hook in hooks:
         hook.remove()
+    for given in arguments.values():
+        # Random weights make the model's own time embedding so small that a block adds next to nothing.
+        given["temb"] = torch.randn_like(given["temb"])
     outputs |= {kind: block_update(block, arguments[kind]) for kind, block in blocks.items()}
     torch.save((arguments, outputs), path)
 
@@ -130,6 +132,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
         from qinductor import report
 
         result["report"] = str(report())
+        result["compile_times"] = torch._dynamo.utils.compile_times(aggregate=True)
     if not args.first_call_only:
         torch.cuda.reset_peak_memory_stats()
         result["step_ms"] = sustained(lambda: model(**inputs), warmup=10, repeats=args.steps)
@@ -138,7 +141,8 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     return result
 
 
-def in_new_process(name: str, folder: Path, args: argparse.Namespace, *more: str) -> dict[str, Any]:
+def start_worker(name: str, folder: Path, args: argparse.Namespace, *more: str) -> subprocess.Popen[str]:
+    """A process that imports its libraries, then waits for its turn before it touches the GPU."""
     caches = folder / name.replace(" ", "_")
     environ = os.environ | {
         "TORCHINDUCTOR_CACHE_DIR": str(caches),
@@ -146,7 +150,13 @@ def in_new_process(name: str, folder: Path, args: argparse.Namespace, *more: str
     }
     sizes = ["--layers", *map(str, args.layers), "--steps", str(args.steps)]
     command = [sys.executable, __file__, "--worker", name, "--folder", str(folder), *sizes, *more]
-    subprocess.run(command, env=environ, check=True)
+    return subprocess.Popen(command, env=environ, stdin=subprocess.PIPE, text=True)
+
+
+def take_turn(worker: subprocess.Popen[str], folder: Path) -> dict[str, Any]:
+    worker.communicate("go")
+    if worker.returncode:
+        raise SystemExit(f"{worker.args} failed")
     return json.loads((folder / "result.json").read_text())
 
 
@@ -154,7 +164,7 @@ def summarise(results: dict[str, dict[str, Any]]) -> None:
     rows = []
     for name, result in results.items():
         step, decibels = result["step_ms"], result["sqnr_db"]
-        warm = f" / {result['second_process_s']:.1f}" if "second_process_s" in result else ""
+        warm = f" / {result['second_process']['first_call_s']:.1f}" if "second_process" in result else ""
         rows.append([
             name,
             f"{step['median']:.1f} ({step['min']:.1f} to {step['max']:.1f})",
@@ -183,21 +193,26 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--first-call-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.worker:
+        if sys.stdin.read() == "go":
+            (args.folder / "result.json").write_text(json.dumps(measure(args.worker, args)))
+        return
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device with FP8 and about 40 GiB of memory.")
-    if args.worker:
-        (args.folder / "result.json").write_text(json.dumps(measure(args.worker, args)))
-        return
 
     results = {}
-    with tempfile.TemporaryDirectory() as folder:
-        # Eager goes first: it records the reference, and would otherwise warm a contender's process up.
-        for name in dict.fromkeys(["eager bf16", *args.only]):
-            results[name] = in_new_process(name, Path(folder), args)
-            if name in RIVALS:
-                again = in_new_process(name, Path(folder), args, "--first-call-only")
-                results[name]["second_process_s"] = again["first_call_s"]
-            print(f"{name}: {results[name]['step_ms']['median']:.1f} ms", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        # Eager goes first: it records the reference, which would otherwise warm a contender's process up.
+        first = {name: start_worker(name, folder, args) for name in dict.fromkeys(["eager bf16", *args.only])}
+        second = {
+            name: start_worker(name, folder, args, "--first-call-only") for name in RIVALS if name in first
+        }
+        for name, worker in first.items():
+            result = results[name] = take_turn(worker, folder)
+            if name in second:
+                result["second_process"] = take_turn(second[name], folder)
+            print(f"{name}: {result['step_ms']['median']:.1f} ms", file=sys.stderr, flush=True)
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
     print(machine("diffusers", "torchao", "sdnq"))

@@ -75,6 +75,23 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def before_multi_tensor_writes(notify: Callable[[Sequence[torch.Tensor]], None]) -> torch.library.Library:
+    """While the result lives, the in-place ``_foreach`` and fused optimizer ops tell what they will write."""
+    library = torch.library.Library("aten", "IMPL")
+    below = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
+
+    def kernel(op: OpOverload, keys: Any, written: Any, *args: Any, **kwargs: Any) -> Any:
+        notify(written)
+        return op.redispatch(keys & below, written, *args, **kwargs)
+
+    for name in dir(torch):
+        if name.startswith(("_foreach_", "_fused_")) and name.endswith("_"):
+            packet = getattr(torch.ops.aten, name)
+            for op in (getattr(packet, overload) for overload in packet.overloads()):
+                library.impl(op, partial(kernel, op), "BackendSelect", with_keyset=True)
+    return library
+
+
 def is_subclass(fake: torch.Tensor) -> bool:
     """Whether a traced value stands for something other than a plain, strided tensor."""
     wrapped = torch._C._functorch.is_functorch_wrapped_tensor(fake)

@@ -71,6 +71,16 @@ def test_a_single_block_is_six_ops():
     ]
 
 
+@pytest.mark.parametrize("kind", FUSIONS)
+def test_the_parts_of_a_shared_gemm_are_read_where_they_lie(kind):
+    block, arguments, _ = flux_block("diffusers", kind)
+    run = Rewriter(block)
+    run(*arguments)
+    parts = run.graphs[0].gm.graph.find_nodes(op="call_method", target="narrow")
+    assert len(parts) == (4 if kind == "single" else 6)
+    assert not [user for part in parts for user in part.users if user.target == "clone"]
+
+
 def test_a_double_block_norms_both_streams_in_its_rope_pass():
     block, arguments, _ = flux_block("diffusers", "double")
     run = Rewriter(block, scheme="fp8")

@@ -59,7 +59,7 @@ def row_kernels(kernels, monkeypatch):
 
 @pytest.fixture
 def gemm_kernels(kernels, monkeypatch):
-    return EachCandidate(monkeypatch, calls=6)
+    return EachCandidate(monkeypatch, calls=5)
 
 
 def noise(*shape, dtype=BF16, device, outliers=False):
@@ -235,6 +235,24 @@ def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
     streams = noise(3, 53, n, dtype=dtype, device=kernels)
     residual = Call(steps.join, (streams[:, :9], streams[:, 12:]), {"dim": -2})
     check_gemm(gemm_kernels, x, w, Call(steps.gate_residual, (rescaled, gate, residual)), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_gemm_on_random_problems_of_many_waves(gemm_kernels, seed):
+    pick = random.Random(seed).choice
+    lead, codes, dtype = (
+        (pick([1, 2, 3]), pick([77, 1111, 4608])),
+        [FP8, INT8][seed % 2],
+        pick([BF16, BF16, FP16, FP32]),
+    )
+    n, k = pick([37, 1000, 2064, 3072]), pick([16, 160, 250, 3072])
+    x, w, recipe = gemm_operands(lead, n, k, codes, dtype, "cuda")
+    if seed % 3:
+        streams = [noise(lead[0], count, n, dtype=dtype, device="cuda") for count in (9, lead[1] - 9)]
+        gate = noise(lead[0], 1, n, dtype=dtype, device="cuda")
+        recipe = Call(steps.gate_residual, (recipe, gate, Call(steps.join, tuple(streams), {"dim": -2})))
+    check_gemm(gemm_kernels, x, w, recipe, dtype)
 
 
 def test_gemm_with_promoted_sums(kernels, gemm_kernels):

@@ -46,15 +46,15 @@ CHANGES = {
     "assign": lambda layer, new: layer.load_state_dict({"weight": new}, strict=False, assign=True),
     "new Parameter": lambda layer, new: setattr(layer, "weight", nn.Parameter(new)),
     "swap_tensors": swap,
-    "foreach": lambda layer, new: torch._foreach_copy_([layer.weight.data], [new]),
+    "foreach on .data": lambda layer, new: torch._foreach_copy_([layer.weight.data], [new]),
 }
 
 
-def assert_follows(run, model, x, change):
+def assert_follows(run, model, x, change, name=""):
     before, original = run(x)[1].clone(), model.second.weight.detach().clone()
     change(model.second, torch.randn_like(original))
+    assert not torch.equal(run(x)[1], before), name
     assert_rows_close(run(x)[1], model(x)[1], SQNR["int8"])
-    assert not torch.equal(run(x)[1], before)
     change(model.second, original)
     assert torch.equal(run(x)[1], before)
 
@@ -68,8 +68,42 @@ def test_every_way_of_changing_a_weight_reaches_the_next_call(kernels, mode):
         for name, change in CHANGES.items():
             # Dynamo's guards hold a weak reference to a parameter on some releases, which forbids a swap.
             if name != "swap_tensors" or not weakref.getweakrefs(model.second.weight):
-                assert_follows(run, model, x, change)
+                assert_follows(run, model, x, change, name)
     assert set(schemes()) == {"int8"}
+
+
+@pytest.mark.parametrize("how", ["fused", "foreach"])
+def test_an_optimizers_step_reaches_the_next_call(kernels, how):
+    model, x = TwoLayers().to(kernels), torch.randn(5, 64, device=kernels)
+    run, optimizer = (
+        compiled(model, scheme="int8"),
+        torch.optim.AdamW(model.parameters(), lr=1, **{how: True}),
+    )
+    run(x)
+    model.second.weight.grad = torch.randn_like(model.second.weight)
+    optimizer.step()
+    assert_rows_close(run(x)[1], model(x)[1], SQNR["int8"])
+
+
+@pytest.mark.short
+def test_listening_to_multi_tensor_ops_changes_no_result_and_ends_with_the_listener():
+    heard, x = [], torch.ones(3)
+    listener = _torch.before_multi_tensor_writes(heard.extend)
+    torch._foreach_add_([x], [torch.ones(3)], alpha=2)
+    torch._foreach_mul_([x], [2.0])
+    del listener
+    torch._foreach_neg_([x])
+    assert [tensor is x for tensor in heard] == [True, True]
+    assert x.tolist() == [-6] * 3
+
+
+def test_a_write_that_torch_cannot_see_is_announced_by_increment_version(kernels):
+    model, x = TwoLayers().to(kernels), torch.randn(5, 64, device=kernels)
+    run = compiled(model)
+    run(x)
+    torch.autograd.graph.increment_version(list(model.parameters()))
+    run(x)
+    assert quantizations() == 2 * 2
 
 
 def test_a_copy_made_under_inference_mode_can_be_refreshed_outside_it(kernels):

@@ -24,7 +24,7 @@ def scaled_mm(
     x: Any, w: Any, operands: list[Any], recipe: str, dtype: torch.dtype, fast_accum: bool, site: int
 ) -> Any:
     x, w = dense(x), dense(w)
-    rescaling = len(recipes.encode(next(recipes.calls(recipes.decode([_PRODUCT, *operands], recipe))))[0]) - 1
+    rescaling = len(_without_rescale(recipes.decode([_PRODUCT, *operands], recipe))[0])
     operands = [*map(dense, operands[:rescaling]), *map(in_memory, operands[rescaling:])]
     inputs = [x, w, *operands]
     n, k = map(int, w.get_size())
@@ -40,16 +40,19 @@ def scaled_mm(
     if library.accepts(target, w.get_dtype(), n, k, dtype) and (declined or not pin):
         tree = recipes.decode([_PRODUCT, *operands], recipe)
         candidates.update(_library(x, w, tree, fast_accum, inputs, common))
-    for candidate in [] if declined else gemm.candidates(target, gemm.Problem(hint(m), n, k, dtype), pin):
+    promoted = not (fast_accum or is_int8)
+    residual_bytes = max((operand.get_dtype().itemsize for operand in operands[rescaling:]), default=0)
+    problem = gemm.Problem(hint(m), n, k, dtype, promoted, residual_bytes)
+    for candidate in [] if declined else gemm.candidates(target, problem, pin):
         candidates[str(candidate)] = partial(
             candidate.template.generate,
             input_nodes=inputs,
             RECIPE=repr(recipe),
             K=k,
             ACC_TYPE="tl.int32" if is_int8 else "tl.float32",
-            FAST_ACCUM=fast_accum or is_int8,
+            FAST_ACCUM=not promoted,
             **common,
-            **candidate.constants(target),
+            **candidate.constants(),
         )
 
     output, winner = select("scaled_mm", f"{recipe} {fast_accum=}", candidates, inputs, layout)

@@ -50,7 +50,8 @@ def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dt
     if codes == torch.int8:
         # The pass that follows has no matrix instruction, so it runs wherever Triton does.
         return target.triton is not None and n % 8 == 0 and k % 8 == 0
-    return target.is_gpu and output == torch.bfloat16 and n % 16 == 0 and k % 16 == 0
+    outputs = (torch.bfloat16, torch.float16) if target.sm == 90 else (torch.bfloat16,)
+    return target.is_gpu and output in outputs and n % 16 == 0 and k % 16 == 0
 
 
 class LibraryChoice(ir.ChoiceCaller):

@@ -1,6 +1,5 @@
 """Prepare a kernel's operands, and hand its candidates to Inductor's autotuner."""
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -9,9 +8,9 @@ import torch
 from qinductor import _torch
 from qinductor._torch import V, ir
 
-# The winner for each problem in a graph. A whole model poses each one dozens of times, and even a
-# candidate whose timing is cached has to be rendered and imported.
-_winners: weakref.WeakKeyDictionary[Any, dict[Hashable, str]] = weakref.WeakKeyDictionary()
+# The winner for each problem. A model poses each one dozens of times, and even a candidate whose timing
+# Inductor has cached must be rendered and imported.
+_winners: dict[Hashable, str] = {}
 
 
 def hint(size: Any) -> int:
@@ -53,14 +52,19 @@ def select(
     name: str, recipe: str, candidates: Mapping[str, Callable[[], Any]], inputs: Sequence[Any], layout: Any
 ) -> tuple[Any, str]:
     """The output of the fastest candidate, and its description. Each candidate makes one of Inductor's choices."""
-    geometry = [(x.get_dtype(), *x.get_size(), *_strides_in_use(x)) for x in inputs]
-    problem = (name, recipe, *candidates, *geometry, str(layout))
-    winners = _winners.setdefault(V.graph, {})
-    running = [winners[problem]] if problem in winners else list(candidates)
+    problem = (
+        name,
+        recipe,
+        layout.device,
+        *candidates,
+        *(_geometry(x.get_layout()) for x in inputs),
+        _geometry(layout),
+    )
+    running = [_winners[problem]] if problem in _winners else list(candidates)
     choices = [candidates[description]() for description in running]
     codes = {position: _random_codes for position, x in enumerate(inputs) if x.get_dtype() == torch.int8}
     output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, layout, codes)
-    winners[problem] = running[winner]
+    _winners[problem] = running[winner]
     return sealed(output), running[winner]
 
 
@@ -70,8 +74,9 @@ def sealed(output: Any) -> Any:
     return output
 
 
-def _strides_in_use(x: Any) -> list[Any]:
-    return [stride for size, stride in zip(x.get_size(), x.get_stride(), strict=True) if size != 1]
+def _geometry(layout: Any) -> Hashable:
+    dims = zip(layout.size, layout.stride, strict=True)
+    return layout.dtype, *((hint(size), hint(stride)) for size, stride in dims if size != 1)
 
 
 def _random_codes(node: Any) -> torch.Tensor:

@@ -5,6 +5,7 @@ import inspect
 from torch.fx import Graph, Node
 
 from qinductor import _torch
+from qinductor.ops import carriers
 from qinductor.passes import nodes
 
 _WRITING_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
@@ -62,5 +63,10 @@ def _may_write(user: Node, alias: Node) -> bool:
 def strides_matter(node: Node) -> bool:
     """Whether the program could tell if a node's values lay differently in memory."""
     users = (user for alias in nodes.aliases(node) for user in alias.users)
-    foreign = any(nodes.name_of(user) in _SEES_STRIDES or not nodes.name_of(user) for user in users)
-    return foreign or may_be_written(node)
+    return any(map(_sees_strides, users)) or may_be_written(node)
+
+
+def _sees_strides(user: Node) -> bool:
+    """The graph's caller and other people's kernels may count on strides; qinductor's ops take any."""
+    name = nodes.name_of(user)
+    return name in _SEES_STRIDES if name else user.target not in carriers.DEFINITIONS

@@ -1,6 +1,6 @@
 """The scaled GEMM's kernels, and the tiles worth timing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,20 +15,29 @@ def _a_program_a_tile(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any) -> tup
     return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]), 1, 1
 
 
-def _persistent(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> tuple[Any, int, int]:
+def _a_program_an_sm(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> tuple[Any, int, int]:
     return min(_a_program_a_tile(m, n, meta, cdiv=cdiv)[0], meta["PROGRAMS"]), 1, 1
 
 
 PORTABLE = Template("gemm", _a_program_a_tile)
-PERSISTENT = Template("gemm_tma", _persistent)
+PERSISTENT = Template("gemm_tma", _a_program_an_sm)
 EPILOGUE = Template("epilogue", _a_program_a_tile)
 
 EPILOGUE_TILE = {"BLOCK_M": 4, "BLOCK_N": 1024, "num_warps": 4, "num_stages": 1}
 
+# Triton 3.6 waits for every INT8 wgmma, which idles the tensor cores unless other warps are at work on the
+# same SM. With these tiles it can run a loading warp group beside two multiplying ones, which take turns.
+# That feature is experimental, so it is used only on the release where these tiles ran on an H100.
+_SPECIALIZED = (
+    Tile(128, 256, 128, num_warps=4, num_stages=3),
+    Tile(128, 128, 128, num_warps=4, num_stages=4),
+)
+_SPECIALIZING_TRITON = (3, 6)
+
 _HOPPER = (
     Tile(128, 256, 128, num_warps=8, num_stages=3),
-    Tile(128, 256, 128, num_warps=8, num_stages=4),
-    Tile(128, 128, 128, num_warps=8, num_stages=4),
+    Tile(128, 128, 128, num_warps=4, num_stages=3),  # two fit on an SM, and take turns likewise
+    *_SPECIALIZED,
 )
 _MANY_ROWS = (
     Tile(128, 256, 64, num_warps=8, num_stages=3),
@@ -41,8 +50,11 @@ _FEW_ROWS = (
     Tile(16, 64, 128, num_warps=4, num_stages=4),
 )
 
-_BARRIER_BYTES = 1024
+_FEW = 64
 _MAX_TMA_BOX = 256
+_BOOKKEEPING_BYTES = 1536  # barriers, and the scales on their way between layouts
+# The epilogue works on this many of a thread's sums at a time; with more, its own operands spill.
+_EPILOGUE_VALUES = 32
 
 
 @dataclass(frozen=True)
@@ -51,18 +63,23 @@ class Problem:
     n: int
     k: int
     output: torch.dtype
+    promoted: bool = False  # whether FP8 sums need a second set of registers
+    residual_bytes: int = 0  # the size of an element that the epilogue loads for each output
 
 
 @dataclass(frozen=True)
 class Candidate:
     template: Template
     tile: Tile
-    parts: int = 1  # the persistent kernel stores a tile in this many parts, through one buffer
+    parts: int  # the epilogue takes a tile in this many ranges of columns
+    programs: int = 0  # of the persistent kernel
+    specialized: bool = False
 
     def __str__(self) -> str:
-        return f"triton {'tma' if self.template is PERSISTENT else 'portable'} {self.tile}"
+        form = "portable" if self.template is PORTABLE else "tma specialized" if self.specialized else "tma"
+        return f"triton {form} {self.tile}"
 
-    def constants(self, target: Target) -> dict[str, int]:
+    def constants(self) -> dict[str, int]:
         tile = self.tile
         return {
             "BLOCK_M": tile.block_m,
@@ -70,59 +87,75 @@ class Candidate:
             "BLOCK_K": tile.block_k,
             "GROUP_M": tile.group_size_m,
             "PARTS": self.parts,
-            "WS": False,
-            "PROGRAMS": target.processors,
+            "PROGRAMS": self.programs,
+            "SPECIALIZED": self.specialized,
             "num_warps": tile.num_warps,
             "num_stages": tile.num_stages,
         }
 
 
 def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
+    """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
     aligned = problem.k % 16 == 0 and problem.n * problem.output.itemsize % 16 == 0
-    tma = target.has_tma and aligned
-    tiles = _FEW_ROWS if problem.m <= 64 else _HOPPER if tma else _MANY_ROWS
-    tiles = tuple(dict.fromkeys(map(pin.apply, tiles)))
-    problems = [_why_impossible(target, tile) for tile in tiles]
-    if all(problems):
-        raise QinductorError(
-            f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {problems[-1]}"
-        )
-    possible = (tile for tile, why in zip(tiles, problems, strict=True) if not why)
-    persistent = tma and problem.m > 64
-    return [
-        (persistent and _as_persistent(target, problem, tile)) or Candidate(PORTABLE, tile)
-        for tile in possible
-    ]
+    tma = target.has_tma and aligned and problem.m > _FEW
+    tiles = _FEW_ROWS if problem.m <= _FEW else _HOPPER if tma else _MANY_ROWS
+    not_half_empty = [tile for tile in tiles if tile.block_n <= 128 or problem.n > 128]
+    found, why = [], None
+    for tile in dict.fromkeys(map(pin.apply, not_half_empty)):
+        if specialized := tma and _specialized(target, problem, tile):
+            found.append(specialized)
+        elif not (why := _why_impossible(target, tile)):
+            found.append((tma and _persistent(target, problem, tile)) or _portable(target, tile))
+    if not found:
+        raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
+    return found
+
+
+def _sums_a_thread(target: Target, tile: Tile) -> int:
+    return tile.block_m * tile.block_n // (tile.num_warps * target.warp_size)
 
 
 def _operand_bytes(target: Target, tile: Tile) -> int:
     # Only Hopper's and Blackwell's matrix instructions read the stage in use from shared memory.
     stages = tile.num_stages if 90 <= target.sm < 120 else max(tile.num_stages - 1, 1)
-    return stages * (tile.block_m + tile.block_n) * tile.block_k
+    return stages * (tile.block_m + tile.block_n) * tile.block_k + _BOOKKEEPING_BYTES * bool(target.sm)
 
 
 def _why_impossible(target: Target, tile: Tile) -> str | None:
     threads = tile.num_warps * target.warp_size
     if threads > 1024:
         return f"a program has at most 1024 threads, not {threads}"
-    if (sums := tile.block_m * tile.block_n // threads) > min(255, 65536 // threads - 1):
+    if (sums := _sums_a_thread(target, tile)) >= min(256, 65536 // threads):
         return f"{tile} keeps {sums} sums in each thread, which has too few registers"
-    if (needed := _operand_bytes(target, tile)) + _BARRIER_BYTES * bool(target.sm) > target.shared_memory:
+    if (needed := _operand_bytes(target, tile)) > target.shared_memory:
         return f"{tile} needs {needed} bytes of shared memory, and there are {target.shared_memory}"
     return None
 
 
-def _as_persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
-    """The tile on the persistent kernel, whose output buffer cannot reuse the operands' memory."""
+def _parts(target: Target, tile: Tile) -> int:
+    return max(1, min(_sums_a_thread(target, tile) // _EPILOGUE_VALUES, tile.block_n // 16))
+
+
+def _portable(target: Target, tile: Tile) -> Candidate:
+    return Candidate(PORTABLE, tile, _parts(target, tile))
+
+
+def _persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
+    """Its next tile is loading during the epilogue, which therefore needs shared memory of its own."""
     if (
         max(tile.block_m, tile.block_n, tile.block_k) > _MAX_TMA_BOX
         or tile.num_warps < 4
         or tile.block_m < 64
     ):
         return None
-    free = target.shared_memory - _operand_bytes(target, tile) - _BARRIER_BYTES
-    output = tile.block_m * tile.block_n * problem.output.itemsize
-    parts = next(
-        (parts for parts in (1, 2, 4) if output // parts <= free and tile.block_n // parts >= 16), None
-    )
-    return Candidate(PERSISTENT, tile, parts) if parts else None
+    parts = _parts(target, tile)
+    staging = tile.block_m * tile.block_n // parts * (problem.output.itemsize + problem.residual_bytes)
+    fit = min(target.shared_memory // (_operand_bytes(target, tile) + staging), max(8 // tile.num_warps, 1))
+    return Candidate(PERSISTENT, tile, parts, fit * target.processors) if fit else None
+
+
+def _specialized(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
+    tried = target.triton == _SPECIALIZING_TRITON and replace(tile, group_size_m=8) in _SPECIALIZED
+    if not tried or problem.promoted or max(problem.output.itemsize, problem.residual_bytes) > 2:
+        return None
+    return Candidate(PERSISTENT, tile, 1, target.processors, specialized=True)

@@ -66,6 +66,7 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
 def clear() -> None:
     for key in list(_copies):
         _drop(key)
+    watch.reset()
 
 
 def _identity(source: Source, weight: Tensor) -> Hashable:

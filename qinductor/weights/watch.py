@@ -9,7 +9,7 @@ import ctypes
 import itertools
 import weakref
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache
 
 import torch
@@ -21,6 +21,8 @@ _clock = itertools.count()
 
 # When each storage was last found unmarked; None for one that cannot be marked.
 _epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, int | None] = weakref.WeakKeyDictionary()
+
+_listener: list[torch.library.Library] = []
 
 
 def stamp(tensor: Tensor) -> Hashable:
@@ -56,7 +58,24 @@ def _mark(tensor: Tensor) -> bool:
         _torch.mark_copy_on_write(tensor)
     except RuntimeError:  # an allocator with its own context, such as pinned or shared memory
         return False
+    if not tensor.is_cpu and not _listener:
+        _listener.append(_torch.before_multi_tensor_writes(_unmark))
     return True
+
+
+def _unmark(tensors: Sequence[Tensor]) -> None:
+    """A GPU's multi-tensor kernels write through read-only pointers, which would leave the mark in place.
+
+    diffusers copies EMA weights that way, through ``.data``, and fused optimizers bump no version either.
+    """
+    for tensor in tensors:
+        if tensor.layout == torch.strided and _torch.is_copy_on_write(tensor):
+            tensor.data_ptr()
+
+
+def reset() -> None:
+    _epochs.clear()
+    _listener.clear()
 
 
 @cache
