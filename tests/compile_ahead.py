@@ -103,14 +103,14 @@ def spilled_bytes(binary):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def describe(choice, binary):
+def describe(choice, binary, target):
     assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
     instructions = (
         r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async\.bulk\.tensor|tanh\.approx|v_mfma|v_wmma)"
     )
     return {
         "kernel": choice.bmreq.kernel_name.removeprefix("triton_qinductor_"),
-        "shared": binary.metadata.shared,
+        "fits": binary.metadata.shared <= target.shared_memory,
         "spilled": spilled_bytes(binary),
         "instructions": sorted(set(re.findall(instructions, assembly))),
         "description": choice.description,
@@ -119,15 +119,16 @@ def describe(choice, binary):
 
 def main(name, scheme):
     # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
-    target = hardware.Target(name, *CARDS[name], triton=(99, 0))
+    release = hardware.triton_version() if name.startswith("sm") else (99, 0)
+    target = hardware.Target(name, *CARDS[name], triton=release)
     with torch.device("meta"):
-        flux, arguments, _ = models.flux_block("diffusers", "single", 24, 128, 1, 512, 4096, device="meta")
+        flux, arguments, _ = models.flux_block("bfl", "single", 24, 128, 1, 512, 4096, device="meta")
     arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
     choices = candidates(target, flux.to_empty(device="cpu"), arguments, scheme=scheme)
     arguments = (torch.empty(3, 11, 252).half(), torch.empty(11, 1, 13, 2, 2))
     choices += candidates(target, Ragged().half(), arguments, scheme=scheme, fast_accum=False)
     for choice in choices:
-        print(json.dumps(describe(choice, build(choice, target))), flush=True)
+        print(json.dumps(describe(choice, build(choice, target), target)), flush=True)
 
 
 if __name__ == "__main__":

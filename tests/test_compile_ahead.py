@@ -1,0 +1,39 @@
+"""The kernels compile for each target, fit its shared memory, and reach its matrix instructions."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "instruction"),
+    [
+        ("sm_80", "int8", "mma.sync"),
+        ("sm_89", "fp8", "mma.sync"),
+        pytest.param("sm_90", "fp8", "wgmma.mma_async", marks=pytest.mark.short),
+        ("sm_90", "int8", "wgmma.mma_async"),
+        ("sm_100", "fp8", "tcgen05.mma"),
+        ("sm_120", "fp8", "mma.sync"),
+        ("gfx942", "fp8", "v_mfma"),
+        ("gfx1100", "int8", "v_wmma"),
+    ],
+)
+def test_kernels_compile(target, scheme, instruction):
+    environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, scheme]
+    output = subprocess.check_output(command, env=environ | {"CUDA_VISIBLE_DEVICES": ""}, text=True)
+    kernels = [json.loads(line) for line in output.splitlines()]
+    gemms = [kernel for kernel in kernels if kernel["kernel"].startswith("gemm")]
+    assert {"quantize", "map_rows", "epilogue", "gemm"} <= {kernel["kernel"] for kernel in kernels}
+    assert [kernel for kernel in kernels if not kernel["fits"]] == []
+    assert [kernel for kernel in kernels if kernel["spilled"] and kernel not in gemms] == []
+    assert instruction in gemms[0]["instructions"]
+    assert ("cp.async.bulk.tensor" in gemms[0]["instructions"]) == (target == "sm_90")
+    assert any("tanh.approx" in kernel["instructions"] for kernel in kernels) == target.startswith("sm")
+    if target == "sm_90":
+        # The largest warp-specialized tile spills in its residual epilogue, and is the fastest even so.
+        assert all("SPECIALIZED=True" in kernel["description"] for kernel in gemms if kernel["spilled"])

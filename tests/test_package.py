@@ -1,0 +1,114 @@
+"""The package's shape: its layers, its import, and ``qinductor doctor``."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import qinductor
+from qinductor import cli
+from qinductor.ops import steps
+from qinductor.templates import template
+
+PACKAGE = Path(qinductor.__file__).parent
+# A module imports from its own part of the package and from the rows below its own.
+LAYERS = [
+    {"__main__"},
+    {"backend", "cli"},
+    {"passes", "lowerings"},
+    {"options", "weights"},
+    {"templates", "layouts"},
+    {"ops", "tiles", "hardware", "__init__"},
+    {"reporting", "_torch"},
+]
+
+
+def modules():
+    for path in PACKAGE.rglob("*.py"):
+        yield (
+            path.relative_to(PACKAGE).parts[0].removesuffix(".py"),
+            ast.parse(path.read_text(encoding="utf-8")),
+        )
+
+
+def names_used(tree):
+    """Each dotted name that a module imports or spells out."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield ast.unparse(node).split(".")
+
+
+def test_imports_point_one_way():
+    depth = {part: row for row, parts in enumerate(LAYERS) for part in parts}
+    edges = {
+        (part, name[1]) for part, tree in modules() for name in names_used(tree) if name[0] == "qinductor"
+    }
+    assert ("backend", "passes") in edges
+    assert not [(a, b) for a, b in edges if a != b and depth[b] <= depth[a]]
+
+
+def test_private_torch_names_pass_through_one_module():
+    def is_private(name):
+        return name[0] == "torch" and any(word.startswith("_") and not word.endswith("__") for word in name)
+
+    assert {part for part, tree in modules() if any(map(is_private, names_used(tree)))} == {"_torch"}
+
+
+def test_each_step_has_a_triton_twin():
+    assert set(steps.STEPS) - set(template._device_functions(ptx=True)) == {"concat", "join"}
+
+
+def python(code, **environ):
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return subprocess.run(
+        [sys.executable, "-c", code], env=inherited | environ, capture_output=True, text=True
+    )
+
+
+@pytest.mark.short
+def test_the_backend_is_found_without_an_import_and_changes_no_setting():
+    result = python("""if True:
+        import sys, torch, torch._inductor.compile_fx
+        def settings():
+            configs = (torch._inductor.config, torch._dynamo.config, torch._functorch.config)
+            return [repr(c.get_config_copy()) for c in configs], torch.get_float32_matmul_precision()
+        layer, x = torch.nn.Linear(32, 32).requires_grad_(False), torch.randn(4, 32)
+        stock = torch.compile(layer)(x)
+        before = settings()
+        assert "qinductor" not in sys.modules
+        assert not torch.equal(torch.compile(layer, backend="qinductor", options={"min_features": 0})(x), stock)
+        assert settings() == before
+        torch.compiler.reset()
+        assert torch.equal(torch.compile(layer)(x), stock)
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+def test_doctor_tells_versions_and_the_scheme(capsys):
+    assert cli.main(["doctor"]) == 0
+    printed = capsys.readouterr().out
+    assert torch.__version__ in printed
+    assert "scheme 'auto' picks 'int8'" in printed
+
+
+def test_doctor_names_a_bad_variable(capsys, monkeypatch):
+    monkeypatch.setenv("QINDUCTOR_BLOCK_N", "100")
+    assert cli.main(["doctor"]) == 1
+    assert "Invalid: QINDUCTOR_BLOCK_N=100" in capsys.readouterr().out
+
+
+@pytest.mark.short
+def test_without_triton_or_a_compiler_import_works_and_doctor_names_them():
+    code = "import sys; sys.modules['triton'] = None; import qinductor.backend, qinductor.cli as c; sys.exit(c.main(['doctor']))"
+    result = python(code, CXX="no-such-compiler")
+    assert result.returncode == 1, result.stderr
+    assert "Missing: Triton" in result.stdout, result.stderr
+    assert "Missing: a C++ compiler" in result.stdout

@@ -1,0 +1,73 @@
+"""Nothing happens, or fails to happen, silently."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from helpers import compiled, schemes
+from torch import nn
+
+import qinductor
+
+
+@pytest.mark.short
+def test_the_report_tells_layers_fusions_and_kernels(kernels):
+    layers = [module for _ in range(3) for module in (nn.GELU(), nn.Linear(64, 64))]
+    model = nn.Sequential(*layers, nn.Linear(64, 4)).to(kernels)
+    compiled(model, scheme="int8", min_features=8)(torch.randn(5, 64, device=kernels))
+    report = qinductor.report()
+    assert [(layer.name, layer.scheme, layer.reason) for layer in report.layers] == [
+        *((name, "int8", None) for name in "135"),
+        ("6", None, "narrower than min_features=8"),
+    ]
+    assert report.fusions == {"gelu+quantize": 3}
+    assert [kernel.op for kernel in report.kernels] == ["quantize[gelu]", "scaled_mm"] * 3
+    assert report.layers[0].kernel == report.kernels[1].choice
+    assert json.loads(json.dumps(report.to_dict()))["layers"][3]["reason"] == report.layers[3].reason
+    table = " ".join(str(report).split())
+    assert "3 of 4 linear layers quantized" in table
+    assert f"{{1,3,5}} 64 x 64 int8, rotated by 64 {report.layers[0].kernel}" in table
+
+
+def test_reset_empties_the_report_every_time():
+    run = compiled(nn.Linear(8, 8), scheme="none")
+    for _ in range(2):
+        run(torch.randn(2, 8))
+        assert [layer.reason for layer in qinductor.report().layers] == ["scheme is 'none'"]
+        torch.compiler.reset()
+        assert "nothing has been compiled" in str(qinductor.report())
+
+
+@pytest.mark.parametrize(
+    ("model", "why"), [(nn.Linear(8, 8), "narrower than min_features"), (nn.Identity(), "no linear layer")]
+)
+def test_a_model_with_no_eligible_layer_warns_once_or_raises(model, why):
+    def doubled(x):
+        return model(x).view(-1)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run = torch.compile(doubled, backend="qinductor")
+        run(torch.randn(2, 8)), run(torch.randn(3, 8))
+    (message,) = [str(w.message) for w in caught if w.category is qinductor.QinductorWarning]
+    assert why in message
+    assert qinductor.report().graphs == 2
+    torch.compiler.reset()
+    with pytest.raises(Exception, match=f"strict.*{why}"):
+        torch.compile(doubled, backend="qinductor", options={"strict": True})(torch.randn(2, 8))
+
+
+def test_code_between_graph_breaks_is_no_cause_for_a_warning():
+    layer = nn.Linear(32, 32)
+
+    def broken(x):
+        x = x.view(2, 32)
+        torch._dynamo.graph_break()
+        x = layer(x)
+        torch._dynamo.graph_break()
+        return x.view(-1)
+
+    compiled(broken, fullgraph=False, strict=True)(torch.randn(64))
+    assert qinductor.report().graphs == 3
+    assert schemes() == ["int8"]
