@@ -75,7 +75,7 @@ class Recorder(torch.fx.Interpreter):
 
 def by_definitions(model: torch.nn.Module, options: dict[str, Any], calls: list[Any]) -> Any:
     def backend(gm: torch.fx.GraphModule, inputs: Any) -> Any:
-        rewritten = passes.rewrite(gm, Options.read({**options, "min_features": 0}, {}))
+        rewritten = passes.rewrite(gm, inputs, Options.read({**options, "min_features": 0}, {}))
         return rewritten.inputs.adapt(Recorder(rewritten.gm, calls).run, strict=True)
 
     torch.compiler.reset()

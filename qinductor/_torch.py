@@ -1,23 +1,25 @@
 """Every private name of torch that qinductor uses, and the differences between torch 2.11 and 2.16."""
 
 import copy
+import inspect
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import eval_frame
+from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.utils import counters
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext
 from torch._inductor import config as inductor_config
 from torch._inductor import cpp_builder, ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.lowering import empty_strided, register_lowering, view
+from torch._inductor.lowering import empty_strided, register_lowering
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.select_algorithm import (
@@ -45,14 +47,12 @@ __all__ = [
     "V",
     "benchmarker",
     "compile_fx",
-    "detect_fake_mode",
     "empty_strided",
     "inductor_config",
     "ir",
     "list_mode_options",
     "register_lowering",
     "texpr",
-    "view",
 ]
 
 int_mm = torch._int_mm
@@ -108,6 +108,12 @@ def tracing(fake: Any) -> Iterator[None]:
         yield
 
 
+def fakes_like(traced: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Example inputs for the backend, whose fake mode is not the one that Dynamo traced with."""
+    with TracingContext.get().fake_mode or nullcontext():
+        return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in traced]
+
+
 def describe_op(target: Any) -> tuple[str, str, bool] | None:
     """The namespace and name of a ``torch.ops`` operator and whether it writes to an argument."""
     if isinstance(target, OpOverloadPacket):
@@ -126,7 +132,7 @@ def copy_graph(gm: GraphModule) -> GraphModule:
     copies: dict[Node, Node] = {}
     graph.output(graph.graph_copy(gm.graph, copies))
     for node in gm.graph.find_nodes(op="placeholder"):
-        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
+        copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)
     result = GraphModule(gm, graph)
     # Without these, AOTAutograd forgets which inputs are static.
     result.meta = copy.copy(gm.meta)
@@ -149,12 +155,40 @@ def is_static(placeholder: Node) -> bool:
 
 def mark_static(placeholder: Node) -> None:
     """Let CUDA graphs read a new input where it lies."""
-    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    placeholder._dynamo_source = None
     placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
 
 def ends_in_graph_break(gm: GraphModule) -> bool:
     return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
+class CompiledCall(NamedTuple):
+    model: torch.nn.Module | None  # what `torch.compile` was given, if that is a module or its method
+    after_graph_break: bool
+
+
+def compiled_call() -> CompiledCall:
+    """The call of a compiled function during which the present graph was captured."""
+    between: list[str] = []
+    frame = inspect.currentframe()
+    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != (
+        "compile_wrapper",
+        eval_frame.__file__,
+    ):
+        # Frames that lie beyond Dynamo's own are the user's code, running because it could not be captured.
+        between = (
+            [] if frame.f_code.co_filename == convert_frame.__file__ else [*between, frame.f_code.co_filename]
+        )
+        frame = frame.f_back
+    if frame is None:
+        return CompiledCall(None, False)
+    function = frame.f_locals.get("fn")
+    owners = (function, getattr(function, "__wrapped__", None))
+    model = next((m for f in owners if isinstance(m := getattr(f, "__self__", f), torch.nn.Module)), None)
+    return CompiledCall(
+        model, not all(file.startswith(os.path.dirname(torch.__file__) + os.sep) for file in between)
+    )
 
 
 def call_on_reset(backend: Any) -> None:

@@ -1,12 +1,10 @@
 """The entry point that ``torch.compile`` calls with each graph."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from qinductor import _torch, lowerings, passes, reporting
@@ -37,7 +35,7 @@ class Backend:
         if settings.disable:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 
-        rewritten = passes.rewrite(gm, settings)
+        rewritten = passes.rewrite(gm, example_inputs, settings)
         context = rewritten.context
         for message in context.warnings or _why_nothing_is_quantized(context, gm):
             reporting.warn(message, strict=settings.strict)
@@ -47,10 +45,7 @@ class Backend:
             return compiled
 
         inputs = [example_inputs[position] for position in rewritten.inputs.kept]
-        with _torch.detect_fake_mode(example_inputs):
-            inputs += [
-                torch.empty(part.shape, dtype=part.dtype, device=part.device) for part in rewritten.parts
-            ]
+        inputs += _torch.fakes_like(rewritten.parts)
         compiled, choices = lowerings.compile_graph(rewritten.gm, inputs, config, settings.pins)
         for choice in choices.values():
             if choice.fallback:
@@ -70,24 +65,41 @@ class Backend:
 def _why_nothing_is_quantized(context: Context, gm: GraphModule) -> list[str]:
     if context.parts or context.options.scheme == "none":
         return []
-    if context.layers:
-        reasons = Counter(layer.reason for layer, _ in context.layers)
-        listed = "; ".join(str(reason) for reason, _ in reasons.most_common())
-        return [f"no layer of a graph was quantized ({listed}). `print(qinductor.report())` lists them."]
-    # The code between two graph breaks often has no layer, and that says nothing about the model.
-    if _torch.ends_in_graph_break(gm) or reporting.current().layers:
-        return []
-    return ["no layer of a graph was quantized: it has no linear layer."]
+    model, after_graph_break = _torch.compiled_call()
+    if after_graph_break or _torch.ends_in_graph_break(gm):
+        # This graph is a piece of the model, and the other pieces may well have layers to quantize.
+        if model is None:
+            hopeful = not context.layers or any(layer.scheme for layer in reporting.current().layers)
+        else:
+            hopeful = any(
+                p.dim() == 2 and min(p.shape) >= context.options.min_features for p in model.parameters()
+            )
+        if hopeful:
+            return []
+        if model is not None:
+            return [
+                f"no layer was quantized (none is as wide as min_features={context.options.min_features})."
+            ]
+    reasons = (
+        "; ".join(dict.fromkeys(str(layer.reason) for layer, _ in context.layers)) or "it has no linear layer"
+    )
+    return [f"no layer was quantized ({reasons}). See `print(qinductor.report())`."]
 
 
 def _add_to_report(context: Context, choices: Mapping[int, lowerings.Choice]) -> None:
     report = reporting.current()
     graph = report.graphs
     report.graphs += 1
+    if context.options.skip != Options.skip:
+        for glob in context.options.skip:
+            matched = any(
+                replace(context.options, skip=(glob,)).skipped_by(x.name) for x, _ in context.layers
+            )
+            report.skips[glob] = report.skips.get(glob, False) or matched
     report.fusions.update(context.fusions)
     report.kernels += [reporting.Kernel(c.op, c.shape, c.kernel, graph) for _, c in sorted(choices.items())]
     for layer, site in context.layers:
-        kernel = choices[site].kernel if site in choices else None
+        kernel = choices[site].kernel if site is not None and site in choices else None
         report.layers.append(replace(layer, kernel=kernel, graph=graph))
 
 

@@ -10,7 +10,15 @@ from qinductor import _torch, layouts
 from qinductor.tiles import Pins
 
 # Nothing follows an output head that could average its rounding error out.
-OUTPUT_HEADS = ("*.lm_head", "*.embed_out", "*.final_layer", "classifier", "score", "head")
+OUTPUT_HEADS = (
+    "*.lm_head",
+    "*.embed_out",
+    "*.final_layer",
+    "*.predictions.decoder",
+    "classifier",
+    "score",
+    "head",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the compilations did, and the warnings for what they did not."""
 
+import copy
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,7 @@ class Report:
     fusions: Counter[str] = field(default_factory=Counter)
     kernels: list[Kernel] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    skips: dict[str, bool] = field(default_factory=dict)  # whether each of the user's globs matched a layer
     graphs: int = 0
     quantizations: int = 0
 
@@ -58,6 +60,7 @@ class Report:
             "fusions": dict(self.fusions),
             "kernels": [asdict(kernel) for kernel in self.kernels],
             "warnings": list(self.warnings),
+            "skips": dict(self.skips),
             "graphs": self.graphs,
             "quantizations": self.quantizations,
         }
@@ -73,6 +76,9 @@ class Report:
             _table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
             _table(("fusion", "count"), self.fusions.items()),
             _table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
+            "\n".join(
+                f"note: {glob!r} in skip matched no layer" for glob, hit in self.skips.items() if not hit
+            ),
             "\n".join(f"warning: {message}" for message in self.warnings),
         ]
         return "\n\n".join(section for section in sections if section)
@@ -125,14 +131,7 @@ _current = Report()
 
 def report() -> Report:
     """What the compilations since ``torch.compiler.reset()`` did. Prints as a table."""
-    return Report(
-        list(_current.layers),
-        Counter(_current.fusions),
-        list(_current.kernels),
-        list(_current.warnings),
-        _current.graphs,
-        _current.quantizations,
-    )
+    return copy.deepcopy(_current)
 
 
 def current() -> Report:

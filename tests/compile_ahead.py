@@ -66,7 +66,7 @@ def candidates(target, model, arguments, **options):
 
     options |= {"cpu_backend": "triton", "fx_graph_cache": False, "min_features": 0}
     with (
-        mock.patch.object(hardware, "target_of", lambda device: target),
+        mock.patch.object(hardware, "target_of", return_value=target),
         mock.patch.object(_torch, "autotune", first_wins),
         mock.patch.object(GraphLowering, "compile_to_module", side_effect=Lowered),
         # Inductor assumes that inputs are aligned on a GPU only.

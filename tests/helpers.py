@@ -24,7 +24,7 @@ class Rewriter:
         self.graphs = []
 
     def backend(self, gm, example_inputs):
-        rewritten = passes.rewrite(gm, self.options)
+        rewritten = passes.rewrite(gm, example_inputs, self.options)
         self.graphs.append(rewritten)
         return rewritten.inputs.adapt(rewritten.gm, strict=False)
 

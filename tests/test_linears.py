@@ -170,6 +170,17 @@ def test_a_frozen_backbone_is_quantized_under_a_trained_head():
     assert schemes() == ["int8", None]
 
 
+def test_a_frozen_layer_after_detach_is_quantized():
+    first, frozen, x = nn.Linear(64, 64), nn.Linear(64, 64).requires_grad_(False), torch.randn(4, 64)
+
+    def model(x):
+        return frozen(F.gelu(first(x)).detach())
+
+    with torch.enable_grad(), pytest.warns(qinductor.QinductorWarning, match="no_grad"):
+        assert_rows_close(compiled(model)(x), model(x), SQNR["int8"])
+    assert schemes() == [None, "int8"]
+
+
 def test_a_whole_flux_model(kernels):
     model, inputs = tiny_flux(1, 1).to(kernels, BF16), tiny_flux_inputs(20, device=kernels, dtype=BF16)
     assert sqnr(compiled(model, scheme="int8")(**inputs)[0], model(**inputs)[0]) > 30

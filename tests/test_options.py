@@ -142,7 +142,7 @@ def test_what_auto_picks(pretend, name, scheme):
 
 def test_fp8_on_a_card_without_it_is_one_clear_error(pretend):
     pretend(Target("sm_86", triton=(3, 6)))
-    with pytest.raises(Exception, match="sm_86 has none. Use scheme 'auto', which picks 'int8'"):
+    with pytest.raises(Exception, match=r"sm_86 has none\. Use scheme 'auto', which picks 'int8'"):
         compiled(nn.Linear(32, 32), scheme="fp8")(torch.randn(2, 32))
 
 

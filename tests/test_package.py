@@ -84,7 +84,8 @@ def test_the_backend_is_found_without_an_import_and_changes_no_setting():
         stock = torch.compile(layer)(x)
         before = settings()
         assert "qinductor" not in sys.modules
-        assert not torch.equal(torch.compile(layer, backend="qinductor", options={"min_features": 0})(x), stock)
+        ours = torch.compile(layer, backend="qinductor", options={"min_features": 0})(x)
+        assert not torch.equal(ours, stock)
         assert settings() == before
         torch.compiler.reset()
         assert torch.equal(torch.compile(layer)(x), stock)
@@ -107,7 +108,12 @@ def test_doctor_names_a_bad_variable(capsys, monkeypatch):
 
 @pytest.mark.short
 def test_without_triton_or_a_compiler_import_works_and_doctor_names_them():
-    code = "import sys; sys.modules['triton'] = None; import qinductor.backend, qinductor.cli as c; sys.exit(c.main(['doctor']))"
+    code = """if True:
+        import sys
+        sys.modules["triton"] = None
+        import qinductor.backend, qinductor.cli
+        sys.exit(qinductor.cli.main(["doctor"]))
+    """
     result = python(code, CXX="no-such-compiler")
     assert result.returncode == 1, result.stderr
     assert "Missing: Triton" in result.stdout, result.stderr

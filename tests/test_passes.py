@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Rewriter, cloned, sqnr
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.short
@@ -65,6 +66,20 @@ def write_then_use(m, x, s):
     return F.linear(x, m.held)
 
 
+def write_to_a_copy(m, x, s):
+    w = m.w.clone()
+    w[:32] = 0
+    return F.linear(x, w)
+
+
+def reshaped_in_place(m, x, s):
+    y = x * 2
+    y += s
+    z = m.a(y)
+    y.transpose_(0, 1)
+    return z, y
+
+
 def in_cond(m, x, s):
     return torch.cond(x.sum() > 0, lambda x: m.b(x), lambda x: -m.b(x), (x,))
 
@@ -74,6 +89,9 @@ NOT_LINEARS = {
     "sliced": (lambda m, x, s: F.linear(x, m.w[:32]), "computed"),
     "an activation": (lambda m, x, s: F.linear(x, x[0]), "computed"),
     "written": (write_then_use, "may write"),
+    "written copy": (write_to_a_copy, "may write"),
+    "reshaped in place": (reshaped_in_place, "changed in place"),
+    "modulation of pixels": (lambda m, x, s: x.mT[..., None] + m.a(s).mT[..., None], "modulation layer"),
     "scaled addmm": (lambda m, x, s: torch.addmm(m.v, x[0], m.w, alpha=2), "used by addmm"),
     "einsum": (lambda m, x, s: torch.einsum("bsk,nk->bsn", x, m.w), "used by einsum"),
     "weight on the left": (lambda m, x, s: m.w @ x.mT, "used by matmul"),
@@ -91,6 +109,25 @@ def test_a_layer_that_stays_in_float_has_a_reason(case):
 
 def test_products_of_activations_are_no_layers():
     assert rewritten(lambda m, x, s: x[0] @ x[1].T).layers == {}
+
+
+def test_forward_mode_derivatives_keep_layers_in_float():
+    def tangent(m, x, s):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(
+                m.a(forward_ad.make_dual(x, x)) + forward_ad.make_dual(x, x)
+            ).tangent
+
+    assert "gradients" in rewritten(tangent).layers["a"]
+
+
+def test_a_float_that_changes_between_calls_is_not_compiled_in():
+    model = Model(lambda m, x, k: m.a(x * (m.v + k) + m.v))
+    run = Rewriter(model, dynamic=True)
+    for k in (0.3, 0.7, 2.5):
+        x = torch.randn(3, 64)
+        assert sqnr(run(x, k), model(x, k)) > 30
+    assert len(run.graphs) == 1
 
 
 def test_float64_stays():

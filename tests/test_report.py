@@ -58,16 +58,49 @@ def test_a_model_with_no_eligible_layer_warns_once_or_raises(model, why):
         torch.compile(doubled, backend="qinductor", options={"strict": True})(torch.randn(2, 8))
 
 
-def test_code_between_graph_breaks_is_no_cause_for_a_warning():
-    layer = nn.Linear(32, 32)
+class Broken(nn.Module):
+    """Graph breaks before, inside and after its layers."""
 
-    def broken(x):
-        x = x.view(2, 32)
-        torch._dynamo.graph_break()
-        x = layer(x)
-        torch._dynamo.graph_break()
-        return x.view(-1)
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(32, 32)
 
-    compiled(broken, fullgraph=False, strict=True)(torch.randn(64))
-    assert qinductor.report().graphs == 3
-    assert schemes() == ["int8"]
+        def forward(self, x):
+            x = x.view(2, 32)
+            torch._dynamo.graph_break()
+            x = x.view(2, 1, 32)
+            torch._dynamo.graph_break()
+            return self.fc(x)
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.lm_head = self.Encoder(), nn.Linear(32, 8)
+
+    def forward(self, x):
+        return self.lm_head(self.encoder(x))
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("given", ["module", "method"])
+def test_graph_breaks_lose_no_name_and_cause_no_warning(given):
+    model = Broken()
+    compiled(model if given == "module" else model.forward, fullgraph=False, strict=True)(torch.randn(64))
+    assert qinductor.report().graphs == 4
+    assert [(layer.name, layer.scheme) for layer in qinductor.report().layers] == [
+        ("encoder.fc", "int8"),
+        ("lm_head", None),
+    ]
+
+
+def test_a_model_in_pieces_with_no_eligible_layer_warns_once():
+    with pytest.warns(qinductor.QinductorWarning, match="min_features=1024"):
+        torch.compile(Broken(), backend="qinductor")(torch.randn(64))
+    assert len(qinductor.report().warnings) == 1
+
+
+def test_a_glob_that_matches_nothing_is_pointed_out():
+    compiled(Broken(), fullgraph=False, skip=["encoder", "decoder.*"])(torch.randn(64))
+    assert schemes() == [None, "int8"]
+    assert qinductor.report().skips == {"encoder": True, "decoder.*": False}
+    assert "'decoder.*' in skip matched no layer" in str(qinductor.report())

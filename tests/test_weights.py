@@ -184,6 +184,16 @@ def test_a_tied_weight_is_quantized_once_and_still_followed(kernels):
     assert_follows(run, model, ids, CHANGES[".data +="])
 
 
+def test_quantizing_on_every_call_draws_a_warning():
+    model, x = TwoLayers(), torch.randn(5, 64)
+    run = compiled(model)
+    for _ in range(31):
+        run(x)
+        model.first.weight.neg_()
+    with pytest.warns(qinductor.QinductorWarning, match="again on every call"):
+        run(x)
+
+
 def test_weights_that_share_a_storage_are_refreshed_together(kernels):
     layers = [nn.Linear(64, 64, device=kernels) for _ in range(2)]
     flat = torch.randn(2, 64, 64, device=kernels)

@@ -20,7 +20,7 @@ _QUIET = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stat
 def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any], pins: Pins
 ) -> tuple[Callable[..., Any], dict[int, Choice]]:
-    """Compile with Inductor. Also returns what was chosen for each site, even if a cache served the result."""
+    """Compile with Inductor. Also returns each site's choice, even if a cache served the result."""
     theirs = config.get("post_grad_custom_pre_pass", _torch.inductor_config.post_grad_custom_pre_pass)
     patches = {**_QUIET, **config, "post_grad_custom_pre_pass": PrepareOps(pins, theirs)}
     with choices.collect() as chosen:

@@ -55,7 +55,7 @@ def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dt
 
 
 class LibraryChoice(ir.ChoiceCaller):
-    """A library's GEMM and the pass over its product, timed together as the rival of a kernel with an epilogue.
+    """A library's GEMM and the pass over its product, timed together against kernels with an epilogue.
 
     ``make_pass`` turns the buffer that holds the product into a template's choice.
     """

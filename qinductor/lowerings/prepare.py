@@ -80,7 +80,7 @@ def _why_no_kernel(node: Node) -> tuple[str, bool] | None:
     if node.target is carriers.scaled_mm:
         w = node.args[1].meta["val"]  # type: ignore[union-attr]
         reason = target.why_no_triton_gemm(w.dtype)
-        served = library.accepts(target, w.dtype, *w.shape, output.dtype)
+        served = library.accepts(target, w.dtype, w.shape[0], w.shape[1], output.dtype)
         return (reason, True) if reason and not served else None
     if output.shape[-1] > rows.MAX_WIDTH:
         return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True

@@ -51,7 +51,7 @@ def scratch(layout: Any) -> Any:
 def select(
     name: str, recipe: str, candidates: Mapping[str, Callable[[], Any]], inputs: Sequence[Any], layout: Any
 ) -> tuple[Any, str]:
-    """The output of the fastest candidate, and its description. Each candidate makes one of Inductor's choices."""
+    """The fastest candidate's output and description. A candidate makes one of Inductor's choices."""
     problem = (
         name,
         recipe,

@@ -87,7 +87,7 @@ def _map_rows_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, orde
 
 @_op(_map_rows_fake)
 def map_rows(operands: list[Tensor], recipe: str, dtype: torch.dtype, order: list[int], site: int) -> Tensor:
-    """Run a recipe and round once, to ``dtype``. In memory the dimensions lie in ``order``, outermost first."""
+    """Run a recipe and round once, to ``dtype``. Dimensions lie in memory in ``order``, outermost first."""
     result = recipes.evaluate(recipes.decode(operands, recipe)).to(dtype)
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
 

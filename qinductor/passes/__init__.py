@@ -1,6 +1,8 @@
 """Rewrite Dynamo's graph into qinductor ops, with quantized weights in place of float ones as its inputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule
@@ -11,6 +13,7 @@ from qinductor.passes import nodes
 from qinductor.passes.canonicalize import canonicalize
 from qinductor.passes.context import Context
 from qinductor.passes.fuse import absorb_consumers, absorb_producers, fuse_head_norm_and_rope
+from qinductor.passes.names import name_inputs
 from qinductor.passes.quantize_linears import quantize_linears
 from qinductor.weights.inputs import Inputs
 from qinductor.weights.store import Pack, Source
@@ -31,11 +34,12 @@ class Rewritten:
     context: Context
 
 
-def rewrite(original: GraphModule, options: Options) -> Rewritten:
-    """Run the passes on a copy of the graph."""
+def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> Rewritten:
+    """Run the passes on a copy of the graph, whose inputs in this call are ``values``."""
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     context = Context(options)
+    name_inputs(gm.graph, values, _torch.compiled_call().model)
     canonicalize(gm.graph)
     for run in PASSES:
         run(gm.graph, context)

@@ -20,9 +20,10 @@ _OUT_OF_PLACE: dict[str, Callable[..., Any]] = {
 
 
 def canonicalize(graph: Graph) -> None:
+    effects.mark_untraced_facts(graph)
     for rule in (_compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
         for node in list(graph.nodes):
-            if nodes.is_float(node) and not nodes.value(node).requires_grad:
+            if nodes.is_float(node) and not nodes.needs_gradient(node):
                 rule(node)
     effects.number_segments(graph)
 
@@ -78,7 +79,7 @@ def _name_the_dtype(node: Node) -> None:
 
 
 def _view_to_reshape(node: Node) -> None:
-    """``reshape`` is ``view`` wherever that works, and survives a rewrite that changes its input's strides."""
+    """``reshape`` is ``view`` wherever that works, and survives a change in its input's strides."""
     if node.op == "call_method" and node.target in ("view", "view_as") and not node.kwargs:
         reinterprets = isinstance(node.args[1], torch.dtype)
         if not reinterprets and not effects.may_be_written(node):

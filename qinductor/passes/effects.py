@@ -11,6 +11,8 @@ from qinductor.passes import nodes
 _WRITING_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
 _WRITING_OPERATORS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
 _PURE_DESPITE_NAME = {"and_", "or_", "not_", "is_", "_get_data_attr"}
+_RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
+_RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 _SEES_STRIDES = {"as_strided", "stride", "storage_offset", "view", "view_as_complex", "data_ptr"}
 
 
@@ -33,6 +35,18 @@ def _asked_in_place(node: Node) -> bool:
         return False
     given = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)) | node.kwargs
     return bool(given.get("inplace"))
+
+
+def mark_untraced_facts(graph: Graph) -> None:
+    """Mark the nodes of which the traced value does not tell the whole truth."""
+    # Dynamo keeps one fake tensor for each real one, so it shows only the shape that the tensor ends with.
+    reshaped = {
+        id(nodes.value(node.args[0])) for node in graph.nodes if nodes.name_of(node) in _RESHAPES_IN_PLACE
+    }
+    dual = False
+    for node in graph.nodes:
+        dual |= nodes.name_of(node) in ("_make_dual", "make_dual")
+        node.meta.update(reshaped_in_place=id(nodes.value(node)) in reshaped, may_be_dual=dual)
 
 
 def number_segments(graph: Graph) -> None:

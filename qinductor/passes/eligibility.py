@@ -27,10 +27,11 @@ def choose_layout(linear: Linear, context: Context, conditioning: set[Node]) -> 
         raise Declined("scheme is 'none'")
     if scheme == "none":
         why = target.why_no_templates or f"{target.name} has no fast 8-bit GEMM"
-        raise Declined(f"scheme 'auto' picks 'none' here: {why}")
+        context.warnings.append(f"scheme 'auto' picks 'none' here: {why}")
+        raise Declined(context.warnings[-1])
     _check_wanted(linear, context, conditioning)
     _check_possible(linear)
-    if result.requires_grad:
+    if nodes.needs_gradient(linear.node):
         context.warnings.append(
             "the model was called with gradients enabled, so the layers that gradients pass through stay "
             "in float. For inference, call it under `torch.no_grad()`."
@@ -65,10 +66,13 @@ def _check_possible(linear: Linear) -> None:
     for node in filter(None, (weight, linear.x, linear.bias)):
         if _torch.is_subclass(nodes.value(node)):
             raise Declined("an operand is a tensor subclass, sparse, or inside a torch.func transform")
+        if node.meta.get("reshaped_in_place"):
+            raise Declined("an operand's shape is changed in place")
         if not nodes.is_float(node):
             raise Declined(f"an operand is {nodes.value(node).dtype}")
     inputs = weight.graph.find_nodes(op="placeholder")
-    if any(effects.may_be_written(node) for node in inputs if nodes.storages(node) & nodes.storages(weight)):
+    sharing = [node for node in inputs if nodes.storages(node) & nodes.storages(weight)]
+    if any(map(effects.may_be_written, [*sharing, *linear.path])):
         raise Declined("the graph may write to the weight")
 
 
@@ -97,9 +101,10 @@ def _broadcasts(user: Node, node: Node) -> bool:
     if nodes.name_of(user) not in ("add", "mul") or not (nodes.is_float(user) and nodes.is_float(node)):
         return False
     small, large = nodes.value(node), nodes.value(user)
-    one_token = small.dim() == 1 or nodes.equal(small.shape[-2:-1], [1])
-    widened = not nodes.equal([small.numel()], [large.numel()])
-    return one_token and widened and nodes.equal(small.shape[-1:], large.shape[-1:])
+    # Such as [B, 1, C] among tokens, or [B, C, 1, 1] among pixels.
+    long_dims = sum(not nodes.equal([size], [1]) for size in small.shape[1:])
+    a_row_a_sample = small.dim() in (1, large.dim()) and long_dims <= 1
+    return a_row_a_sample and not nodes.equal([small.numel()], [large.numel()])
 
 
 def _keeps_rows(user: Node) -> bool:

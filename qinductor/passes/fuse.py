@@ -74,7 +74,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
 
 
 def _is_inference(node: Node) -> bool:
-    return node.op != "placeholder" and nodes.is_float(node) and not nodes.value(node).requires_grad
+    return node.op != "placeholder" and nodes.is_float(node) and not nodes.needs_gradient(node)
 
 
 def _has_static_rows(recipe: Recipe) -> bool:

@@ -1,17 +1,16 @@
 """Find a graph's linear layers, and the weights that are multiplied in some other way."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from qinductor import _torch
 from qinductor.passes import matcher, nodes
 from qinductor.passes.context import Weight
+from qinductor.passes.names import layer_name
 
 _OTHER_PRODUCTS = {"matmul", "bmm", "baddbmm", "addmm", "einsum", "tensordot", "multi_head_attention_forward"}
 _OTHER_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
@@ -19,7 +18,7 @@ _OTHER_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_
 
 @dataclass(frozen=True)
 class Linear:
-    """``node = x @ W.T + bias``. If ``W`` is a graph input, ``weight`` is that input and ``path`` leads to it."""
+    """``node = x @ W.T + bias``. If a module holds ``W``, that is ``weight``, and ``path`` leads to it."""
 
     node: Node
     name: str
@@ -62,7 +61,7 @@ def find_linears(graph: Graph) -> Iterator[Linear]:
         origin = source if held else _first_held_ancestor(source)
         if origin is None and k_by_n:
             continue  # a product of two activations
-        name = _name_of_tied_layer(node, origin) or (layer_name(origin) if origin else source.name)
+        name = layer_name(origin, node) if origin else source.name
         out_features, in_features = traced.shape[::-1] if k_by_n else traced.shape
         weight = Weight(name, source, k_by_n != flipped) if held else None
         yield Linear(node, name, in_features, out_features, weight, path)
@@ -73,8 +72,9 @@ def _is_held(node: Node) -> bool:
 
 
 def _trace_back(node: Node) -> tuple[Node, tuple[Node, ...], bool]:
-    """Go back over casts and transposes. Returns where that ends, the way there, and whether it transposes."""
-    path, flipped = [], False
+    """Go back over casts and transposes. Returns the end, the way there, and whether it transposes."""
+    path: list[Node] = []
+    flipped = False
     while True:
         if not (source := matcher.passes_through(node, may_round=True)):
             source = nodes.viewed(node)
@@ -115,23 +115,3 @@ def find_other_products(graph: Graph, linears: list[Linear]) -> Iterator[tuple[N
                 if user not in matched and (nested or nodes.name_of(user) in _OTHER_PRODUCTS):
                     yield placeholder, getattr(user.target, "__name__", str(user.target))
                     break
-
-
-def layer_name(placeholder: Node) -> str:
-    return _module_path(_torch.source_of(placeholder)).removesuffix(".weight") or placeholder.name
-
-
-def _name_of_tied_layer(node: Node, weight: Node | None) -> str:
-    """Dynamo names a tied weight after its first use, which for an output head is the embedding."""
-    path, module = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", None))
-    is_linear = isinstance(module, type) and issubclass(module, torch.nn.Linear)
-    tied = weight is not None and any(nodes.name_of(user) == "embedding" for user in weight.users)
-    return _module_path(path) if is_linear and tied else ""
-
-
-def _module_path(source: str) -> str:
-    """``attn.to_q`` for ``L['self']._modules['attn']._modules['to_q']`` and for ``L['self'].attn.to_q``."""
-    words = ["".join(word) for word in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", source)]
-    containers = ("_modules", "_parameters", "_buffers")
-    start = next((i for i, word in enumerate(words) if word in containers), min(1, len(words) - 1))
-    return ".".join(word for word in words[start:] if word not in (*containers, "_orig_mod"))

@@ -22,7 +22,7 @@ def passes_through(node: Any, *, may_round: bool) -> Node | None:
     name = nodes.name_of(node)
     if name == "dropout":
         found = nodes.arguments(node, "input", p=0.5, training=True, inplace=False)
-        if not found or not (found[2] is False or constant(found[1]) == 0):
+        if not found or not (found[2] is False or is_number(found[1], 0)):
             return None
     elif name not in _CASTS:
         return None
@@ -38,6 +38,8 @@ def unwrap(node: Node, at: Node, *, may_round: bool) -> tuple[Node, list[Node]]:
     """The earliest node that gives ``at`` the same values as ``node``, and the nodes in between."""
     passed = []
     while (source := passes_through(node, may_round=may_round)) and effects.same_segment(node, at):
+        if _cuts_gradient(node, source):
+            break
         passed.append(node)
         node = source
     return node, passed
@@ -51,6 +53,19 @@ def constant(argument: Any) -> Any:
     if isinstance(traced, torch.SymInt) and is_concrete_int(traced):
         return int(traced)
     return traced if isinstance(traced, int | float) else None
+
+
+def is_number(argument: Any, number: Any) -> bool:
+    """Adds a guard only if so: a float that changes between calls must not cause recompiles."""
+    traced = nodes.value(argument)
+    return (
+        not (isinstance(traced, torch.SymFloat) and traced.node.hint != number)
+        and constant(argument) == number
+    )
+
+
+def _cuts_gradient(node: Node, source: Node) -> bool:
+    return nodes.name_of(node) in ("detach", "_get_data_attr") and nodes.value(source).requires_grad
 
 
 @dataclass(frozen=True)
@@ -101,7 +116,7 @@ def match(pattern: Any, value: Any, found: Found) -> Iterator[Found]:
     elif not isinstance(value, Node):
         if value == pattern:
             yield found
-    elif pattern is not None and constant(value) == pattern:
+    elif pattern is not None and is_number(value, pattern):
         yield found
 
 
@@ -193,7 +208,9 @@ class Lane(Pattern):
             return
         lane, passed = unwrap(value, found.root, may_round=False)
         node = lane
-        while source := nodes.viewed(node):
+        while (source := nodes.viewed(node)) and not (
+            effects.has_effect(node) or _cuts_gradient(node, source)
+        ):
             passed.append(node)
             node = source
             if nodes.is_float(node) and self._selects(nodes.value(lane), nodes.value(node)):

@@ -13,11 +13,12 @@ from qinductor import _torch
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 _LIBRARIES = ("torch", "_operator", "operator", "math", "einops", "builtins")
+_INHERITED = ("segment", "stack_trace", "nn_module_stack", "source_fn_stack")
 _SYNONYMS = {"multiply": "mul", "negative": "neg", "concat": "cat", "concatenate": "cat", "mm": "matmul"}
 
 
 def name_of(node: Any) -> str:
-    """``mul`` for ``a * b``, ``torch.mul``, ``a.mul`` and ``aten.mul``; empty for code that is not torch's."""
+    """``mul`` for ``a * b``, ``torch.mul``, ``a.mul`` and ``aten.mul``; empty if it is not torch's."""
     if not isinstance(node, Node):
         return ""
     name = ""
@@ -54,7 +55,12 @@ def tensors(node: Node) -> list[Tensor]:
 def is_float(node: Any) -> bool:
     """Whether a node is a plain tensor of a type that the kernels read."""
     traced = value(node)
-    return isinstance(traced, Tensor) and traced.dtype in FLOATS and not _torch.is_subclass(traced)
+    plain = isinstance(traced, Tensor) and traced.dtype in FLOATS and not _torch.is_subclass(traced)
+    return plain and not node.meta.get("reshaped_in_place")
+
+
+def needs_gradient(node: Node) -> bool:
+    return value(node).requires_grad or bool(node.meta.get("may_be_dual"))
 
 
 def equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
@@ -88,22 +94,15 @@ def emit(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: A
     """Insert a call of a function, or of the method that a string names, and trace its value."""
     graph = before.graph
     with graph.inserting_before(before):
-        node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target)
+        node = graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+        )
     node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
-    update(node, *args, **kwargs)
-    return node
-
-
-_INHERITED = ("segment", "stack_trace", "nn_module_stack", "source_fn_stack")
-
-
-def update(node: Node, *args: Any, **kwargs: Any) -> None:
-    """Give a call new arguments, and trace its value again."""
-    node.args, node.kwargs = args, kwargs
     fake_args, fake_kwargs = map_arg((args, kwargs), value)
-    function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+    function = getattr(Tensor, target) if isinstance(target, str) else target
     with _torch.tracing(tensors(node.all_input_nodes[0])[0]):
         node.meta["example_value"] = function(*fake_args, **fake_kwargs)
+    return node
 
 
 def erase_unused(candidates: Iterable[Node]) -> None:

@@ -17,7 +17,8 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 from qinductor.passes import effects, eligibility, matcher, nodes
 from qinductor.passes.context import Context, Weight
-from qinductor.passes.linears import Linear, find_linears, find_other_products, layer_name
+from qinductor.passes.linears import Linear, find_linears, find_other_products
+from qinductor.passes.names import layer_name
 from qinductor.reporting import Layer
 
 _PRODUCT = object()
@@ -39,8 +40,8 @@ def quantize_linears(graph: Graph, context: Context) -> None:
     for linear in linears:
         try:
             scheme, layout = eligibility.choose_layout(linear, context, conditioning)
-        except eligibility.Declined as reason:
-            context.layers.append((_layer(linear, reason=str(reason)), None))
+        except eligibility.Declined as declined:
+            context.layers.append((_layer(linear, reason=str(declined)), None))
             continue
         assert linear.weight is not None
         key = (_input(linear)[0], linear.node.meta["segment"], layout)

@@ -139,7 +139,7 @@ class Splice:
         return recipes.shape(recipe, lambda name: self.argument(name).sizes)
 
     def _emit(self, alike: Sequence[Recipe], span: _Span, branches: _Branches) -> dict[int, str]:
-        """The tiles of one value. ``alike`` holds its recipe for each branch: they differ only in operands."""
+        """The tiles of one value. ``alike`` holds its recipe in each branch; only operands differ."""
         first = alike[0]
         if first is None:
             return dict.fromkeys(span.columns, "None")

@@ -33,8 +33,11 @@ class Pack:
 class _Copy:
     parts: tuple[Tensor, ...]
     stamps: list[Hashable] = field(default_factory=list)
+    misses: int = 0  # the calls in a row that found it stale
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
+
+_SUSPICIOUS_MISSES = 32
 
 _copies: dict[Hashable, _Copy] = {}
 
@@ -46,6 +49,7 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
     stamps = [watch.stamp(weight) for weight in weights]
     copy = _copies.get(key)
     if copy is not None and copy.stamps == stamps:
+        copy.misses = 0
         return copy.parts
     if any(map(watch.is_blind, weights)):
         reporting.warn(
@@ -60,6 +64,14 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
             raise
         raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
     copy.stamps = stamps
+    copy.misses += 1
+    if copy.misses == _SUSPICIOUS_MISSES:
+        reporting.warn(
+            "some weights are quantized again on every call, which is slow. Either they are written between "
+            "calls, or a kernel outside their graph reads them, as with a tied embedding beyond a graph "
+            "break. Name those layers in `skip`.",
+            strict=strict,
+        )
     return copy.parts
 
 

@@ -9,7 +9,7 @@ def load_tile(
     pointers: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
     """Columns outside ``[0, WIDTH)`` read as zero."""
-    if RAGGED:  # noqa: SIM108  (a load without a mask has no `other` either)
+    if RAGGED:
         tile = tl.load(pointers, mask=(columns >= 0) & (columns < WIDTH), other=0)
     else:
         tile = tl.load(pointers)
