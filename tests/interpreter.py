@@ -85,12 +85,12 @@ def _map_libdevice():
 
 def _time_by_running_once():
     """The autotuner runs each candidate on its own inputs, as on a GPU, but there is nothing to time."""
-    from torch._inductor.autotune_process import TritonBenchmarkRequest
     from torch._inductor.runtime.benchmarking import Benchmarker
+    from torch._inductor.select_algorithm import TritonTemplateCaller
 
     def run_once(self, function, *args, **kwargs):
         function()
         return 1.0
 
-    TritonBenchmarkRequest.precompile = lambda self: None
+    TritonTemplateCaller.precompile = lambda self: None
     Benchmarker.benchmark_cpu = run_once

@@ -6,7 +6,7 @@ from typing import Any
 from qinductor.hardware import Target
 from qinductor.templates.template import Template
 
-# 128 registers a thread in 8 warps; beyond that a row spills.
+# 64 values a thread in 16 warps; beyond that a row spills.
 MAX_WIDTH = 32768
 
 
@@ -45,8 +45,8 @@ def candidates(target: Target, rows: int, width: int, *, rotates: bool) -> list[
         block_n = max(_next_power_of_two(width), 256 if rotates else 2)
         sizes = ((4 * per_warp // block_n, 1), (16 * per_warp // block_n, 4))
         return list(dict.fromkeys(RowTile(min(m, _next_power_of_two(rows)), block_n, w) for m, w in sizes))
-    # From 16 to 128 values a thread: enough loads in flight, and no spills.
-    warps = [w for w in (1, 2, 4, 8) if 16 <= width / (w * target.warp_size) <= 128] or [1]
+    # From 16 to 64 values a thread: enough loads in flight, and no spills.
+    warps = [w for w in (1, 2, 4, 8, 16) if 16 <= width / (w * target.warp_size) <= 64] or [1]
     return [RowTile(1, per_warp * w, w) for w in warps[-2:]]
 
 
