@@ -44,15 +44,15 @@ class Lowered(BaseException):
 
 
 class Ragged(torch.nn.Module):
-    """What FLUX leaves out: sizes that divide nothing, few rows, an affine norm, exact GELU, a 2 × 2 RoPE."""
+    """What FLUX leaves out: sizes that divide nothing, a batch, an affine norm, exact GELU, a 2 × 2 RoPE."""
 
     def __init__(self):
         super().__init__()
         self.norm, self.head_norm = torch.nn.LayerNorm(252), torch.nn.RMSNorm(26)
         self.linear = torch.nn.Linear(252, 130)
 
-    def forward(self, x, matrices):
-        y = self.linear(torch.nn.functional.gelu(self.norm(x)))
+    def forward(self, x, gate, residual, matrices):
+        y = residual + gate * self.linear(torch.nn.functional.gelu(self.norm(x)))
         return models.Reference.rope(self.head_norm(y.unflatten(-1, (5, 26))), matrices)
 
 
@@ -125,7 +125,12 @@ def main(name, scheme):
         flux, arguments, _ = models.flux_block("bfl", "single", 24, 128, 1, 512, 4096, device="meta")
     arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
     choices = candidates(target, flux.to_empty(device="cpu"), arguments, scheme=scheme)
-    arguments = (torch.empty(3, 11, 252).half(), torch.empty(11, 1, 13, 2, 2))
+    arguments = (
+        torch.empty(3, 50, 252).half(),
+        torch.empty(3, 1, 130).half(),
+        torch.empty(3, 50, 130).half(),
+        torch.empty(50, 1, 13, 2, 2),
+    )
     choices += candidates(target, Ragged().half(), arguments, scheme=scheme, fast_accum=False)
     for choice in choices:
         print(json.dumps(describe(choice, build(choice, target), target)), flush=True)

@@ -1,4 +1,8 @@
-"""The scaled GEMM's kernels, and the tiles worth timing."""
+"""The scaled GEMM's kernels, and the tiles worth timing.
+
+No tile here may run out of registers. That is more than a matter of speed: ptxas 12.8 computed a wrong
+shared-memory address in a kernel that spilled 2 KB, and the autotuner never checks results.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,9 +49,19 @@ _MANY_ROWS = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
     Tile(64, 128, 64, num_warps=4, num_stages=3),
 )
+_PROMOTED = (
+    Tile(128, 128, 128, num_warps=8, num_stages=3),
+    Tile(64, 128, 128, num_warps=4, num_stages=3),
+)
 _FEW_ROWS = (
     Tile(64, 64, 128, num_warps=4, num_stages=4),
     Tile(16, 64, 128, num_warps=4, num_stages=4),
+)
+
+# Unaligned rows are loaded a byte at a time, each through a pointer of its own.
+_UNALIGNED = (
+    Tile(64, 64, 32, num_warps=4, num_stages=2),
+    Tile(64, 128, 32, num_warps=8, num_stages=2),
 )
 
 _FEW = 64
@@ -96,12 +110,13 @@ class Candidate:
 
 def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
-    aligned = problem.k % 16 == 0 and problem.n * problem.output.itemsize % 16 == 0
+    aligned = problem.k % 16 == 0 and problem.n % 8 == 0
     tma = target.has_tma and aligned and problem.m > _FEW
-    tiles = _FEW_ROWS if problem.m <= _FEW else _HOPPER if tma else _MANY_ROWS
-    not_half_empty = [tile for tile in tiles if tile.block_n <= 128 or problem.n > 128]
+    tiles = _UNALIGNED if not aligned else _FEW_ROWS if problem.m <= _FEW else _HOPPER if tma else _MANY_ROWS
+    if problem.promoted and aligned and problem.m > _FEW:
+        tiles = _PROMOTED
     found, why = [], None
-    for tile in dict.fromkeys(map(pin.apply, not_half_empty)):
+    for tile in dict.fromkeys(pin.apply(tile) for tile in tiles if tile.block_n <= 128 or problem.n > 128):
         if specialized := tma and _specialized(target, problem, tile):
             found.append(specialized)
         elif not (why := _why_impossible(target, tile)):
@@ -156,6 +171,8 @@ def _persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | Non
 
 def _specialized(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
     tried = target.triton == _SPECIALIZING_TRITON and replace(tile, group_size_m=8) in _SPECIALIZED
-    if not tried or problem.promoted or max(problem.output.itemsize, problem.residual_bytes) > 2:
+    # Its epilogue cannot be split into parts, so the wider tile has no registers left for a residual.
+    crowded = problem.promoted or (problem.residual_bytes and tile.block_n > 128)
+    if not tried or crowded or max(problem.output.itemsize, problem.residual_bytes) > 2:
         return None
     return Candidate(PERSISTENT, tile, 1, target.processors, specialized=True)
