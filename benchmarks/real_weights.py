@@ -84,7 +84,7 @@ def by_definitions(model: torch.nn.Module, options: dict[str, Any], calls: list[
 
 def kernels_only(gm: torch.fx.GraphModule, inputs: Any) -> Any:
     run, chosen = lowerings.compile_graph(gm, inputs, {}, Pins())
-    if any("definition" in choice.kernel for choice in chosen.values()):
+    if any("definition" in kernel.choice for kernel in chosen.kernels.values()):
         raise SystemExit("The kernels need a GPU.")
     return run
 

@@ -55,13 +55,21 @@ class Options:
             inductor = {**_torch.list_mode_options(values["mode"]), **inductor}
         return cls(**values, pins=Pins() if values["disable"] else Pins.read(environ), inductor=inductor)
 
+    @property
+    def own_skips(self) -> tuple[str, ...]:
+        """The globs that the user gave, which are expected to match something."""
+        return () if self.skip == OUTPUT_HEADS else self.skip
+
     def skipped_by(self, layer: str) -> str | None:
-        """The glob in ``skip`` that matches the layer or a module above it."""
-        parts = layer.split(".")
-        names = [".".join(parts[: end + 1]) for end in range(len(parts))]
-        # The leading dot lets `*.proj` match a `proj` directly under the compiled module.
-        names += [f".{name}" for name in names]
-        return next((glob for glob in self.skip if any(fnmatchcase(name, glob) for name in names)), None)
+        return next((glob for glob in self.skip if matches(glob, layer)), None)
+
+
+def matches(glob: str, layer: str) -> bool:
+    """Whether a glob matches a layer or a module above it."""
+    parts = layer.split(".")
+    names = (".".join(parts[: end + 1]) for end in range(len(parts)))
+    # The leading dot lets `*.proj` match a `proj` directly under the compiled module.
+    return any(fnmatchcase(name, glob) or fnmatchcase(f".{name}", glob) for name in names)
 
 
 def _parse(parser: Callable[[Any], Any], key: str, source: Mapping[str, Any], default: Any) -> Any:

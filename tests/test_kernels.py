@@ -1,5 +1,6 @@
 """Every candidate kernel of each op agrees with the op's definition."""
 
+import collections
 import itertools
 import random
 
@@ -16,7 +17,6 @@ from qinductor.tiles import Pins
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-PRODUCT = object()
 NO_BIAS = "rescale(t0, t1, t2, None)"
 
 
@@ -25,11 +25,11 @@ class EachCandidate:
 
     def __init__(self, monkeypatch, calls):
         self.calls, self.offered, self.graphs = calls, set(), 0
-        turn = itertools.count()
+        turns = collections.defaultdict(itertools.count)
 
         def take_turns(name, recipe, candidates, *rest):
             self.offered |= set(candidates)
-            description = list(candidates)[next(turn) % len(candidates)]
+            description = list(candidates)[next(turns[name]) % len(candidates)]
             return select.select(name, recipe, {description: candidates[description]}, *rest)
 
         for module in (gemm, rows):
@@ -42,7 +42,7 @@ class EachCandidate:
             self.offered.clear()
             self.graphs += 1
             run, chosen = lowerings.compile_graph(gm, inputs, {"fx_graph_cache": False}, Pins())
-            self.chosen = [choice.kernel for _, choice in sorted(chosen.items())]
+            self.chosen = [kernel.choice for _, kernel in sorted(chosen.kernels.items())]
             assert set(self.chosen) == self.offered
             return run
 
@@ -196,7 +196,12 @@ def gemm_operands(lead, n, k, codes, dtype, device, bias=True):
         w,
         Call(
             steps.rescale,
-            (PRODUCT, x_scales, w_scales[:, 0], noise(n, dtype=dtype, device=device) if bias else None),
+            (
+                carriers.PRODUCT,
+                x_scales,
+                w_scales[:, 0],
+                noise(n, dtype=dtype, device=device) if bias else None,
+            ),
         ),
     )
 

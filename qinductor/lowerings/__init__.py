@@ -7,11 +7,11 @@ from torch.fx import GraphModule
 
 from qinductor import _torch
 from qinductor.lowerings import choices, gemm, rows  # noqa: F401  (importing registers the lowerings)
-from qinductor.lowerings.choices import Choice
+from qinductor.lowerings.choices import Chosen
 from qinductor.lowerings.prepare import PrepareOps
 from qinductor.tiles import Pins
 
-__all__ = ["Choice", "compile_graph"]
+__all__ = ["compile_graph"]
 
 # The report tells what won, so the autotuner need not print its tables.
 _QUIET = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stats": False}
@@ -19,7 +19,7 @@ _QUIET = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stat
 
 def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any], pins: Pins
-) -> tuple[Callable[..., Any], dict[int, Choice]]:
+) -> tuple[Callable[..., Any], Chosen]:
     """Compile with Inductor. Also returns each site's choice, even if a cache served the result."""
     theirs = config.get("post_grad_custom_pre_pass", _torch.inductor_config.post_grad_custom_pre_pass)
     patches = {**_QUIET, **config, "post_grad_custom_pre_pass": PrepareOps(pins, theirs)}

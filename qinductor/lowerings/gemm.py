@@ -16,15 +16,13 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.templates import gemm
 
-_PRODUCT = object()
-
 
 @_torch.register_lowering(carriers.scaled_mm, type_promotion_kind=None)
 def scaled_mm(
     x: Any, w: Any, operands: list[Any], recipe: str, dtype: torch.dtype, fast_accum: bool, site: int
 ) -> Any:
     x, w = dense(x), dense(w)
-    rescaling = len(_without_rescale(recipes.decode([_PRODUCT, *operands], recipe))[0])
+    rescaling = len(_without_rescale(recipes.decode([carriers.PRODUCT, *operands], recipe))[0])
     operands = [*map(dense, operands[:rescaling]), *map(in_memory, operands[rescaling:])]
     inputs = [x, w, *operands]
     n, k = map(int, w.get_size())
@@ -38,7 +36,7 @@ def scaled_mm(
     candidates: dict[str, Callable[[], Any]] = {}
     declined = target.why_no_triton_gemm(w.get_dtype())
     if library.accepts(target, w.get_dtype(), n, k, dtype) and (declined or not pin):
-        tree = recipes.decode([_PRODUCT, *operands], recipe)
+        tree = recipes.decode([carriers.PRODUCT, *operands], recipe)
         candidates.update(_library(x, w, tree, fast_accum, inputs, common))
     promoted = not (fast_accum or is_int8)
     residual_bytes = max((operand.get_dtype().itemsize for operand in operands[rescaling:]), default=0)
@@ -84,7 +82,7 @@ def _library(
         constants = {"RECIPE": repr(text), **common, **gemm.EPILOGUE_TILE}
         return gemm.EPILOGUE.generate(input_nodes=[product, *operands], **constants)
 
-    if rest is _PRODUCT:
+    if rest is carriers.PRODUCT:
         return {name: lambda: library.LibraryChoice(call(), None, inputs, layout)}
     return {f"{name} + triton epilogue": lambda: library.LibraryChoice(call(), make_pass, inputs, layout)}
 
@@ -92,6 +90,6 @@ def _library(
 def _without_rescale(recipe: Call) -> tuple[list[Any], Recipe]:
     """The operands of ``rescale``, which an FP8 library applies by itself, and what is left of the recipe."""
     if recipe.step is steps.rescale:
-        return [operand for operand in recipe.args[1:] if operand is not None], _PRODUCT
+        return [operand for operand in recipe.args[1:] if operand is not None], carriers.PRODUCT
     operands, inner = _without_rescale(recipe.args[0])
     return operands, Call(recipe.step, (inner, *recipe.args[1:]), recipe.constants)

@@ -16,6 +16,9 @@ from qinductor.ops import steps
 # An all-zero row gets this scale, whose reciprocal is still finite.
 SMALLEST_SCALE = 1e-30
 
+# Stands for ``t0`` in a recipe of ``scaled_mm``, which is not among the op's arguments.
+PRODUCT = object()
+
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -97,8 +98,12 @@ def _parts_of(node: Node) -> tuple[list[Node], int]:
 
 def _form(recipe: Recipe) -> tuple[Any, ...]:
     """What the parts of a ``join`` must share, for one piece of code to serve them all."""
-    operands, text = recipes.encode(recipe)
-    return text, *(nodes.value(getattr(operand, "node", operand)).dtype for operand in operands)
+    return recipes.encode(recipe)[1], *(operand.dtype for operand in traced_operands(recipe))
+
+
+def traced_operands(recipe: Recipe) -> list[Tensor]:
+    operands = recipes.encode(recipe)[0]
+    return [nodes.value(x.node if isinstance(x, patterns.Pairs) else x) for x in operands]
 
 
 def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Node], str]:

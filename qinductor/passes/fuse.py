@@ -7,7 +7,7 @@ from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes import effects, nodes
-from qinductor.passes.absorb import Absorption, emit_operands
+from qinductor.passes.absorb import Absorption, emit_operands, traced_operands
 from qinductor.passes.context import Context
 
 _NORMS = (steps.layer_norm, steps.rms_norm)
@@ -38,7 +38,7 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
             alone = gemm not in call.args[1:] and absorption.frees(gemm)
             if gemm.target is carriers.scaled_mm and alone and effects.same_segment(gemm, node):
                 x, w, operands, text, _, *rest = gemm.args
-                inner = recipes.decode([gemm, *operands], text)
+                inner = recipes.decode([carriers.PRODUCT, *operands], text)
                 recipe, absorption = absorption.with_first(call, inner, lambda step: step is steps.join)
                 (_, *operands), text = emit_operands(recipe, node)
                 y = nodes.emit(node, carriers.scaled_mm, x, w, operands, text, nodes.value(node).dtype, *rest)
@@ -63,11 +63,8 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
             if "norm" in recipes.labels(recipe) and _has_static_rows(recipe):
                 traced = nodes.value(node)
                 arguments = (traced.dtype, nodes.memory_order(traced), next(context.sites))
-                _replace(
-                    node,
-                    nodes.emit(node, carriers.map_rows, *emit_operands(recipe, node), *arguments),
-                    absorption,
-                )
+                fused = nodes.emit(node, carriers.map_rows, *emit_operands(recipe, node), *arguments)
+                _replace(node, fused, absorption)
                 erased |= absorption.taken
                 _count(context, recipe, "{}")
                 break
@@ -79,8 +76,7 @@ def _is_inference(node: Node) -> bool:
 
 def _has_static_rows(recipe: Recipe) -> bool:
     """Whether the width of every operand is known, as a kernel that holds whole rows needs."""
-    operands = (getattr(operand, "node", operand) for operand in recipes.encode(recipe)[0])
-    return all(is_concrete_int(nodes.value(operand).shape[-1]) for operand in operands)
+    return all(is_concrete_int(operand.shape[-1]) for operand in traced_operands(recipe))
 
 
 def _replace(old: Node, new: Node, absorption: Absorption) -> None:

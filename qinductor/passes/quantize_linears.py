@@ -21,8 +21,6 @@ from qinductor.passes.linears import Linear, find_linears, find_other_products
 from qinductor.passes.names import layer_name
 from qinductor.reporting import Layer
 
-_PRODUCT = object()
-
 
 @dataclass(frozen=True)
 class _Chosen:
@@ -118,7 +116,7 @@ def _multiply(stack: list[_Chosen], codes: Node, scales: Node, context: Context)
     dtype = nodes.value(at).dtype
     w, w_scales = _parts(stack, context)
     operands, text = recipes.encode(
-        Call(steps.rescale, (_PRODUCT, scales, w_scales, _bias(linears, w_scales)))
+        Call(steps.rescale, (carriers.PRODUCT, scales, w_scales, _bias(linears, w_scales)))
     )
     site = next(context.sites)
     arguments = (codes, w, operands[1:], text, dtype, context.options.fast_accum, site)

@@ -1,7 +1,7 @@
 """The scaled GEMM's kernels, and the tiles worth timing.
 
-No tile here may run out of registers. That is more than a matter of speed: ptxas 12.8 computed a wrong
-shared-memory address in a kernel that spilled 2 KB, and the autotuner never checks results.
+On NVIDIA cards no tile here may run out of registers. That is more than a matter of speed: ptxas 12.8
+computed a wrong shared-memory address in a kernel that spilled 2 KB, and the autotuner checks no results.
 """
 
 from dataclasses import dataclass, replace

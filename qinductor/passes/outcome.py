@@ -1,0 +1,49 @@
+"""What to tell the user about a rewritten graph."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch.fx import GraphModule
+
+from qinductor import _torch, reporting
+from qinductor.options import matches
+from qinductor.passes import nodes
+from qinductor.passes.context import Context
+
+
+def warnings_for(context: Context, original: GraphModule) -> list[str]:
+    if context.warnings or context.parts or context.options.scheme == "none":
+        return context.warnings
+    why = _why_nothing_is_quantized(context, original)
+    return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
+
+
+def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | None:
+    """None if the graph is a piece of a model whose other pieces may well have layers to quantize."""
+    reasons = "; ".join(dict.fromkeys(str(layer.reason) for layer, _ in context.layers))
+    model, after_graph_break = _torch.compiled_call()
+    if not after_graph_break and not _torch.ends_in_graph_break(original):
+        return reasons or "there is no linear layer"
+    if model is None:
+        return None if any(layer.scheme for layer in reporting.current().layers) else reasons
+    width = context.options.min_features
+    plain = (p for p in model.parameters() if type(p) is torch.nn.Parameter and p.dtype in nodes.FLOATS)
+    if any(p.dim() == 2 and min(p.shape) >= width for p in plain):
+        return None
+    return f"no float layer is as wide as min_features={width}"
+
+
+def add_to_report(context: Context, kernels: Mapping[int, reporting.Kernel]) -> None:
+    """``kernels`` holds what was chosen for each site."""
+    report = reporting.current()
+    graph = report.graphs
+    report.graphs += 1
+    report.fusions.update(context.fusions)
+    report.kernels += [replace(kernel, graph=graph) for _, kernel in sorted(kernels.items())]
+    for layer, site in context.layers:
+        choice = kernels[site].choice if site is not None and site in kernels else None
+        report.layers.append(replace(layer, kernel=choice, graph=graph))
+    for glob in context.options.own_skips:
+        matched = any(matches(glob, layer.name) for layer, _ in context.layers)
+        report.skips[glob] = report.skips.get(glob, False) or matched
