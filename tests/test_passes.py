@@ -170,6 +170,19 @@ def test_all_of_gpt2s_projections():
     assert "transformer.h.11.mlp.c_proj" in run.layers
 
 
+def test_a_tied_head_keeps_its_name_under_a_decorated_forward():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = LlamaForCausalLM(
+        LlamaConfig(**sizes, vocab_size=99, tie_word_embeddings=True, use_cache=False)
+    ).eval()
+    run = Rewriter(model, skip="lm_head")
+    run(torch.randint(99, (1, 9)))
+    assert run.layers["lm_head"] == "matches 'lm_head' in skip"
+    assert run.fusions == {"shared quantize": 2, "shared gemm": 2, "norm+quantize": 2}
+
+
 def between_writes(m, x, s):
     first = m.a(x)
     x.mul_(-2)

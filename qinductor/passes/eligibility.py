@@ -18,7 +18,16 @@ class Declined(Exception):
     """A layer stays in float, for the reason given."""
 
 
-def choose_layout(linear: Linear, context: Context, conditioning: set[Node]) -> tuple[str, layouts.PerRow]:
+class GraphFacts:
+    """What is worked out once for all the layers of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.conditioning = _find_conditioning(graph)
+        written = filter(effects.may_be_written, graph.find_nodes(op="placeholder"))
+        self.written_storages: set[int] = set().union(*map(nodes.storages, written))
+
+
+def choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> tuple[str, layouts.PerRow]:
     """The scheme and layout for a layer."""
     options, result = context.options, nodes.value(linear.node)
     target = hardware.target_of(result.device)
@@ -29,8 +38,8 @@ def choose_layout(linear: Linear, context: Context, conditioning: set[Node]) -> 
         why = target.why_no_templates or f"{target.name} has no fast 8-bit GEMM"
         context.warnings.append(f"scheme 'auto' picks 'none' here: {why}")
         raise Declined(context.warnings[-1])
-    _check_wanted(linear, context, conditioning)
-    _check_possible(linear)
+    _check_wanted(linear, context, facts)
+    _check_possible(linear, facts)
     if nodes.needs_gradient(linear.node):
         context.warnings.append(
             "the model was called with gradients enabled, so the layers that gradients pass through stay "
@@ -43,12 +52,12 @@ def choose_layout(linear: Linear, context: Context, conditioning: set[Node]) -> 
     return scheme, layout
 
 
-def _check_wanted(linear: Linear, context: Context, conditioning: set[Node]) -> None:
+def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
     if _LORA_FACTOR.search(linear.name):
         raise Declined("LoRA factor")
     if glob := context.options.skipped_by(linear.name):
         raise Declined(f"matches {glob!r} in skip")
-    if linear.node in conditioning:
+    if linear.node in facts.conditioning:
         raise Declined("modulation layer: its error would reach every token alike")
     if not (is_concrete_int(linear.in_features) and is_concrete_int(linear.out_features)):
         raise Declined("the weight's size is dynamic")
@@ -59,7 +68,7 @@ def _check_wanted(linear: Linear, context: Context, conditioning: set[Node]) -> 
         raise Declined(f"narrower than min_features={context.options.min_features}")
 
 
-def _check_possible(linear: Linear) -> None:
+def _check_possible(linear: Linear, facts: GraphFacts) -> None:
     if linear.weight is None:
         raise Declined("the weight is computed, or is not a module's parameter or buffer")
     weight = linear.weight.placeholder
@@ -70,13 +79,11 @@ def _check_possible(linear: Linear) -> None:
             raise Declined("an operand's shape is changed in place")
         if not nodes.is_float(node):
             raise Declined(f"an operand is {nodes.value(node).dtype}")
-    inputs = weight.graph.find_nodes(op="placeholder")
-    sharing = [node for node in inputs if nodes.storages(node) & nodes.storages(weight)]
-    if any(map(effects.may_be_written, [*sharing, *linear.path])):
+    if nodes.storages(weight) & facts.written_storages or any(map(effects.may_be_written, linear.path)):
         raise Declined("the graph may write to the weight")
 
 
-def find_conditioning(graph: Graph) -> set[Node]:
+def _find_conditioning(graph: Graph) -> set[Node]:
     """The nodes whose rows only ever reach the output by being broadcast over tokens.
 
     These are the time embedding and the modulation layers. They have a row for each sample, so they take

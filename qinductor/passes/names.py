@@ -39,6 +39,7 @@ def _plain(path: str) -> str:
     containers = ("_modules", "_parameters", "_buffers")
     words = path.split(".")
     if "[" in path:
+        path = path.replace("L['args'][0]", "L['self']")  # as a decorator on `forward` sees it
         words = ["".join(word) for word in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", path)]
         words = words[
             next((i for i, word in enumerate(words) if word in containers), min(1, len(words) - 1)) :

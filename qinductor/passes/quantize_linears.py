@@ -33,11 +33,11 @@ class _Chosen:
 
 def quantize_linears(graph: Graph, context: Context) -> None:
     linears = list(find_linears(graph))
-    conditioning = eligibility.find_conditioning(graph)
+    facts = eligibility.GraphFacts(graph)
     by_input: dict[Hashable, list[_Chosen]] = {}
     for linear in linears:
         try:
-            scheme, layout = eligibility.choose_layout(linear, context, conditioning)
+            scheme, layout = eligibility.choose_layout(linear, context, facts)
         except eligibility.Declined as declined:
             context.layers.append((_layer(linear, reason=str(declined)), None))
             continue
