@@ -170,25 +170,23 @@ class CompiledCall(NamedTuple):
 
 def compiled_call() -> CompiledCall:
     """The call of a compiled function during which the present graph was captured."""
-    between: list[str] = []
+    torch_folder = os.path.dirname(torch.__file__) + os.sep
+    entry = ("compile_wrapper", eval_frame.__file__)
+    after_graph_break = False
     frame = inspect.currentframe()
-    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != (
-        "compile_wrapper",
-        eval_frame.__file__,
-    ):
-        # Frames that lie beyond Dynamo's own are the user's code, running because it could not be captured.
-        between = (
-            [] if frame.f_code.co_filename == convert_frame.__file__ else [*between, frame.f_code.co_filename]
-        )
+    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != entry:
+        file = frame.f_code.co_filename
+        if file == convert_frame.__file__:
+            after_graph_break = False  # the frames so far were the compiler's
+        elif not file.startswith(torch_folder):
+            after_graph_break = True  # the user's code, running because it could not be captured
         frame = frame.f_back
     if frame is None:
         return CompiledCall(None, False)
     function = frame.f_locals.get("fn")
     owners = (function, getattr(function, "__wrapped__", None))
     model = next((m for f in owners if isinstance(m := getattr(f, "__self__", f), torch.nn.Module)), None)
-    return CompiledCall(
-        model, not all(file.startswith(os.path.dirname(torch.__file__) + os.sep) for file in between)
-    )
+    return CompiledCall(model, after_graph_break)
 
 
 def call_on_reset(backend: Any) -> None:

@@ -41,7 +41,6 @@ def _plain(path: str) -> str:
     if "[" in path:
         path = path.replace("L['args'][0]", "L['self']")  # as a decorator on `forward` sees it
         words = ["".join(word) for word in re.findall(r"\['([^']*)'\]|\[(\d+)\]|\.(\w+)", path)]
-        words = words[
-            next((i for i, word in enumerate(words) if word in containers), min(1, len(words) - 1)) :
-        ]
+        root = next((i for i, word in enumerate(words) if word in containers), min(1, len(words) - 1))
+        words = words[root:]
     return ".".join(word for word in words if word not in (*containers, "_orig_mod"))

@@ -4,6 +4,7 @@ On NVIDIA cards no tile here may run out of registers. That is more than a matte
 computed a wrong shared-memory address in a kernel that spilled 2 KB, and the autotuner checks no results.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,12 +20,12 @@ def _a_program_a_tile(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any) -> tup
     return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]), 1, 1
 
 
-def _a_program_an_sm(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> tuple[Any, int, int]:
+def _resident_programs(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> tuple[Any, int, int]:
     return min(_a_program_a_tile(m, n, meta, cdiv=cdiv)[0], meta["PROGRAMS"]), 1, 1
 
 
 PORTABLE = Template("gemm", _a_program_a_tile)
-PERSISTENT = Template("gemm_tma", _a_program_an_sm)
+PERSISTENT = Template("gemm_tma", _resident_programs)
 EPILOGUE = Template("epilogue", _a_program_a_tile)
 
 EPILOGUE_TILE = {"BLOCK_M": 4, "BLOCK_N": 1024, "num_warps": 4, "num_stages": 1}
@@ -80,6 +81,11 @@ class Problem:
     promoted: bool = False  # whether FP8 sums need a second set of registers
     residual_bytes: int = 0  # the size of an element that the epilogue loads for each output
 
+    @property
+    def aligned(self) -> bool:
+        """Whether every row of the operands and of the output starts on a 16-byte boundary."""
+        return self.k % 16 == 0 and self.n % 8 == 0
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -110,13 +116,9 @@ class Candidate:
 
 def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
-    aligned = problem.k % 16 == 0 and problem.n % 8 == 0
-    tma = target.has_tma and aligned and problem.m > _FEW
-    tiles = _UNALIGNED if not aligned else _FEW_ROWS if problem.m <= _FEW else _HOPPER if tma else _MANY_ROWS
-    if problem.promoted and aligned and problem.m > _FEW:
-        tiles = _PROMOTED
+    tma = target.has_tma and problem.aligned and problem.m > _FEW
     found, why = [], None
-    for tile in dict.fromkeys(pin.apply(tile) for tile in tiles if tile.block_n <= 128 or problem.n > 128):
+    for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma))):
         if specialized := tma and _specialized(target, problem, tile):
             found.append(specialized)
         elif not (why := _why_impossible(target, tile)):
@@ -124,6 +126,16 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     if not found:
         raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
     return found
+
+
+def _tiles_for(problem: Problem, tma: bool) -> Sequence[Tile]:
+    if not problem.aligned:
+        return _UNALIGNED
+    if problem.m <= _FEW:
+        return _FEW_ROWS
+    if problem.promoted:
+        return _PROMOTED
+    return [tile for tile in (_HOPPER if tma else _MANY_ROWS) if tile.block_n <= 128 or problem.n > 128]
 
 
 def _sums_a_thread(target: Target, tile: Tile) -> int:
