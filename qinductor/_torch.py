@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext
@@ -19,6 +19,7 @@ from torch._inductor import cpp_builder, ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.lowering import cat as lower_cat
 from torch._inductor.lowering import empty_strided, register_lowering
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -51,6 +52,7 @@ __all__ = [
     "inductor_config",
     "ir",
     "list_mode_options",
+    "lower_cat",
     "register_lowering",
     "texpr",
 ]
@@ -208,6 +210,17 @@ def inductor_counters() -> Counter[str]:
     return counters["inductor"]
 
 
+def is_plain_view(node: Node) -> bool:
+    """Whether a node of the ATen graph is a view that means the same whatever its input's strides are."""
+    op = node.target
+    return isinstance(op, OpOverload) and op.is_view and op.namespace == "aten" and "strided" not in op.name()
+
+
+def is_attention(node: Node) -> bool:
+    """Whether a node of the ATen graph is one of the kernels behind ``scaled_dot_product_attention``."""
+    return isinstance(node.target, OpOverload) and node.target.name().startswith("aten::_scaled_dot_product_")
+
+
 def inline_call(node: Node, function: Callable[..., Any]) -> None:
     """Replace a node of the ATen graph by the trace of ``function`` on the node's arguments."""
     match = CallFunctionVarArgs(node.target).match(node)
@@ -232,10 +245,17 @@ def autotune(
     # Releases differ in whether the selector tells its choice, but all build the winner's output alone.
     for position, choice in enumerate(choices):
         choice.output_node = partial(build, position, choice.output_node)
-    # A choice deferred to the scheduler loses its mutated inputs, and with them a kernel's second output.
-    autotune_select_algorithm(
-        name, list(choices), list(inputs), layout, input_gen_fns=generators, return_multi_template=False
-    )
+    with (
+        # Under that dispatcher a torch call takes 10 µs, and a small library GEMM is timed by its launch.
+        no_python_dispatcher(),
+        # Precompile in threads. The worker processes of torch 2.11 use another ptxas than this process, which
+        # would find none of their binaries in Triton's cache and compile them all again, one by one.
+        inductor_config.patch(compile_threads=1),
+    ):
+        # A choice deferred to the scheduler loses its mutated inputs, and with them a kernel's second output.
+        autotune_select_algorithm(
+            name, list(choices), list(inputs), layout, input_gen_fns=generators, return_multi_template=False
+        )
     return built[-1]
 
 
