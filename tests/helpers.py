@@ -66,6 +66,15 @@ def assert_rows_close(actual, expected, decibels):
         assert sqnr(actual, expected, -1) >= decibels
 
 
+def assert_block_agrees(run, block, arguments, residuals, decibels):
+    """Compares what the block adds to its input, since the residual stream would hide errors."""
+    theirs, ours = cloned(arguments), cloned(arguments)
+    for actual, expected, residual in zip(run(*ours), block(*theirs), residuals, strict=True):
+        assert actual.dtype == expected.dtype
+        assert sqnr(actual.float() - residual, expected.float() - residual, -1) > decibels
+    assert sqnr(ours[0], theirs[0]) > decibels  # ComfyUI's blocks write to it
+
+
 def schemes():
     return [layer.scheme for layer in qinductor.report().layers]
 

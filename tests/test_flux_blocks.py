@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Rewriter, assert_ran_on_kernels, cloned, compiled, sqnr
+from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, compiled
 from models import flux_block
 
 import qinductor
@@ -23,15 +23,6 @@ SHARED = {("diffusers", "single"): 1, ("diffusers", "double"): 2, ("diffusers fu
 def expected_fusions(spelling, kind):
     shared = SHARED.get((spelling, kind))
     return FUSIONS[kind] | ({"shared quantize": shared, "shared gemm": shared} if shared else {})
-
-
-def assert_block_agrees(run, block, arguments, residuals, decibels):
-    """Compares what the block adds to its input, since the residual stream would hide errors."""
-    theirs, ours = cloned(arguments), cloned(arguments)
-    for actual, expected, residual in zip(run(*ours), block(*theirs), residuals, strict=True):
-        assert actual.dtype == expected.dtype
-        assert sqnr(actual.float() - residual, expected.float() - residual, -1) > decibels
-    assert sqnr(ours[0], theirs[0]) > decibels  # ComfyUI's blocks write to it
 
 
 @pytest.mark.short

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import choices, library
+from qinductor.lowerings import adjoin, choices, library
 from qinductor.ops import carriers
 from qinductor.templates import rows
 from qinductor.tiles import Pins
@@ -45,6 +45,7 @@ class PrepareOps(_torch.CustomGraphPass):
                     _torch.inline_call(node, definition)
         for run in self.theirs:
             run(graph)
+        adjoin.mark_concatenations(graph)
 
 
 def current_pins() -> Pins:

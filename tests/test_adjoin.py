@@ -1,0 +1,125 @@
+"""Attention reads the values of two streams where their GEMMs wrote them."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, assert_rows_close, compiled
+from models import flux_block
+from torch import nn
+
+from qinductor.lowerings import adjoin, gemm, select
+
+
+@pytest.fixture
+def adjoined():
+    """How many concatenations were lowered without a copy."""
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        mock.patch.object(adjoin, "_allocate_end_to_end", wraps=adjoin._allocate_end_to_end) as allocate,
+    ):
+        yield lambda: allocate.call_count
+
+
+def heads(x):
+    return x.unflatten(-1, (2, 16)).transpose(1, 2)
+
+
+class Streams(nn.Module):
+    """Attention over the last 32 columns of each stream's projection."""
+
+    def __init__(self, widths=(96, 96)):
+        super().__init__()
+        self.projections = nn.ModuleList(nn.Linear(64, width) for width in widths)
+
+    def forward(self, q, *streams):
+        projected = [project(x) for project, x in zip(self.projections, streams, strict=True)]
+        return self.attend(q, torch.cat([heads(self.part(y)) for y in projected], -2), projected)
+
+    def part(self, y):
+        return y[..., -32:]
+
+    def attend(self, q, v, projected):
+        return F.scaled_dot_product_attention(q, v, v)
+
+
+def check(model, device, tokens=(9, 70), batch=1, run=None, scheme="int8"):
+    like = {"device": device, "dtype": torch.bfloat16}
+    model.to(**like)
+    arguments = [
+        8 * torch.randn(batch, 2, 50, 16, **like),
+        *(torch.randn(batch, n, 64, **like) for n in tokens),
+    ]
+    actual = (compiled(model, scheme=scheme) if run is None else run)(*arguments)
+    expected = Rewriter(model, scheme=scheme)(*arguments)
+    for ours, theirs in zip(*map(torch.utils._pytree.tree_leaves, (actual, expected)), strict=True):
+        assert_rows_close(ours.flatten(), theirs.flatten(), 28)
+    assert_ran_on_kernels()
+
+
+@pytest.mark.short
+def test_any_number_of_streams_of_any_length_are_not_copied(kernels, adjoined):
+    model = Streams((96, 96, 96))
+    run = compiled(model, dynamic=True, scheme="int8")
+    check(model, kernels, (9, 70, 3), run=run)
+    check(model, kernels, (41, 5, 23), run=run)
+    assert adjoined() == 1
+
+
+@pytest.mark.parametrize("spelling", ["diffusers", "bfl", "comfyui"])
+def test_a_double_blocks_values_are_not_copied(kernels, adjoined, spelling):
+    block, arguments, residuals = flux_block(spelling, "double", 1, 32, batch=1, device=kernels)
+    assert_block_agrees(compiled(block, scheme="int8"), block, arguments, residuals, 30)
+    assert adjoined() == 1
+
+
+@pytest.mark.parametrize("kernel", ["torch._", "triton tma"])
+def test_each_kind_of_gemm_writes_to_its_place(kernels, adjoined, monkeypatch, kernel):
+    def only_that_kind(name, recipe, candidates, *rest):
+        offered = [item for item in candidates.items() if item[0].startswith(kernel)]
+        return select.select(name, recipe, dict(offered), *rest) if offered else pytest.skip(f"no {kernel}")
+
+    monkeypatch.setattr(gemm, "select", only_that_kind)
+    check(Streams(), kernels, (67, 70), scheme="fp8" if kernels.type == "cuda" else "int8")
+    assert adjoined() == 1
+
+
+class Unaligned(Streams):
+    def part(self, y):
+        return y[..., 3:35]
+
+
+class ShortOfTheEnd(Streams):
+    def part(self, y):
+        return y[:, :-2, :32]
+
+
+class Overwritten(Streams):
+    def attend(self, q, v, projected):
+        projected[0][:, torch.arange(4, device=q.device)] = 7
+        return F.scaled_dot_product_attention(q, v, v), projected[0].sum(1)
+
+
+class Returned(Streams):
+    def attend(self, q, v, projected):
+        return F.scaled_dot_product_attention(q, v, v), v
+
+
+class Restrided(Streams):
+    def attend(self, q, v, projected):
+        v = v.as_strided((1, 2, 20, 16), (640, 320, 16, 1))
+        return F.scaled_dot_product_attention(q, v, v)
+
+
+@pytest.mark.parametrize(
+    ("make", "batch"),
+    [
+        pytest.param(Streams, 2, id="a batch"),
+        pytest.param(lambda: Streams((96, 64)), 1, id="unequal widths"),
+        *((model, 1) for model in (Unaligned, ShortOfTheEnd, Overwritten, Returned, Restrided)),
+    ],
+)
+def test_a_near_miss_is_copied(kernels, adjoined, make, batch):
+    check(make(), kernels, (9, 20), batch)
+    assert adjoined() == 0
