@@ -28,6 +28,8 @@ def test_candidates_are_compiled_in_this_process_and_launched_at_full_speed(kern
     with (
         fresh_cache(),
         mock.patch.dict(select._winners, clear=True),
+        # A pool that is still starting when the process ends can hold up its exit for minutes.
+        mock.patch.object(async_compile.AsyncCompile, "use_process_pool", return_value=False),
         observed(AlgorithmSelectorCache.make_precompile_fn),
         observed(AlgorithmSelectorCache.benchmark),
     ):
