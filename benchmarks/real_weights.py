@@ -23,6 +23,7 @@ RECIPES = {
     "int8": {"scheme": "int8"},
     "int8, not rotated": {"scheme": "int8", "rotate": False},
     "fp8": {"scheme": "fp8"},
+    "fp8, promoted": {"scheme": "fp8", "fast_accum": False},
 }
 
 

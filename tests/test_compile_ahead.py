@@ -7,6 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+
+def compile_ahead(target, scheme, **variables):
+    environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, scheme]
+    output = subprocess.check_output(
+        command, env=environ | {"CUDA_VISIBLE_DEVICES": ""} | variables, text=True
+    )
+    return [json.loads(line) for line in output.splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -23,10 +33,7 @@ import pytest
     ],
 )
 def test_kernels_compile(target, scheme, instruction):
-    environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, scheme]
-    output = subprocess.check_output(command, env=environ | {"CUDA_VISIBLE_DEVICES": ""}, text=True)
-    kernels = [json.loads(line) for line in output.splitlines()]
+    kernels = compile_ahead(target, scheme)
     gemms = [kernel for kernel in kernels if kernel["kernel"].startswith("gemm")]
     assert {"quantize", "map_rows", "epilogue", "gemm"} <= {kernel["kernel"] for kernel in kernels}
     assert [kernel for kernel in kernels if not kernel["fits"]] == []
@@ -37,3 +44,12 @@ def test_kernels_compile(target, scheme, instruction):
     assert instruction in gemms[0]["instructions"]
     assert ("cp.async.bulk.tensor" in gemms[0]["instructions"]) == (target == "sm_90")
     assert any("tanh.approx" in kernel["instructions"] for kernel in kernels) == target.startswith("sm")
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int8"])
+def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers(scheme):
+    ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
+    if not ptxas.exists():
+        pytest.skip("this torch uses Triton's ptxas")
+    kernels = compile_ahead("sm_90", scheme, TRITON_PTXAS_PATH=str(ptxas))
+    assert max(kernel["spilled"] for kernel in kernels) <= 16
