@@ -112,12 +112,25 @@ class Restrided(Streams):
         return F.scaled_dot_product_attention(q, v, v)
 
 
+class Masked(Streams):
+    """The second stream's length depends on the first GEMM's result."""
+
+    def forward(self, q, x, y):
+        first = self.projections[0](x)
+        keep = F.pad(F.linear(first, self.projections[0].weight.t())[0, :, 0].isfinite(), (0, 11))
+        y = y[:, keep]
+        torch._check(y.shape[1] > 1)
+        return self.attend(
+            q, torch.cat([heads(self.part(z)) for z in (first, self.projections[1](y))], -2), ()
+        )
+
+
 @pytest.mark.parametrize(
     ("make", "batch"),
     [
         pytest.param(Streams, 2, id="a batch"),
         pytest.param(lambda: Streams((96, 64)), 1, id="unequal widths"),
-        *((model, 1) for model in (Unaligned, ShortOfTheEnd, Overwritten, Returned, Restrided)),
+        *((model, 1) for model in (Unaligned, ShortOfTheEnd, Overwritten, Returned, Restrided, Masked)),
     ],
 )
 def test_a_near_miss_is_copied(kernels, adjoined, make, batch):

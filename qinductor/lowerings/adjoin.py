@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qinductor import _torch
 from qinductor._torch import V, ir
@@ -74,6 +75,8 @@ def _continues(first: Any, piece: Any, dim: int) -> bool:
     if not ir.is_storage_and_layout(piece):
         return False
     storage, layout = ir.as_storage_and_layout(piece, freeze=False)
+    if free_unbacked_symbols(storage.get_size()):
+        return False  # the first GEMM may run, and need the memory, before this size is known
     places = _places(layout, dim)
     sizevars = V.graph.sizevars
     return (
