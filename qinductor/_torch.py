@@ -4,7 +4,7 @@ import copy
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -205,6 +205,21 @@ def reset_cuda_graphs() -> None:
 # Inductor
 
 
+def setting(name: str, patches: Mapping[str, Any]) -> Any:
+    """The value that one of Inductor's settings has under ``patches``."""
+    return patches[name] if name in patches else getattr(inductor_config, name)
+
+
+def safe_defaults(patches: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings that keep clear of Inductor's known faults, unless the user asks otherwise."""
+    # torch 2.11 allocates the result of a `cat` again in each partition of a CUDA graph that writes to it,
+    # and so loses the earlier pieces. 2.16 does not.
+    faulty = torch.__version__ < "2.16" and setting("triton.cudagraphs", patches)
+    return (
+        {"graph_partition": False} if faulty and not setting("custom_should_partition_ops", patches) else {}
+    )
+
+
 def inductor_counters() -> Counter[str]:
     """Inductor stores what a compilation adds to these with its result, and adds it again on a cache hit."""
     return counters["inductor"]
@@ -251,6 +266,8 @@ def autotune(
         # Precompile in threads. The worker processes of torch 2.11 use another ptxas than this process, which
         # would find none of their binaries in Triton's cache and compile them all again, one by one.
         inductor_config.patch(compile_threads=1),
+        # Only Inductor's own kinds of choice can be sent to another process.
+        inductor_config.patch(autotune_in_subproc=False, pipeline_max_autotune_gemm=False),
     ):
         # A choice deferred to the scheduler loses its mutated inputs, and with them a kernel's second output.
         autotune_select_algorithm(

@@ -30,7 +30,7 @@ class Backend:
         _torch.call_on_reset(self)
         settings = Options.read({**({"mode": mode} if mode else {}), **(options or {})}, os.environ)
         config = dict(settings.inductor)
-        self._used_cuda_graphs |= config.get("triton.cudagraphs", _torch.inductor_config.triton.cudagraphs)
+        self._used_cuda_graphs |= _torch.setting("triton.cudagraphs", config)
         if settings.disable:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 

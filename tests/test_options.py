@@ -168,3 +168,25 @@ def test_no_triton_int8_gemm_where_it_is_unsafe(kernels, pretend, target, featur
 def test_warp_specialization_is_kept_to_the_triton_it_ran_on():
     assert any(candidate.specialized for candidate in gemm.candidates(H100, FLUX, Pin()))
     assert not any(c.specialized for c in gemm.candidates(Target("sm_90", 132, 232448, (3, 9)), FLUX, Pin()))
+
+
+def test_the_cpp_wrapper_is_refused_by_name(kernels):
+    with pytest.raises(Exception, match="Turn `cpp_wrapper` off"):
+        compiled(torch.nn.Linear(64, 64).to(kernels), cpp_wrapper=True)(torch.randn(5, 64, device=kernels))
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(
+    ("options", "partitioned"),
+    [
+        ({}, True),
+        ({"mode": "reduce-overhead"}, torch.__version__ >= "2.16"),
+        ({"mode": "reduce-overhead", "graph_partition": True}, True),
+        ({"mode": "reduce-overhead", "custom_should_partition_ops": ["aten::sort"]}, True),
+    ],
+)
+def test_cuda_graphs_are_not_partitioned_unasked_where_that_loses_part_of_a_cat(options, partitioned):
+    seen = []
+    spy = {"post_grad_custom_pre_pass": lambda graph: seen.append(torch._inductor.config.graph_partition)}
+    compiled(torch.nn.Linear(8, 8), **options, **spy)(torch.randn(2, 8))
+    assert seen == [partitioned]

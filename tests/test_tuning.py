@@ -35,3 +35,10 @@ def test_candidates_are_compiled_in_this_process_and_launched_at_full_speed(kern
     ):
         assert_rows_close(compiled(layer, scheme="int8", compile_threads=2)(x), layer(x), SQNR["int8"])
     assert seen == {("make_precompile_fn", False, False), ("benchmark", False, False)}
+
+
+def test_inductors_ways_of_tuning_in_another_process_do_no_harm(kernels):
+    layer, x = torch.nn.Linear(64, 96).to(kernels), torch.randn(70, 64, device=kernels)
+    run = compiled(layer, scheme="int8", autotune_in_subproc=True, pipeline_max_autotune_gemm=True)
+    with fresh_cache(), mock.patch.dict(select._winners, clear=True):
+        assert_rows_close(run(x), layer(x), SQNR["int8"])

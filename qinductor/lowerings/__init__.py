@@ -21,8 +21,8 @@ def compile_graph(
     gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any], pins: Pins
 ) -> tuple[Callable[..., Any], Chosen]:
     """Compile with Inductor. Also returns each site's choice, even if a cache served the result."""
-    theirs = config.get("post_grad_custom_pre_pass", _torch.inductor_config.post_grad_custom_pre_pass)
-    patches = {**_QUIET, **config, "post_grad_custom_pre_pass": PrepareOps(pins, theirs)}
+    prepare = PrepareOps(pins, _torch.setting("post_grad_custom_pre_pass", config))
+    patches = {**_QUIET, **_torch.safe_defaults(config), **config, "post_grad_custom_pre_pass": prepare}
     with choices.collect() as chosen:
         compiled = _torch.compile_fx(gm, inputs, config_patches=patches)
     return compiled, chosen

@@ -7,6 +7,7 @@ import torch
 
 from qinductor import _torch
 from qinductor._torch import V, ir
+from qinductor.reporting import QinductorError
 
 # The winner for each problem. A model poses each one dozens of times, and even a candidate whose timing
 # Inductor has cached must be rendered and imported.
@@ -52,6 +53,8 @@ def select(
     name: str, recipe: str, candidates: Mapping[str, Callable[[], Any]], inputs: Sequence[Any], layout: Any
 ) -> tuple[Any, str]:
     """The fastest candidate's output and description. A candidate makes one of Inductor's choices."""
+    if _torch.inductor_config.cpp_wrapper:
+        raise QinductorError("qinductor: its kernels are launched from Python. Turn `cpp_wrapper` off.")
     problem = (
         name,
         recipe,
