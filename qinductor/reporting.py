@@ -8,6 +8,12 @@ from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any
 
+_NOTHING_COMPILED = (
+    "qinductor: nothing has been compiled. That happens at the first call of the compiled module itself. For "
+    "a method such as `generate`, use `model.compile(backend=...)` in place of `torch.compile(model, ...)`; "
+    "for a bare `nn.Sequential` or `nn.Linear`, the reverse."
+)
+
 
 class QinductorWarning(UserWarning):
     """Nothing was rewritten, or something takes a slower way than it could."""
@@ -67,7 +73,7 @@ class Report:
 
     def __str__(self) -> str:
         if not self.graphs:
-            return "qinductor: nothing has been compiled (torch.compile works at the model's first call)"
+            return _NOTHING_COMPILED
         quantized = sum(layer.scheme is not None for layer in self.layers)
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
         kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from helpers import compiled, schemes
+from models import tiny_flux, tiny_flux_inputs
 from torch import nn
 
 import qinductor
@@ -104,3 +105,34 @@ def test_a_glob_that_matches_nothing_is_pointed_out():
     assert schemes() == [None, "int8"]
     assert qinductor.report().skips == {"encoder": True, "decoder.*": False}
     assert "'decoder.*' in skip matched no layer" in str(qinductor.report())
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("level", ["leaf", "block"])
+def test_a_hook_on_each_layer_draws_a_warning_and_one_on_each_block_does_not(level):
+    model = tiny_flux(0, 1)
+    model.enable_group_offload(torch.device("cpu"), offload_type=f"{level}_level", num_blocks_per_group=1)
+    model.compile_repeated_blocks(backend="qinductor", options={"min_features": 0, "strict": True})
+    if level == "leaf":
+        with pytest.raises(Exception, match="compiled one by one"):
+            model(**tiny_flux_inputs(4))
+    else:
+        model(**tiny_flux_inputs(4))
+        assert schemes().count("int8") == 5
+
+
+def test_global_freezing_is_named_as_the_reason():
+    with torch._inductor.config.patch(freezing=True), pytest.raises(Exception, match="`freezing` is on"):
+        compiled(nn.Linear(8, 8).eval(), strict=True)(torch.randn(2, 8))
+
+
+def test_generate_runs_quantized_once_the_model_is_compiled_in_place():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes)).eval(), torch.tensor([[3, 4, 5]])
+    compiled(model).generate(ids, max_new_tokens=1)
+    assert "use `model.compile(backend=...)`" in str(qinductor.report())
+    model.compile(backend="qinductor", options={"min_features": 0})
+    model.generate(ids, max_new_tokens=1)
+    assert schemes().count("int8") == 7

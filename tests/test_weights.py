@@ -184,12 +184,17 @@ def test_a_tied_weight_is_quantized_once_and_still_followed(kernels):
     assert_follows(run, model, ids, CHANGES[".data +="])
 
 
-def test_quantizing_on_every_call_draws_a_warning():
+@pytest.mark.parametrize(
+    "change",
+    [lambda model: model.first.weight.neg_(), lambda model: model.half().float()],
+    ids=["write", "move"],
+)
+def test_quantizing_on_every_call_draws_a_warning(change):
     model, x = TwoLayers(), torch.randn(5, 64)
     run = compiled(model)
     for _ in range(31):
         run(x)
-        model.first.weight.neg_()
+        change(model)
     with pytest.warns(qinductor.QinductorWarning, match="again on every call"):
         run(x)
 

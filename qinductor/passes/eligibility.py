@@ -69,6 +69,8 @@ def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
 
 
 def _check_possible(linear: Linear, facts: GraphFacts) -> None:
+    if linear.weight is None and _torch.inductor_config.freezing:
+        raise Declined("the weight is a constant, since Inductor's `freezing` is on")
     if linear.weight is None:
         raise Declined("the weight is computed, or is not a module's parameter or buffer")
     weight = linear.weight.placeholder

@@ -11,12 +11,30 @@ from qinductor.options import matches
 from qinductor.passes import nodes
 from qinductor.passes.context import Context
 
+_ONE_BY_ONE = (
+    "the model's layers are compiled one by one, because each has a hook (leaf-level or sequential "
+    "offloading, layerwise casting). Nothing is fused. Layers of one shape share the first one's graph, so "
+    "`skip` and the report cannot tell them apart, and past Dynamo's `recompile_limit` the rest run in "
+    "float. Offload whole blocks instead."
+)
+
 
 def warnings_for(context: Context, original: GraphModule) -> list[str]:
+    if context.options.scheme != "none" and _is_a_hooked_layer(context):
+        return [*context.warnings, _ONE_BY_ONE]
     if context.warnings or context.parts or context.options.scheme == "none":
         return context.warnings
     why = _why_nothing_is_quantized(context, original)
     return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
+
+
+def _is_a_hooked_layer(context: Context) -> bool:
+    """Whether the graph is one layer of a model, cut off by a hook that replaced its ``forward``."""
+    model, after_graph_break = _torch.compiled_call()
+    if model is None or not after_graph_break or len(context.layers) != 1:
+        return False
+    layer = dict(model.named_modules()).get(context.layers[0][0].name)
+    return layer is not None and "forward" in vars(layer)
 
 
 def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | None:

@@ -1,6 +1,7 @@
 """The quantized copies. One lives as long as the storage of its float weights, and serves every graph."""
 
 import weakref
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -33,13 +34,14 @@ class Pack:
 class _Copy:
     parts: tuple[Tensor, ...]
     stamps: list[Hashable] = field(default_factory=list)
-    misses: int = 0  # the calls in a row that found it stale
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
 
 _SUSPICIOUS_MISSES = 32
 
 _copies: dict[Hashable, _Copy] = {}
+# The calls in a row that had to quantize, by parameter: offloading gives it a new storage each time.
+_misses: Counter[Hashable] = Counter()
 
 
 def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor, ...]:
@@ -47,9 +49,10 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
     weights = [inputs[source.position] for source in pack.sources]
     key = (pack.layout, *map(_identity, pack.sources, weights))
     stamps = [watch.stamp(weight) for weight in weights]
-    copy = _copies.get(key)
+    copy, layer = _copies.get(key), (id(weights[0]), pack.layout)
     if copy is not None and copy.stamps == stamps:
-        copy.misses = 0
+        if _misses:
+            _misses.pop(layer, None)
         return copy.parts
     if any(map(watch.is_blind, weights)):
         reporting.warn(
@@ -64,12 +67,12 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
             raise
         raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
     copy.stamps = stamps
-    copy.misses += 1
-    if copy.misses == _SUSPICIOUS_MISSES:
+    _misses[layer] += 1
+    if _misses[layer] == _SUSPICIOUS_MISSES:
         reporting.warn(
-            "some weights are quantized again on every call, which is slow. Either they are written between "
-            "calls, or a kernel outside their graph reads them, as with a tied embedding beyond a graph "
-            "break. Name those layers in `skip`.",
+            "some weights are quantized again on every call, which is slow. Either they are written, cast "
+            "or moved between calls, as by offloading, or a kernel outside their graph reads them, as with "
+            "a tied embedding beyond a graph break. Name those layers in `skip`.",
             strict=strict,
         )
     return copy.parts
@@ -78,6 +81,7 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
 def clear() -> None:
     for key in list(_copies):
         _drop(key)
+    _misses.clear()
     watch.reset()
 
 
