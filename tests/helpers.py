@@ -1,3 +1,5 @@
+import os
+
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -45,6 +47,11 @@ class Rewriter:
         calls = [node for node in self.graphs[-1].gm.graph.nodes if node.target in carriers.DEFINITIONS]
         recipes = [next((arg for arg in node.args if isinstance(arg, str)), "") for node in calls]
         return [(node.target._opname, recipe) for node, recipe in zip(calls, recipes, strict=True)]
+
+
+def without_interpreter(**variables):
+    """The environment for a new process in which Triton compiles."""
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
 
 
 def cloned(arguments):

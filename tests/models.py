@@ -187,3 +187,10 @@ def tiny_flux_inputs(tokens, batch=1, device="cpu", dtype=torch.float32):
         "txt_ids": torch.zeros(7, 3, device=device),
         "return_dict": False,
     }
+
+
+def tiny_llama(**config):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **config)).eval()

@@ -1,21 +1,19 @@
 """The kernels compile for each target, fit its shared memory, and reach its matrix instructions."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import without_interpreter
 
 
 def compile_ahead(target, scheme, **variables):
-    environ = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environ = without_interpreter(CUDA_VISIBLE_DEVICES="", **variables)
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, scheme]
-    output = subprocess.check_output(
-        command, env=environ | {"CUDA_VISIBLE_DEVICES": ""} | variables, text=True
-    )
+    output = subprocess.check_output(command, env=environ, text=True)
     return [json.loads(line) for line in output.splitlines()]
 
 

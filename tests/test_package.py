@@ -1,13 +1,13 @@
 """The package's shape: its layers, its import, and ``qinductor doctor``."""
 
 import ast
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import without_interpreter
 
 import qinductor
 from qinductor import cli
@@ -67,9 +67,8 @@ def test_each_step_has_a_triton_twin():
 
 
 def python(code, **environ):
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return subprocess.run(
-        [sys.executable, "-c", code], env=inherited | environ, capture_output=True, text=True
+        [sys.executable, "-c", code], env=without_interpreter(**environ), capture_output=True, text=True
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Rewriter, cloned, sqnr
+from models import tiny_llama
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
@@ -171,12 +172,7 @@ def test_all_of_gpt2s_projections():
 
 
 def test_a_tied_head_keeps_its_name_under_a_decorated_forward():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model = LlamaForCausalLM(
-        LlamaConfig(**sizes, vocab_size=99, tie_word_embeddings=True, use_cache=False)
-    ).eval()
+    model = tiny_llama(vocab_size=99, tie_word_embeddings=True, use_cache=False)
     run = Rewriter(model, skip="lm_head")
     run(torch.randint(99, (1, 9)))
     assert run.layers["lm_head"] == "matches 'lm_head' in skip"

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from helpers import compiled, schemes
-from models import tiny_flux, tiny_flux_inputs
+from models import tiny_flux, tiny_flux_inputs, tiny_llama
 from torch import nn
 
 import qinductor
@@ -127,10 +127,7 @@ def test_global_freezing_is_named_as_the_reason():
 
 
 def test_generate_runs_quantized_once_the_model_is_compiled_in_place():
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes)).eval(), torch.tensor([[3, 4, 5]])
+    model, ids = tiny_llama(vocab_size=50), torch.tensor([[3, 4, 5]])
     compiled(model).generate(ids, max_new_tokens=1)
     assert "use `model.compile(backend=...)`" in str(qinductor.report())
     model.compile(backend="qinductor", options={"min_features": 0})

@@ -12,6 +12,12 @@ from torch._inductor.utils import fresh_cache
 from qinductor.lowerings import select
 
 
+@pytest.fixture(autouse=True)
+def _nothing_tuned_yet():
+    with fresh_cache(), mock.patch.dict(select._winners, clear=True):
+        yield
+
+
 @pytest.mark.short
 def test_candidates_are_compiled_in_this_process_and_launched_at_full_speed(kernels):
     seen = set()
@@ -26,8 +32,6 @@ def test_candidates_are_compiled_in_this_process_and_launched_at_full_speed(kern
 
     layer, x = torch.nn.Linear(64, 64).to(kernels), torch.randn(20, 64, device=kernels)
     with (
-        fresh_cache(),
-        mock.patch.dict(select._winners, clear=True),
         # A pool that is still starting when the process ends can hold up its exit for minutes.
         mock.patch.object(async_compile.AsyncCompile, "use_process_pool", return_value=False),
         observed(AlgorithmSelectorCache.make_precompile_fn),
@@ -40,5 +44,4 @@ def test_candidates_are_compiled_in_this_process_and_launched_at_full_speed(kern
 def test_inductors_ways_of_tuning_in_another_process_do_no_harm(kernels):
     layer, x = torch.nn.Linear(64, 96).to(kernels), torch.randn(70, 64, device=kernels)
     run = compiled(layer, scheme="int8", autotune_in_subproc=True, pipeline_max_autotune_gemm=True)
-    with fresh_cache(), mock.patch.dict(select._winners, clear=True):
-        assert_rows_close(run(x), layer(x), SQNR["int8"])
+    assert_rows_close(run(x), layer(x), SQNR["int8"])

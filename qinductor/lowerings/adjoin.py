@@ -4,7 +4,6 @@ A double block joins the values of two streams, each a third of the columns of i
 one output right behind the other in memory, the joined values are a single strided view.
 """
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -97,7 +96,7 @@ def _places(layout: Any, dim: int) -> list[Any]:
 
 def _allocate_end_to_end(buffers: Sequence[Any]) -> Any:
     """Inductor's own concatenation, but flat: that one would copy buffers whose strides are already fixed."""
-    *starts, total = accumulate((math.prod(buffer.get_size()) for buffer in buffers), initial=0)
+    *starts, total = accumulate((buffer.get_numel() for buffer in buffers), initial=0)
     layout = contiguous_layout(buffers[0].get_device(), buffers[0].get_dtype(), [total])
     kernel = ir.ConcatKernel(name=None, layout=layout, inputs=list(buffers))
     whole = ir.StorageBox(kernel)

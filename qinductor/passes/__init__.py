@@ -38,8 +38,8 @@ def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> R
     """Run the passes on a copy of the graph, whose inputs in this call are ``values``."""
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
-    context = Context(options)
-    name_inputs(gm.graph, values, _torch.compiled_call().model)
+    context = Context(options, _torch.compiled_call())
+    name_inputs(gm.graph, values, context.call.model)
     canonicalize(gm.graph)
     for run in PASSES:
         run(gm.graph, context)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from qinductor import _torch
 from qinductor.layouts import PerRow
 from qinductor.options import Options
 from qinductor.reporting import Layer
@@ -24,6 +25,7 @@ class Weight:
 @dataclass
 class Context:
     options: Options
+    call: _torch.CompiledCall
     # Each linear layer, with the site of the op that runs it if it is quantized.
     layers: list[tuple[Layer, int | None]] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)

@@ -20,9 +20,11 @@ _ONE_BY_ONE = (
 
 
 def warnings_for(context: Context, original: GraphModule) -> list[str]:
-    if context.options.scheme != "none" and _is_a_hooked_layer(context):
+    if context.options.scheme == "none":
+        return context.warnings
+    if _is_a_hooked_layer(context):
         return [*context.warnings, _ONE_BY_ONE]
-    if context.warnings or context.parts or context.options.scheme == "none":
+    if context.warnings or context.parts:
         return context.warnings
     why = _why_nothing_is_quantized(context, original)
     return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
@@ -30,7 +32,7 @@ def warnings_for(context: Context, original: GraphModule) -> list[str]:
 
 def _is_a_hooked_layer(context: Context) -> bool:
     """Whether the graph is one layer of a model, cut off by a hook that replaced its ``forward``."""
-    model, after_graph_break = _torch.compiled_call()
+    model, after_graph_break = context.call
     if model is None or not after_graph_break or len(context.layers) != 1:
         return False
     layer = dict(model.named_modules()).get(context.layers[0][0].name)
@@ -40,7 +42,7 @@ def _is_a_hooked_layer(context: Context) -> bool:
 def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | None:
     """None if the graph is a piece of a model whose other pieces may well have layers to quantize."""
     reasons = "; ".join(dict.fromkeys(str(layer.reason) for layer, _ in context.layers))
-    model, after_graph_break = _torch.compiled_call()
+    model, after_graph_break = context.call
     if not after_graph_break and not _torch.ends_in_graph_break(original):
         return reasons or "there is no linear layer"
     if model is None:
