@@ -4,7 +4,7 @@
 
 The names exported here are the public interface. Everything else is internal; from the top down:
 
-    backend, cli                the front ends
+    backend, activations, cli   the front ends
     passes/                     rewrite Dynamo's graph into qinductor ops
     lowerings/                  offer each op's kernels to Inductor's autotuner
     weights/                    keep quantized copies in step with the model's weights
@@ -14,6 +14,7 @@ The names exported here are the public interface. Everything else is internal; f
     options, tiles, hardware, reporting, _torch
 """
 
+from qinductor import ops
 from qinductor.reporting import QinductorError, QinductorWarning, report
 
-__all__ = ["QinductorError", "QinductorWarning", "report"]
+__all__ = ["QinductorError", "QinductorWarning", "ops", "report"]

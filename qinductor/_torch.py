@@ -14,6 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo import convert_frame, eval_frame
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext
+from torch._higher_order_ops.out_dtype import out_dtype
 from torch._inductor import config as inductor_config
 from torch._inductor import cpp_builder, ir, list_mode_options
 from torch._inductor.compile_fx import compile_fx
@@ -21,6 +22,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.lowering import cat as lower_cat
 from torch._inductor.lowering import empty_strided, register_lowering
+from torch._inductor.lowering import to_dtype_bitcast as bitcast
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch._inductor.select_algorithm import (
@@ -34,7 +36,11 @@ from torch._inductor.select_algorithm import (
 )
 from torch._inductor.virtualized import V
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import maybe_get_fake_mode, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import Mod
 
 __all__ = [
@@ -47,6 +53,7 @@ __all__ = [
     "TritonTemplateKernel",
     "V",
     "benchmarker",
+    "bitcast",
     "compile_fx",
     "empty_strided",
     "inductor_config",
@@ -100,14 +107,48 @@ def is_subclass(fake: torch.Tensor) -> bool:
     return type(fake) is not torch._subclasses.FakeTensor or wrapped or fake.layout != torch.strided
 
 
+def parts_of(tensor: Any) -> dict[str, torch.Tensor]:
+    """The tensors that a subclass wraps, by attribute; none for any other value."""
+    names = tensor.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(tensor) else []
+    return {name: getattr(tensor, name) for name in names if isinstance(getattr(tensor, name), torch.Tensor)}
+
+
+def with_parts(tensor: Any, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: parts.get(name, getattr(tensor, name)) for name in names}
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
 # Dynamo's graph
 
 
 @contextmanager
-def tracing(fake: Any) -> Iterator[None]:
-    """Compute on fake tensors as Dynamo did when it made this one."""
-    with fake.fake_mode, enable_python_dispatcher(), torch.no_grad():
+def tracing(*values: Any) -> Iterator[None]:
+    """Compute on fake tensors as Dynamo did when it made those among ``values``."""
+    mode = next(filter(None, map(maybe_get_fake_mode, tree_leaves(values))))
+    with mode, enable_python_dispatcher(), torch.no_grad():
         yield
+
+
+@contextmanager
+def real_tensors() -> Iterator[None]:
+    """Compute on real tensors, exactly, while a graph is being compiled."""
+    with unset_fake_temporarily(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def trace_to_aten(function: Callable[..., Any], *fakes: Any) -> Graph:
+    with tracing(fakes):
+        return make_fx(function)(*fakes).graph
+
+
+def int_mm_operands(target: Any, args: Sequence[Any]) -> Sequence[Any] | None:
+    """The operands of ``out_dtype(mm, int32, a, b)``, a traced form of ``_int_mm``."""
+    return (
+        args[2:]
+        if target is out_dtype and tuple(args[:2]) == (torch.ops.aten.mm.default, torch.int32)
+        else None
+    )
 
 
 def fakes_like(traced: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -196,6 +237,22 @@ def call_on_reset(backend: Any) -> None:
     eval_frame.cached_backends.setdefault(id(backend), backend)
 
 
+def with_own_cache(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo keeps graphs, and counts them against its limit, by code object. Closures share theirs."""
+    function.__code__ = function.__code__.replace()
+    return function
+
+
+@contextmanager
+def as_at_top_level() -> Iterator[None]:
+    """Let an op's kernel call compiled code. Autograd has been switched off on the way to the kernel."""
+    keys = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView"):
+        keys = keys.remove(getattr(torch.DispatchKey, key))
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys), torch.no_grad():
+        yield
+
+
 def reset_cuda_graphs() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
@@ -239,7 +296,16 @@ def is_attention(node: Node) -> bool:
 def inline_call(node: Node, function: Callable[..., Any]) -> None:
     """Replace a node of the ATen graph by the trace of ``function`` on the node's arguments."""
     match = CallFunctionVarArgs(node.target).match(node)
-    match.replace_by_example(function, node.args, run_functional_passes=False)
+    # Tracing counts a function's parameters, those with defaults too.
+    match.replace_by_example(lambda *args: function(*args), node.args, run_functional_passes=False)
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The traced values of an op's arguments, those left at their defaults included."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
+    values = {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+    return dict(torch.fx.map_arg(values, lambda operand: operand.meta["val"]))
 
 
 def example_tensor(node: Any) -> torch.Tensor:

@@ -38,6 +38,7 @@ class Options:
     disable: bool = False
     pins: Pins = field(default_factory=Pins)
     inductor: Mapping[str, Any] = field(default_factory=dict)
+    modulation: bool = False
 
     @classmethod
     def read(cls, given: Mapping[str, Any], environ: Mapping[str, str]) -> "Options":
@@ -121,6 +122,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "activations": lambda value: _one_of(value, ("dynamic", "float")),
     "skip": _globs,
     "min_features": _count,
+    "modulation": _flag,
     "conv": _conv,
     "fast_accum": _flag,
     "attention": lambda value: _one_of(value, ("exact",)),

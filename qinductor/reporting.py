@@ -58,6 +58,7 @@ class Report:
     skips: dict[str, bool] = field(default_factory=dict)  # whether each of the user's globs matched a layer
     graphs: int = 0
     quantizations: int = 0
+    notes: list[str] = field(default_factory=list)  # on quantizing code that was not recognised
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts as plain values that ``json`` can write."""
@@ -66,6 +67,7 @@ class Report:
             "fusions": dict(self.fusions),
             "kernels": [asdict(kernel) for kernel in self.kernels],
             "warnings": list(self.warnings),
+            "notes": list(self.notes),
             "skips": dict(self.skips),
             "graphs": self.graphs,
             "quantizations": self.quantizations,
@@ -85,6 +87,7 @@ class Report:
             "\n".join(
                 f"note: {glob!r} in skip matched no layer" for glob, hit in self.skips.items() if not hit
             ),
+            "\n".join(f"note: {note}" for note in self.notes),
             "\n".join(f"warning: {message}" for message in self.warnings),
         ]
         return "\n\n".join(section for section in sections if section)

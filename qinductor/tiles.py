@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields, replace
 
+import torch
+
 from qinductor import reporting
 
 
@@ -69,6 +71,9 @@ class Pins:
     def read(cls, environ: Mapping[str, str]) -> "Pins":
         pin = _read_pin(environ)
         return cls(fp8=pin, int8=pin or _read_toolkit_pin(environ))
+
+    def of(self, codes: torch.dtype) -> Pin:
+        return self.int8 if codes == torch.int8 else self.fp8
 
 
 def _variables(environ: Mapping[str, str], prefix: str) -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""Compile every candidate kernel of a FLUX-sized block for a GPU that need not be present.
+"""Compile every candidate kernel of a full-sized block for a GPU that need not be present.
 
-    python tests/compile_ahead.py sm_90 fp8
+    python tests/compile_ahead.py sm_90 fp8 [flux | language]
 
 Prints a line of JSON for each kernel. It is a script because Triton cannot both interpret and compile in
 one process.
@@ -25,7 +25,7 @@ from torch._inductor.graph import GraphLowering  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from qinductor import _torch, hardware  # noqa: E402
+from qinductor import _torch, hardware, ops  # noqa: E402
 
 # Processors, and the bytes of shared memory that a program may use.
 CARDS = {
@@ -111,16 +111,14 @@ def describe(choice, binary, target):
     return {
         "kernel": choice.bmreq.kernel_name.removeprefix("triton_qinductor_"),
         "fits": binary.metadata.shared <= target.shared_memory,
+        "shared": binary.metadata.shared,
         "spilled": spilled_bytes(binary),
         "instructions": sorted(set(re.findall(instructions, assembly))),
         "description": choice.description,
     }
 
 
-def main(name, scheme):
-    # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
-    release = hardware.triton_version() if name.startswith("sm") else (99, 0)
-    target = hardware.Target(name, *CARDS[name], triton=release)
+def flux_candidates(target, scheme):
     with torch.device("meta"):
         flux, arguments, _ = models.flux_block("bfl", "single", 24, 128, 1, 512, 4096, device="meta")
     arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
@@ -131,8 +129,39 @@ def main(name, scheme):
         torch.empty(3, 50, 130).half(),
         torch.empty(50, 1, 13, 2, 2),
     )
-    choices += candidates(target, Ragged().half(), arguments, scheme=scheme, fast_accum=False)
-    for choice in choices:
+    return choices + candidates(target, Ragged().half(), arguments, scheme=scheme, fast_accum=False)
+
+
+def language_candidates(target, scheme):
+    """The MLP of Llama-3-8B, decoding and on many tokens, and the public functions."""
+    with torch.device("meta"):
+        norm, up, down = torch.nn.RMSNorm(4096), torch.nn.Linear(4096, 28672), torch.nn.Linear(14336, 4096)
+    torch.nn.ModuleList([norm, up, down]).bfloat16().to_empty(device="cpu")
+
+    def mlp(x):
+        h = x + x.flip(0)
+        a, b = up(norm(h)).chunk(2, -1)
+        return h + down(torch.nn.functional.silu(a) * b)
+
+    def model(few, many, wide):
+        by_groups = ops.act_mul_and_fp8_group_quant(wide, "gelu", 128, torch.float8_e4m3fn)
+        return (
+            mlp(few),
+            mlp(many),
+            ops.fused_silu_mul(wide),
+            by_groups,
+            ops.act_mul_and_mxfp4_quant(wide, "silu"),
+        )
+
+    arguments = [torch.empty(size, dtype=torch.bfloat16) for size in ((1, 4096), (4096, 4096), (8192, 28672))]
+    return candidates(target, model, arguments, scheme=scheme)
+
+
+def main(name, scheme, model="flux"):
+    # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
+    release = hardware.triton_version() if name.startswith("sm") else (99, 0)
+    target = hardware.Target(name, *CARDS[name], triton=release)
+    for choice in {"flux": flux_candidates, "language": language_candidates}[model](target, scheme):
         print(json.dumps(describe(choice, build(choice, target), target)), flush=True)
 
 

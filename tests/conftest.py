@@ -17,9 +17,11 @@ if not GPU:
 
     interpreter.install()
 
-from qinductor import hardware  # noqa: E402
+pytest.register_assert_rewrite("helpers", "candidates")
 
-pytest.register_assert_rewrite("helpers")
+from candidates import EachCandidate  # noqa: E402
+
+from qinductor import hardware  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -59,3 +61,19 @@ def kernels(pretend):
     pretend(replace(Interpreted("cpu"), processors=3, shared_memory=232448, triton=hardware.triton_version()))
     with torch._inductor.config.patch(cpu_backend="triton", compile_threads=1):
         yield torch.device("cpu")
+
+
+@pytest.fixture
+def row_kernels(kernels, monkeypatch):
+    return EachCandidate(monkeypatch, calls=2)
+
+
+@pytest.fixture
+def gemm_kernels(kernels, monkeypatch):
+    return EachCandidate(monkeypatch, calls=5)
+
+
+@pytest.fixture
+def tile_kernels(kernels, monkeypatch):
+    """For the passes that need not hold whole rows."""
+    return EachCandidate(monkeypatch, calls=3)

@@ -33,6 +33,7 @@ def _round_like_the_hardware():
         tl.float16: torch.float16,
         tl.bfloat16: torch.bfloat16,
         tl.float8e4nv: torch.float8_e4m3fn,
+        tl.float8e5: torch.float8_e5m2,
         tl.float8e4b8: torch.float8_e4m3fnuz,
     }
 

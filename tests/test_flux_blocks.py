@@ -73,7 +73,7 @@ def test_the_parts_of_a_shared_gemm_are_read_where_they_lie(kind):
 
 
 def test_a_double_block_norms_both_streams_in_its_rope_pass():
-    block, arguments, _ = flux_block("diffusers", "double")
+    block, arguments, _ = flux_block("diffusers", "double", text=9)
     run = Rewriter(block, scheme="fp8")
     run(*arguments)
     both = "rope(join(rms_norm(t0, t1, eps=1e-06), rms_norm(t2, t3, eps=1e-06), dim=-3), t4, t5)"

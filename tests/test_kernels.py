@@ -1,6 +1,5 @@
 """Every candidate kernel of each op agrees with the op's definition."""
 
-import collections
 import itertools
 import random
 
@@ -8,58 +7,16 @@ import pytest
 import torch
 from helpers import sqnr
 
-from qinductor import hardware, lowerings
-from qinductor.lowerings import gemm, rows, select
+from qinductor import hardware
+from qinductor.layouts.blocks import Blocks
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
+from qinductor.ops.codes import Rule, quantize
 from qinductor.ops.recipe import Call
-from qinductor.tiles import Pins
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NO_BIAS = "rescale(t0, t1, t2, None)"
-
-
-class EachCandidate:
-    """Compiles several calls of one op into a graph, and gives each call the next candidate."""
-
-    def __init__(self, monkeypatch, calls):
-        self.calls, self.offered, self.graphs = calls, set(), 0
-        turns = collections.defaultdict(itertools.count)
-
-        def take_turns(name, recipe, candidates, *rest):
-            self.offered |= set(candidates)
-            description = list(candidates)[next(turns[name]) % len(candidates)]
-            return select.select(name, recipe, {description: candidates[description]}, *rest)
-
-        for module in (gemm, rows):
-            monkeypatch.setattr(module, "select", take_turns)
-
-    def compile(self, op, dynamic=False):
-        """``op`` takes the call's site, then the compiled function's arguments."""
-
-        def backend(gm, inputs):
-            self.offered.clear()
-            self.graphs += 1
-            run, chosen = lowerings.compile_graph(gm, inputs, {"fx_graph_cache": False}, Pins())
-            self.chosen = [kernel.choice for _, kernel in sorted(chosen.kernels.items())]
-            assert set(self.chosen) == self.offered
-            return run
-
-        def calls(*args):
-            return [op(site, *args) for site in range(self.calls)]
-
-        return torch.compile(calls, backend=backend, fullgraph=True, dynamic=dynamic)
-
-
-@pytest.fixture
-def row_kernels(kernels, monkeypatch):
-    return EachCandidate(monkeypatch, calls=2)
-
-
-@pytest.fixture
-def gemm_kernels(kernels, monkeypatch):
-    return EachCandidate(monkeypatch, calls=5)
 
 
 def noise(*shape, dtype=BF16, device, outliers=False):
@@ -137,6 +94,36 @@ def test_quantize_with_gelu_and_concat(kernels, row_kernels, widths, group):
     )
 
 
+@pytest.mark.parametrize(("width", "group"), [(200, 0), (1300, 128)])
+def test_quantize_keeps_the_sum_that_it_normalises(kernels, row_kernels, width, group):
+    x, residual = noise(2, 3, width, device=kernels), noise(2, 3, width, dtype=FP32, device=kernels)
+    total = Call(steps.keep, (Call(steps.add, (x, residual)),))
+    operands, text = recipes.encode(
+        Call(steps.rms_norm, (total, noise(width, device=kernels)), {"eps": 1e-6})
+    )
+    rule = Rule.filling(FP8, group=group).text
+
+    def op(site, operands):
+        return carriers.quantize_and_keep(operands, text, FP8, site, rule, FP32)
+
+    expected = op(0, operands)
+    for codes, scales, kept in row_kernels.compile(op)(operands):
+        assert (codes.float() == expected[0].float()).float().mean() > 0.99
+        torch.testing.assert_close(scales, expected[1])
+        assert torch.equal(kept, x + residual)
+
+
+def test_parts_of_a_row_in_tiles_of_their_own(kernels, tile_kernels):
+    first, a, b = (noise(3, width, dtype=FP32, device=kernels) for width in (1500, 3001, 3001))
+    operands, text = recipes.encode(
+        Call(steps.concat, (first, Call(steps.multiply, (Call(steps.silu, (a,)), b))))
+    )
+    for actual in tile_kernels.compile(lambda site, xs: carriers.map_rows(xs, text, FP32, [0, 1], site))(
+        operands
+    ):
+        torch.testing.assert_close(actual, torch.cat([first, torch.nn.functional.silu(a) * b], 1))
+
+
 @pytest.mark.parametrize("view", ["vector", "transposed", "every third column", "expanded"])
 def test_quantize_reads_any_view(kernels, row_kernels, view):
     x = noise(48, 48, device=kernels)
@@ -209,9 +196,10 @@ def gemm_operands(lead, n, k, codes, dtype, device, bias=True):
 def check_gemm(gemm_kernels, x, w, recipe, dtype, fast_accum=True):
     (_, *operands), text = recipes.encode(recipe)
     run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, text, dtype, fast_accum, site))
-    exact = carriers.scaled_mm(x, w, operands, text, FP32, False, 0)
+    exact = carriers.scaled_mm(x if x.dtype == w.dtype else x.float(), w, operands, text, FP32, False, 0)
     # Up to two roundings to `dtype`; Hopper's FP8 sums keep about 13 bits, promoted or not.
     error = 2 * torch.finfo(dtype).eps + (2**-20 if x.dtype == INT8 else 2**-8 if fast_accum else 2**-10)
+    error = error if x.dtype == w.dtype else 2 * torch.finfo(dtype).eps + 2**-15
     for kernel, actual in zip(itertools.count(), run(x, w, operands)):
         assert actual.dtype == dtype
         within = (actual - exact).abs() <= error * exact.abs().amax(-1, keepdim=True)
@@ -240,6 +228,58 @@ def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
     streams = noise(3, 53, n, dtype=dtype, device=kernels)
     residual = Call(steps.join, (streams[:, :9], streams[:, 12:]), {"dim": -2})
     check_gemm(gemm_kernels, x, w, Call(steps.gate_residual, (rescaled, gate, residual)), dtype)
+
+
+@pytest.mark.parametrize("codes", [FP8, INT8])
+@pytest.mark.parametrize(
+    ("lead", "n", "k", "dtype"), [((1,), 72, 1040, BF16), ((2, 8), 64, 512, FP16), ((3,), 37, 250, FP32)]
+)
+def test_weight_only_gemm(kernels, gemm_kernels, codes, lead, n, k, dtype):
+    _, w, rescaled = gemm_operands(lead, n, k, codes, dtype, kernels)
+    recipe = Call(steps.rescale, (carriers.PRODUCT, None, *rescaled.args[2:]))
+    recipe = Call(steps.add, (recipe, noise(*lead, n, dtype=dtype, device=kernels)))
+    check_gemm(gemm_kernels, noise(*lead, k, dtype=dtype, device=kernels), w, recipe, dtype)
+
+
+@pytest.mark.parametrize("codes", [FP8, INT8])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_weight_only_gemm_decodes_every_code_exactly(kernels, gemm_kernels, codes, dtype):
+    w = (
+        torch.randperm(256, device=kernels)
+        .to(torch.uint8)
+        .view(codes)
+        .float()
+        .nan_to_num()
+        .to(codes)
+        .view(16, 16)
+    )
+    text = "rescale(t0, None, None, None)"
+    run = gemm_kernels.compile(lambda site, x, w: carriers.scaled_mm(x, w, [], text, FP32, True, site))
+    for actual in run(torch.eye(16, dtype=dtype, device=kernels), w):
+        assert torch.equal(actual, w.float().T)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "floats"),
+    [(130, 272, 400, None), (67, 130, 250, None), (40, 136, 256, None), (2, 264, 400, BF16)],
+)
+def test_gemm_with_block_scales(kernels, gemm_kernels, m, n, k, floats):
+    def uneven(*shape):
+        return torch.randn(shape, device=kernels) * torch.linspace(0.1, 9, k, device=kernels)
+
+    weight, x = uneven(n, k) * torch.linspace(9, 1, n, device=kernels)[:, None], uneven(m, k)
+    w, w_blocks = parts = Blocks(FP8).empty(n, k, kernels)
+    Blocks(FP8).quantize(weight.split(128), parts)
+    given, x_groups = (x.to(floats), None) if floats else quantize(x, FP8, Rule.filling(FP8, group=128))
+    text = "rescale(t0, None, None, None)"
+
+    def gemm(site, x, w, *scales):
+        return carriers.scaled_mm(x, w, [], text, FP32, True, site, *scales)
+
+    exact = gemm(0, given.float() if floats else given, w, w_blocks, x_groups)
+    assert sqnr(exact, x @ weight.T, -1) > 24
+    for actual in gemm_kernels.compile(gemm)(given, w, w_blocks, x_groups):
+        assert sqnr(actual, exact, -1) > 60
 
 
 @pytest.mark.gpu
@@ -287,7 +327,7 @@ def assert_linear(result, x, w, w_scales):
 def test_one_graph_serves_any_number_of_rows(kernels, gemm_kernels, codes):
     w, w_scales = carriers.quantize_rows(torch.randn(48, 64, device=kernels), codes)
     run = gemm_kernels.compile(linear)
-    for count in (130, 2, 16, 17, 300):
+    for count in (130, 2, 16, 17, 64, 65, 300):
         x = noise(count, 64, device=kernels)
         torch._dynamo.mark_dynamic(x, 0)
         for actual in run(x, w, w_scales[:, 0]):

@@ -23,16 +23,16 @@ def device(request):
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("scheme", SQNR)
-def test_zeros_give_the_bias_and_trouble_stays_in_its_row(device, scheme):
-    layer, x = nn.Linear(256, 64).to(device, BF16), torch.randn(32, 256).to(device, BF16)
+@pytest.mark.parametrize(("scheme", "rows"), [("fp8", 32), ("int8", 32), ("fp8_block", 32), ("int8", 8)])
+def test_zeros_give_the_bias_and_trouble_stays_in_its_row(device, scheme, rows):
+    layer, x = nn.Linear(256, 64).to(device, BF16), torch.randn(rows, 256).to(device, BF16)
     layer.weight[3] = 0
     run = compiled(layer, scheme=scheme)
     x[1], x[4, 9], x[6, 200] = 0, torch.nan, torch.inf
     y, finite = run(x), x.isfinite().all(-1)
     assert torch.equal(y.isfinite().all(-1), finite)
     assert not y[~finite].isfinite().any()
-    assert_rows_close(y[finite], layer(x)[finite], SQNR[scheme])
+    assert_rows_close(y[finite], layer(x)[finite], SQNR[scheme.removesuffix("_block")])
     assert torch.equal(y[1], layer.bias)
     assert (y[finite, 3] == layer.bias[3]).all()
     assert (run(torch.zeros_like(x)) == layer.bias).all()
@@ -42,11 +42,12 @@ def test_zeros_give_the_bias_and_trouble_stays_in_its_row(device, scheme):
 
 
 @pytest.mark.parametrize("scheme", SQNR)
-def test_float16_is_scaled_before_it_is_narrowed(device, scheme):
+@pytest.mark.parametrize("rows", [2, 17])
+def test_float16_is_scaled_before_it_is_narrowed(device, scheme, rows):
     layer = nn.Linear(3072, 256).to(device, FP16)
     run = compiled(layer, scheme=scheme)
     for size in (10, 1000):
-        x = (size * torch.randn(8, 3072)).to(device, FP16)
+        x = (size * torch.randn(rows, 3072)).to(device, FP16)
         assert_rows_close(run(x), layer(x), SQNR[scheme])
     assert schemes() == [scheme]
 
@@ -122,7 +123,7 @@ def test_code_after_a_kernel_is_not_lost_to_epilogue_fusion(kernels):
 
 
 def test_rotation_tames_outliers(kernels):
-    layer, x = nn.Linear(512, 64).to(kernels), torch.randn(16, 512, device=kernels)
+    layer, x = nn.Linear(512, 64).to(kernels), torch.randn(17, 512, device=kernels)
     x[:, 7] *= 200
     layer.weight[:, 7] = 0
     rotated, plain = (sqnr(compiled(layer, scheme="int8", rotate=on)(x), layer(x)) for on in (True, False))
@@ -142,7 +143,7 @@ def test_weight_only_leaves_activations_exact(scheme):
 
 def test_a_row_too_wide_for_registers_runs_by_definition_and_says_so(kernels, monkeypatch):
     monkeypatch.setattr("qinductor.templates.rows.MAX_WIDTH", 100)
-    layer, x = nn.Linear(128, 32).to(kernels), torch.randn(3, 128, device=kernels)
+    layer, x = nn.Linear(128, 32).to(kernels), torch.randn(17, 128, device=kernels)
     with pytest.warns(qinductor.QinductorWarning, match="does not fit in registers"):
         y = compiled(layer, scheme="fp8", fx_graph_cache=False)(x)
     assert_rows_close(y, layer(x), SQNR["fp8"])

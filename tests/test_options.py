@@ -47,7 +47,7 @@ def test_the_environment_sets_defaults_and_options_win():
     [
         ({"shceme": "fp8"}, {}, "nearest valid key is 'scheme'"),
         ({"max_autotnue": True}, {}, "nearest valid key is 'max_autotune'"),
-        ({"scheme": "fp4"}, {}, "scheme='fp4': must be one of auto, none, fp8, int8"),
+        ({"scheme": "fp4"}, {}, "scheme='fp4': must be one of auto, none, fp8, fp8_block, int8"),
         ({"min_features": -1}, {}, "min_features=-1: must be a whole number"),
         ({"skip": 3}, {}, "skip=3: must be a list of globs"),
         ({"mode": "fast"}, {}, "mode='fast': must be one of default"),
@@ -157,7 +157,7 @@ def test_fp8_on_a_card_without_it_is_one_clear_error(pretend):
 )
 def test_no_triton_int8_gemm_where_it_is_unsafe(kernels, pretend, target, features, kernel, reason):
     pretend(target)
-    layer, x = nn.Linear(features, 64).to(kernels), torch.randn(5, features, device=kernels)
+    layer, x = nn.Linear(features, 64).to(kernels), torch.randn(20, features, device=kernels)
     with pytest.warns(qinductor.QinductorWarning, match=reason):
         y = compiled(layer, scheme="int8", fx_graph_cache=False)(x)
     assert_rows_close(y, layer(x), SQNR["int8"])

@@ -18,11 +18,12 @@ PACKAGE = Path(qinductor.__file__).parent
 # A module imports from its own part of the package and from the rows below its own.
 LAYERS = [
     {"__main__"},
-    {"backend", "cli"},
+    {"backend", "activations", "cli"},
     {"passes", "lowerings"},
     {"options", "weights"},
     {"templates", "layouts"},
-    {"ops", "tiles", "hardware", "__init__"},
+    {"__init__"},
+    {"ops", "tiles", "hardware"},
     {"reporting", "_torch"},
 ]
 
@@ -63,7 +64,7 @@ def test_private_torch_names_pass_through_one_module():
 
 
 def test_each_step_has_a_triton_twin():
-    assert set(steps.STEPS) - set(template._device_functions(ptx=True)) == {"concat", "join"}
+    assert set(steps.STEPS) - set(template._device_functions(ptx=True)) == {"concat", "join", "keep"}
 
 
 def python(code, **environ):

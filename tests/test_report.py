@@ -16,7 +16,7 @@ import qinductor
 def test_the_report_tells_layers_fusions_and_kernels(kernels):
     layers = [module for _ in range(3) for module in (nn.GELU(), nn.Linear(64, 64))]
     model = nn.Sequential(*layers, nn.Linear(64, 4)).to(kernels)
-    compiled(model, scheme="int8", min_features=8)(torch.randn(5, 64, device=kernels))
+    compiled(model, scheme="int8", min_features=8)(torch.randn(20, 64, device=kernels))
     report = qinductor.report()
     assert [(layer.name, layer.scheme, layer.reason) for layer in report.layers] == [
         *((name, "int8", None) for name in "135"),

@@ -24,7 +24,7 @@ def run(job):
     blocks = [
         torch.nn.Sequential(torch.nn.GELU("tanh"), torch.nn.Linear(64, 64)).to(DEVICE) for _ in range(8)
     ]
-    x = torch.randn(9, 64, device=DEVICE)
+    x = torch.randn(20, 64, device=DEVICE)
     expected = torch.stack([block(x) for block in blocks])
     options = {} if conftest.GPU else {"cpu_backend": "triton", "compile_threads": 1}
     backend = "qinductor" if job.get("scheme") else "inductor"

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qinductor.layouts.slices import row_slices
 from qinductor.ops import carriers, steps
-
-# Weights are quantized this many elements at a time, which bounds the float32 temporaries.
-_SLICE = 1 << 24
 
 
 def rotation_for(in_features: int) -> int:
@@ -26,6 +24,7 @@ class PerRow:
 
     dtype: torch.dtype
     rotation: int = 1
+    group = 0
 
     @property
     def max_in_features(self) -> float:
@@ -39,11 +38,8 @@ class PerRow:
     def quantize(self, weights: Sequence[Tensor], out: Sequence[Tensor]) -> None:
         """Fill the parts that ``empty`` gave with the ``[N, K]`` weights, one below the other."""
         codes, scales = out
-        start = 0
-        for weight in weights:
-            for rows in weight.split(max(1, _SLICE // weight.shape[1])):
-                rotated = steps.rotate(rows.float(), group=self.rotation)
-                new_codes, new_scales = carriers.quantize_rows(rotated, self.dtype)
-                codes[start : start + len(rows)] = new_codes
-                scales[start : start + len(rows)] = new_scales[:, 0]
-                start += len(rows)
+        for start, rows in row_slices(weights):
+            rotated = steps.rotate(rows.float(), group=self.rotation)
+            new_codes, new_scales = carriers.quantize_rows(rotated, self.dtype)
+            codes[start : start + len(rows)] = new_codes
+            scales[start : start + len(rows)] = new_scales[:, 0]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,85 +12,216 @@ from qinductor import _torch, hardware
 from qinductor.lowerings import choices, library
 from qinductor.lowerings.prepare import current_pins
 from qinductor.lowerings.select import contiguous_layout, dense, hint, in_memory, select
-from qinductor.ops import carriers, steps
+from qinductor.ops import carriers
 from qinductor.ops import recipe as recipes
-from qinductor.ops.recipe import Call, Recipe
 from qinductor.templates import gemm
+from qinductor.tiles import Pin
+
+Candidates = dict[str, Callable[[], Any]]
+
+# What the kernel for many rows is chosen for, if the graph is compiled at few.
+_TYPICAL_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    """One call, with its operands laid out as the kernels need them."""
+
+    x: Any
+    w: Any
+    group_scales: list[Any]  # none, the weights', or the activations' as well
+    operands: list[Any]
+    recipe: str
+    layout: Any
+    fast_accum: bool
+    problem: gemm.Problem
+    serves: int = gemm.ALL
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [self.x, self.w, *self.group_scales, *self.operands]
+
+    @property
+    def target(self) -> hardware.Target:
+        return hardware.target_of(self.layout.device)
+
+    @property
+    def rows(self) -> Any:
+        return math.prod(self.layout.size[:-1])
+
+    @property
+    def weight_only(self) -> bool:
+        return self.problem.x_bytes > 1
+
+    @property
+    def is_int8(self) -> bool:
+        return bool(self.x.get_dtype() == torch.int8)
+
+    @property
+    def pin(self) -> Pin:
+        return Pin() if self.weight_only else current_pins().of(self.w.get_dtype())
+
+    def constants(self) -> dict[str, Any]:
+        """What the GEMM's kernels and the pass after a library GEMM have in common."""
+        return {"call_sizes": [self.rows, self.problem.n], "PTX": bool(self.target.sm), "SERVES": self.serves}
+
+    def select(self, candidates: Candidates, *, timed: bool = True) -> tuple[Any, str]:
+        running = candidates if timed else dict([next(iter(candidates.items()))])
+        return select("scaled_mm", f"{self.recipe} {self.fast_accum=}", running, self.inputs, self.layout)
 
 
 @_torch.register_lowering(carriers.scaled_mm, type_promotion_kind=None)
 def scaled_mm(
-    x: Any, w: Any, operands: list[Any], recipe: str, dtype: torch.dtype, fast_accum: bool, site: int
+    x: Any,
+    w: Any,
+    operands: list[Any],
+    recipe: str,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    site: int,
+    w_blocks: Any = None,
+    x_groups: Any = None,
 ) -> Any:
     x, w = dense(x), dense(w)
-    rescaling = len(_without_rescale(recipes.decode([carriers.PRODUCT, *operands], recipe))[0])
+    group_scales = [dense(scales) for scales in (w_blocks, x_groups) if scales is not None]
+    rescaling = len(_given(recipes.split_rescale(recipes.decode([carriers.PRODUCT, *operands], recipe))[0]))
     operands = [*map(dense, operands[:rescaling]), *map(in_memory, operands[rescaling:])]
-    inputs = [x, w, *operands]
-    n, k = map(int, w.get_size())
-    m = math.prod(x.get_size()[:-1])
     layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], w.get_size()[0]])
-    target = hardware.target_of(layout.device)
-    is_int8 = w.get_dtype() == torch.int8
-    pin = current_pins().int8 if is_int8 else current_pins().fp8
-    common = {"layout": layout, "call_sizes": [m, n], "PTX": bool(target.sm)}
-
-    candidates: dict[str, Callable[[], Any]] = {}
-    declined = target.why_no_triton_gemm(w.get_dtype())
-    if library.accepts(target, w.get_dtype(), n, k, dtype) and (declined or not pin):
-        tree = recipes.decode([carriers.PRODUCT, *operands], recipe)
-        candidates.update(_library(x, w, tree, fast_accum, inputs, common))
-    promoted = not (fast_accum or is_int8)
-    residual_bytes = max((operand.get_dtype().itemsize for operand in operands[rescaling:]), default=0)
-    problem = gemm.Problem(hint(m), n, k, dtype, promoted, residual_bytes)
-    for candidate in [] if declined else gemm.candidates(target, problem, pin):
-        candidates[str(candidate)] = partial(
-            candidate.template.generate,
-            input_nodes=inputs,
-            RECIPE=repr(recipe),
-            K=k,
-            ACC_TYPE="tl.int32" if is_int8 else "tl.float32",
-            FAST_ACCUM=not promoted,
-            **common,
-            **candidate.constants(),
-        )
-
-    output, winner = select("scaled_mm", f"{recipe} {fast_accum=}", candidates, inputs, layout)
-    fallback = declined and f"scaled_mm runs on a library GEMM: {declined}"
-    choices.record(
-        site, "scaled_mm", recipe, layout.size, f"{winner}: {declined}" if declined else winner, fallback
+    n, k = map(int, w.get_size())
+    problem = gemm.Problem(
+        hint(math.prod(layout.size[:-1])),
+        n,
+        k,
+        dtype,
+        promoted=bool(group_scales) or not (fast_accum or w.get_dtype() == torch.int8),
+        residual_bytes=max((operand.get_dtype().itemsize for operand in operands[rescaling:]), default=0),
+        x_bytes=x.get_dtype().itemsize,
+        blocks=bool(group_scales),
     )
+    call = _Gemm(x, w, group_scales, operands, recipe, layout, fast_accum, problem)
+
+    declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
+    if declined:
+        output, winner = call.select(_library(call))
+        winner += f": {declined}"
+    elif call.pin:
+        output, winner = call.select(_templates(call))
+    elif _may_be_flat_or_tall(call.rows):
+        output, winner = _select_for_both(call)
+    else:
+        output, winner = call.select(_candidates(call))
+    winner = f"{winner}, weight-only" if call.weight_only else winner
+    fallback = declined and f"scaled_mm runs on a library GEMM: {declined}"
+    choices.record(site, "scaled_mm", recipe, layout.size, winner, fallback)
     return output
 
 
-def _library(
-    x: Any, w: Any, recipe: Call, fast_accum: bool, inputs: list[Any], common: dict[str, Any]
-) -> dict[str, Callable[[], Any]]:
-    layout = common["layout"]
-    if w.get_dtype() == torch.int8:
-        name, rest = "torch._int_mm", recipe
-        call = partial(
-            library.INT8_MM.bind, [x, w], contiguous_layout(layout.device, torch.int32, layout.size)
+def _given(operands: tuple[Any, ...]) -> list[Any]:
+    return [operand for operand in operands if operand is not None]
+
+
+def _may_be_flat_or_tall(rows: Any) -> bool:
+    sizevars = _torch.V.graph.sizevars
+    return not (
+        sizevars.statically_known_leq(rows, gemm.FLAT_ROWS)
+        or sizevars.statically_known_gt(rows, gemm.FLAT_ROWS)
+    )
+
+
+def _select_for_both(call: _Gemm) -> tuple[Any, str]:
+    """Two kernels that write one output, each at the sizes it suits. A guard would cost a second graph.
+
+    Only the kernel that suits the present size can be timed; the other is the first of its candidates.
+    """
+    is_flat = call.problem.m <= gemm.FLAT_ROWS
+    tall = replace(
+        call, serves=gemm.TALL, problem=replace(call.problem, m=_TYPICAL_ROWS if is_flat else call.problem.m)
+    )
+    output, tall_winner = tall.select(_candidates(tall), timed=not is_flat)
+
+    flat = replace(
+        call, serves=gemm.FLAT, problem=replace(call.problem, m=min(call.problem.m, carriers.FEW_ROWS))
+    )
+    out, empty = dense(output), contiguous_layout(call.layout.device, call.layout.dtype, [0])
+    candidates = list(_templates(flat, out, empty).items())[: None if is_flat else 1]
+    _, flat_winner = select(
+        "flat_scaled_mm", f"{call.recipe} {call.fast_accum=}", dict(candidates), [out, *call.inputs], empty
+    )
+    return output, f"{tall_winner}; up to {gemm.FLAT_ROWS} rows {flat_winner}"
+
+
+def _candidates(call: _Gemm) -> Candidates:
+    """The likeliest winner comes first."""
+    if call.weight_only:
+        return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call) or _templates(call)
+    return _templates(call) | _library(call) if call.is_int8 else _library(call) | _templates(call)
+
+
+def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
+    """With ``out``, the kernels write there, and ``layout`` is that of their own, unused output."""
+    written = _given((out,))
+    return {
+        str(candidate): partial(
+            candidate.template.generate,
+            input_nodes=[*written, *call.inputs],
+            layout=layout or call.layout,
+            mutated_inputs=written or None,
+            OVERWRITES=bool(written),
+            RECIPE=repr(call.recipe),
+            K=call.problem.k,
+            ACC_TYPE="tl.int32" if call.is_int8 else "tl.float32",
+            FAST_ACCUM=call.fast_accum or call.is_int8 or call.problem.blocks,
+            WEIGHT_ONLY=call.weight_only,
+            GROUP_SCALES=len(call.group_scales),
+            **call.constants(),
+            **candidate.constants(),
         )
-    else:
-        scales_and_bias, rest = _without_rescale(recipe)
-        if any(bias.get_dtype() != layout.dtype for bias in scales_and_bias[2:]):
-            return {}
-        name = "torch._scaled_mm"
-        call = partial(library.FP8_MM.bind, [x, w, *scales_and_bias], layout, fast_accum=fast_accum)
+        for candidate in gemm.candidates(call.target, call.problem, call.pin)
+    }
+
+
+def _library(call: _Gemm) -> Candidates:
+    found = _library_call(call)
+    if found is None:
+        return {}
+    name, bind, rest = found
+    bind = partial(bind, fewest_rows=gemm.FLAT_ROWS + 1 if call.serves == gemm.TALL else 0)
     (_, *operands), text = recipes.encode(rest)
 
     def make_pass(product: Any) -> Any:
-        constants = {"RECIPE": repr(text), **common, **gemm.EPILOGUE_TILE}
-        return gemm.EPILOGUE.generate(input_nodes=[product, *operands], **constants)
+        constants = {"RECIPE": repr(text), **call.constants(), **gemm.EPILOGUE_TILE}
+        return gemm.EPILOGUE.generate(input_nodes=[product, *operands], layout=call.layout, **constants)
 
     if rest is carriers.PRODUCT:
-        return {name: lambda: library.LibraryChoice(call(), None, inputs, layout)}
-    return {f"{name} + triton epilogue": lambda: library.LibraryChoice(call(), make_pass, inputs, layout)}
+        return {name: lambda: library.LibraryChoice(bind(), None, call.inputs, call.layout)}
+    return {
+        f"{name} + triton epilogue": lambda: library.LibraryChoice(
+            bind(), make_pass, call.inputs, call.layout
+        )
+    }
 
 
-def _without_rescale(recipe: Call) -> tuple[list[Any], Recipe]:
-    """The operands of ``rescale``, which an FP8 library applies by itself, and what is left of the recipe."""
-    if recipe.step is steps.rescale:
-        return [operand for operand in recipe.args[1:] if operand is not None], carriers.PRODUCT
-    operands, inner = _without_rescale(recipe.args[0])
-    return operands, Call(recipe.step, (inner, *recipe.args[1:]), recipe.constants)
+def _library_call(call: _Gemm) -> tuple[str, Callable[..., Any], recipes.Recipe] | None:
+    """A library GEMM's name, the call of it, and the steps that are left for a pass over its product."""
+    x, w, layout, problem = call.x, call.w, call.layout, call.problem
+    recipe = recipes.decode([carriers.PRODUCT, *call.operands], call.recipe)
+    (row_scales, column_scales, bias), rest = recipes.split_rescale(recipe)
+    bias_fits = bias is None or bias.get_dtype() == layout.dtype
+    if call.weight_only:
+        scales = [*call.group_scales, *_given((column_scales,))]
+        if not (scales and bias_fits and x.get_dtype() == layout.dtype):
+            return None
+        return (
+            "decode + torch.mm",
+            partial(library.decoded_mm.bind, [x, w, *scales, *_given((bias,))], layout),
+            rest,
+        )
+    if problem.blocks or not library.accepts(call.target, w.get_dtype(), problem.n, problem.k, layout.dtype):
+        return None
+    if call.is_int8:
+        sums = contiguous_layout(layout.device, torch.int32, layout.size)
+        return "torch._int_mm", partial(library.int8_mm.bind, [x, w], sums), recipe
+    if not bias_fits:
+        return None
+    inputs = [x, w, row_scales, column_scales, *_given((bias,))]
+    return "torch._scaled_mm", partial(library.fp8_mm.bind, inputs, layout, fast_accum=call.fast_accum), rest

@@ -11,11 +11,25 @@ from qinductor import _torch
 from qinductor._torch import ir
 from qinductor.hardware import Target
 from qinductor.lowerings.select import hint, scratch, sealed
+from qinductor.ops import carriers
 
 _INT_MM_FEWEST_ROWS = 17
 
 
-def qinductor_fp8_mm(
+def _as_candidate(gemm: Callable[..., None]) -> Any:
+    """Cached code calls a library GEMM by name, so it must exist even when no lowering runs."""
+
+    def call(x: Tensor, w: Tensor, *args: Any, fewest_rows: int, out: Tensor, **kwargs: Any) -> Tensor:
+        rows = x.view(-1, w.shape[1])
+        if len(rows) >= fewest_rows:  # otherwise another kernel fills `out`
+            gemm(rows, w, *args, out=out.view(-1, w.shape[0]), **kwargs)
+        return out
+
+    return _torch.ExternKernelChoice(call, name=f"qinductor_{gemm.__name__}")
+
+
+@_as_candidate
+def fp8_mm(
     x: Tensor,
     w: Tensor,
     x_scales: Tensor,
@@ -24,29 +38,30 @@ def qinductor_fp8_mm(
     *,
     fast_accum: bool,
     out: Tensor,
-) -> Tensor:
-    n, k = w.shape
-    operands = (x.view(-1, k), w.t(), x_scales.view(-1, 1), w_scales.view(1, n), bias)
-    _torch.scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out.view(-1, n))
-    return out
+) -> None:
+    operands = (x, w.t(), x_scales.view(-1, 1), w_scales.view(1, -1), bias)
+    _torch.scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out)
 
 
-def qinductor_int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> Tensor:
-    n, k = w.shape
-    rows, result = x.view(-1, k), out.view(-1, n)
-    if len(rows) >= _INT_MM_FEWEST_ROWS:
-        _torch.int_mm(rows, w.t(), out=result)
+@_as_candidate
+def int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> None:
+    if len(x) >= _INT_MM_FEWEST_ROWS:
+        _torch.int_mm(x, w.t(), out=out)
     else:
-        result.copy_(_torch.int_mm(F.pad(rows, (0, 0, 0, 32 - len(rows))), w.t())[: len(rows)])
-    return out
+        out.copy_(_torch.int_mm(F.pad(x, (0, 0, 0, 32 - len(x))), w.t())[: len(x)])
 
 
-# Cached code calls these by name, so they must exist even when no lowering runs.
-FP8_MM = _torch.ExternKernelChoice(qinductor_fp8_mm)
-INT8_MM = _torch.ExternKernelChoice(qinductor_int8_mm)
+@_as_candidate
+def decoded_mm(x: Tensor, w: Tensor, scales: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
+    weight = carriers.decode(w, scales, x.dtype).t()
+    if bias is None:
+        torch.mm(x, weight, out=out)
+    else:
+        torch.addmm(bias, x, weight, out=out)
 
 
 def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dtype) -> bool:
+    """Whether a library multiplies codes by codes."""
     if codes == torch.int8:
         # The pass that follows has no matrix instruction, so it runs wherever Triton does.
         return target.triton is not None and n % 8 == 0 and k % 8 == 0

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import adjoin, choices, library
 from qinductor.ops import carriers
-from qinductor.templates import rows
+from qinductor.ops import recipe as recipes
+from qinductor.ops.codes import Rule
+from qinductor.templates import gemm, rows
 from qinductor.tiles import Pins
 
 
@@ -33,15 +36,17 @@ class PrepareOps(_torch.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for op, definition in carriers.DEFINITIONS.items():
             for node in graph.find_nodes(op="call_function", target=op):
-                if declined := _why_no_kernel(node):
+                arguments = _torch.named_arguments(node)
+                if declined := _why_no_kernel(node, arguments):
                     reason, is_fallback = declined
-                    name = definition.__name__
-                    recipe = next((arg for arg in node.args if isinstance(arg, str)), "t0")
+                    name = definition.__name__.removesuffix("_and_keep")
                     fallback = (
                         f"{name} runs by its slower PyTorch definition: {reason}" if is_fallback else None
                     )
                     kernel = f"PyTorch definition: {reason}"
-                    choices.record(node.args[-1], name, recipe, _output(node).shape, kernel, fallback)
+                    choices.record(
+                        arguments["site"], name, arguments["recipe"], _output(node).shape, kernel, fallback
+                    )
                     _torch.inline_call(node, definition)
         for run in self.theirs:
             run(graph)
@@ -63,27 +68,38 @@ def source_hash() -> str:
     return digest.hexdigest()
 
 
-def _output(node: Node) -> torch.Tensor:
+def _output(node: Node) -> Tensor:
     traced = node.meta["val"]
-    return traced if isinstance(traced, torch.Tensor) else traced[0]
+    return traced if isinstance(traced, Tensor) else traced[0]
 
 
-def _why_no_kernel(node: Node) -> tuple[str, bool] | None:
+def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | None:
     """Why an op must run by its definition, and whether that is slower than the user may expect."""
     output = _output(node)
     target = hardware.target_of(output.device)
-    if node.target is carriers.dequantize:
-        return "weight-only", False
     if statically_known_true(output.numel() == 0):
         return "no rows", False
     if not target.is_gpu and _torch.inductor_config.cpu_backend != "triton":
         return f"on {target.name}", False
     if node.target is carriers.scaled_mm:
-        w = node.args[1].meta["val"]  # type: ignore[union-attr]
-        reason = target.why_no_triton_gemm(w.dtype)
-        served = library.accepts(target, w.dtype, w.shape[0], w.shape[1], output.dtype)
-        return (reason, True) if reason and not served else None
-    if output.shape[-1] > rows.MAX_WIDTH:
+        return _why_no_gemm(target, **arguments)
+    recipe = recipes.decode(arguments["operands"], arguments["recipe"])
+    rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
+    if rows.held_columns(recipe, rule, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:
         return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True
     reason = target.why_no_templates
+    return (reason, True) if reason else None
+
+
+def _why_no_gemm(
+    target: hardware.Target, x: Tensor, w: Tensor, dtype: torch.dtype, w_blocks: Tensor | None, **_: Any
+) -> tuple[str, bool] | None:
+    if x.dtype != w.dtype:
+        if statically_known_true(x.numel() > gemm.FLAT_ROWS * x.shape[-1]):
+            return "weight-only on many rows, so the weight is decoded for a float GEMM", False
+        reason = target.why_no_templates
+    elif w_blocks is None and library.accepts(target, w.dtype, w.shape[0], w.shape[1], dtype):
+        reason = None
+    else:
+        reason = target.why_no_triton_gemm(w.dtype)
     return (reason, True) if reason else None

@@ -1,4 +1,4 @@
-"""Lower ``quantize`` and ``map_rows``."""
+"""Lower ``quantize``, ``quantize_and_keep`` and ``map_rows``."""
 
 import math
 from collections.abc import Sequence
@@ -11,21 +11,31 @@ from qinductor import _torch, hardware
 from qinductor._torch import ir
 from qinductor.lowerings import choices
 from qinductor.lowerings.select import contiguous_layout, hint, in_memory, scratch, select
-from qinductor.ops import carriers, steps
+from qinductor.ops import carriers
 from qinductor.ops import recipe as recipes
+from qinductor.ops.codes import Rule
 from qinductor.templates import rows
-from qinductor.templates.template import Template
 
 
-@_torch.register_lowering(carriers.quantize, type_promotion_kind=None)
-def quantize(operands: list[Any], recipe: str, dtype: torch.dtype, site: int) -> tuple[Any, Any]:
-    operands = [in_memory(x) for x in operands]
-    device, sizes = operands[0].get_device(), _sizes(operands, recipe)
-    scales = scratch(contiguous_layout(device, torch.float32, [*sizes[:-1], 1]))
-    constants = {"LARGEST_CODE": carriers.largest_code(dtype), "SMALLEST_SCALE": carriers.SMALLEST_SCALE}
-    layout = contiguous_layout(device, dtype, sizes)
-    codes = _lower("quantize", rows.QUANTIZE, [scales], operands, recipe, layout, site, constants)
-    return codes, ir.TensorBox(scales)
+@_torch.register_lowering([carriers.quantize, carriers.quantize_and_keep], type_promotion_kind=None)
+def quantize(
+    operands: list[Any],
+    recipe: str,
+    dtype: torch.dtype,
+    site: int,
+    rule: str = "",
+    kept: torch.dtype | None = None,
+) -> tuple[Any, ...]:
+    operands, parsed = [in_memory(x) for x in operands], Rule.parse(rule, dtype)
+    device, (*leading, width) = operands[0].get_device(), _sizes(operands, recipe)
+    target = hardware.target_of(device)
+    code_width, scale_width = parsed.widths(width, dtype)
+    written = [scratch(contiguous_layout(device, parsed.scale_dtype, [*leading, scale_width]))]
+    written += [scratch(contiguous_layout(device, kept, [*leading, width]))] if kept else []
+    layout = contiguous_layout(device, rows.storage_for(target, dtype), [*leading, code_width])
+    constants = {"KEEPS": bool(kept), **rows.rule_constants(target, dtype, parsed, width)}
+    codes = _lower(written, operands, recipe, parsed, layout, site, constants)
+    return codes if layout.dtype == dtype else _torch.bitcast(codes, dtype), *map(ir.TensorBox, written)
 
 
 @_torch.register_lowering(carriers.map_rows, type_promotion_kind=None)
@@ -35,7 +45,7 @@ def map_rows(operands: list[Any], recipe: str, dtype: torch.dtype, order: list[i
     layout = ir.FixedLayout(
         operands[0].get_device(), dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1])
     )
-    return _lower("map_rows", rows.MAP_ROWS, [], operands, recipe, layout, site, {})
+    return _lower([], operands, recipe, None, layout, site, {})
 
 
 def _sizes(operands: Sequence[Any], recipe: str) -> list[Any]:
@@ -44,21 +54,20 @@ def _sizes(operands: Sequence[Any], recipe: str) -> list[Any]:
 
 
 def _lower(
-    name: str,
-    template: Template,
     written: list[Any],
     operands: list[Any],
     recipe: str,
+    rule: Rule | None,
     layout: Any,
     site: int,
     constants: dict[str, Any],
 ) -> Any:
+    name, template = ("quantize", rows.QUANTIZE) if rule else ("map_rows", rows.MAP_ROWS)
     target = hardware.target_of(layout.device)
-    sizes = list(layout.size)
+    sizes = _sizes(operands, recipe)
     dim = _row_dim(operands[0], sizes)
     along = sizes[dim] if dim else 1
     outer = math.prod(size for at, size in enumerate(sizes[:-1], -len(sizes)) if at != dim)
-    rotates = any(call.step is steps.rotate for call in recipes.calls(recipes.decode(operands, recipe)))
     choice = partial(
         template.generate,
         input_nodes=[*written, *operands],
@@ -70,9 +79,9 @@ def _lower(
         ROW_DIM=dim,
         **constants,
     )
-    tiles = rows.candidates(target, hint(along), int(sizes[-1]), rotates=rotates)
+    tiles = rows.candidates(target, recipes.decode(operands, recipe), rule, hint(along), sizes[-1])
     candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}
-    output, winner = select(name, recipe, candidates, [*written, *operands], layout)
+    output, winner = select(name, f"{recipe} {rule}", candidates, [*written, *operands], layout)
     choices.record(site, name, recipe, sizes, winner)
     return output
 

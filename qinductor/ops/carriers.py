@@ -10,14 +10,20 @@ import torch
 from torch import Tensor
 
 from qinductor import _torch
+from qinductor.ops import codes, steps
 from qinductor.ops import recipe as recipes
-from qinductor.ops import steps
+from qinductor.ops.codes import Rule, largest_code
 
-# An all-zero row gets this scale, whose reciprocal is still finite.
-SMALLEST_SCALE = 1e-30
+__all__ = ["largest_code"]
 
 # Stands for ``t0`` in a recipe of ``scaled_mm``, which is not among the op's arguments.
 PRODUCT = object()
+
+# The side of a block of weights, and the length of a group of activations, that have a scale of their own.
+BLOCK = 128
+
+# Up to this many rows, a layer takes the time of reading its weights, so its input need not be quantized.
+FEW_ROWS = 16
 
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -33,31 +39,44 @@ def _op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-def largest_code(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).max if dtype.is_floating_point else float(torch.iinfo(dtype).max)
-
-
 def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes and a float32 scale for each row of a float32 ``x``. A NaN or infinity ends up in the scale."""
-    limit = largest_code(dtype)
-    scales = (x.abs().amax(-1, keepdim=True) / limit).clamp(min=SMALLEST_SCALE)
-    scaled = (x * scales.reciprocal()).clamp(-limit, limit)
-    return (scaled if dtype.is_floating_point else scaled.round()).to(dtype), scales
+    """Codes that fill their type's range, and a float32 scale for each row of a float32 ``x``."""
+    return codes.quantize(x, dtype, Rule.filling(dtype))
 
 
-def _quantize_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int) -> Any:
-    shape = recipes.shape(recipes.decode(operands, recipe))
-    like = operands[0]
-    return like.new_empty(shape, dtype=dtype), like.new_empty([*shape[:-1], 1], dtype=torch.float32)
+def _quantize_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str = "") -> Any:
+    *leading, width = recipes.shape(recipes.decode(operands, recipe))
+    parsed = Rule.parse(rule, dtype)
+    parts = zip(parsed.widths(width, dtype), (dtype, parsed.scale_dtype), strict=True)
+    return tuple(operands[0].new_empty([*leading, length], dtype=kind) for length, kind in parts)
 
 
 @_op(_quantize_fake)
-def quantize(operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int) -> tuple[Tensor, Tensor]:
-    """Run a recipe and quantize its rows: contiguous codes ``[..., K]`` and float32 scales ``[..., 1]``.
+def quantize(
+    operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str = ""
+) -> tuple[Tensor, Tensor]:
+    """Run a recipe and quantize it: contiguous codes ``[..., K]`` and scales ``[..., groups]``.
 
-    Nothing is rounded but the codes, to nearest with ties to even.
+    ``rule`` is the text of a ``Rule``; without one, the codes of each row fill their type's range.
     """
-    return quantize_rows(recipes.evaluate(recipes.decode(operands, recipe)).contiguous(), dtype)
+    values = recipes.evaluate(recipes.decode(operands, recipe)).contiguous()
+    return codes.quantize(values, dtype, Rule.parse(rule, dtype))
+
+
+def _quantize_and_keep_fake(operands: list[Tensor], recipe: str, *arguments: Any) -> Any:
+    *rest, kept = arguments
+    shape = recipes.shape(recipes.decode(operands, recipe))
+    return *_quantize_fake(operands, recipe, *rest), operands[0].new_empty(shape, dtype=kept)
+
+
+@_op(_quantize_and_keep_fake)
+def quantize_and_keep(
+    operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str, kept: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``quantize``, and also the value at the recipe's one ``keep`` step, rounded to ``kept``."""
+    (keep,) = (call for call in recipes.calls(recipes.decode(operands, recipe)) if call.step is steps.keep)
+    quantized = DEFINITIONS[quantize](operands, recipe, dtype, site, rule)
+    return *quantized, recipes.evaluate(keep).to(kept).contiguous()
 
 
 def _scaled_mm_fake(x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: torch.dtype, *_: Any) -> Tensor:
@@ -66,21 +85,54 @@ def _scaled_mm_fake(x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: tor
 
 @_op(_scaled_mm_fake)
 def scaled_mm(
-    x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, dtype: torch.dtype, fast_accum: bool, site: int
+    x: Tensor,
+    w: Tensor,
+    operands: list[Tensor],
+    recipe: str,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    site: int,
+    w_blocks: Tensor | None = None,
+    x_groups: Tensor | None = None,
 ) -> Tensor:
-    """Multiply codes ``x[..., K]`` by ``w[N, K]`` and run a recipe on the product: contiguous ``[..., N]``.
+    """Multiply ``x[..., K]`` by codes ``w[N, K]`` and run a recipe on the product: contiguous ``[..., N]``.
+
+    ``x`` holds codes of the same type, or floats: then the GEMM is weight-only. ``w_blocks`` has a scale for
+    each ``BLOCK`` × ``BLOCK`` weights, and ``x_groups`` one for each ``BLOCK`` codes of a row.
 
     The product is the recipe's ``t0``, ``operands`` follow it, and the first step is ``rescale``. The result
-    is rounded to ``dtype`` at the end; an FP8 library GEMM rounds after ``rescale`` as well. With
-    ``fast_accum``, Hopper sums FP8 products in fewer bits than float32.
+    is rounded to ``dtype`` at the end; a library GEMM rounds after ``rescale`` as well. A weight-only kernel
+    need not round the decoded weights. With ``fast_accum``, Hopper sums FP8 in fewer bits than float32.
     """
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    if x.dtype == torch.int8 and x.device.type == "cpu":
+    if x.dtype not in codes.EIGHT_BIT:
+        (_, columns, bias), rest = recipes.split_rescale(recipes.decode([PRODUCT, *operands], recipe))
+        product = rows @ decode(w, columns if w_blocks is None else w_blocks, x.dtype).t()
+        rescaled = recipes.Call(steps.rescale, (PRODUCT, None, None, bias))
+        (_, *operands), recipe = recipes.encode(
+            recipes.map_operands(rest, lambda operand: rescaled if operand is PRODUCT else operand)
+        )
+    elif x_groups is not None:
+        scales = codes.spread(x_groups.reshape(rows.shape[0], x_groups.shape[-1]), BLOCK, w.shape[1])
+        product = (rows.float() * scales) @ decode(w, w_blocks, torch.float32).t()
+    elif x.dtype == torch.int8 and x.device.type == "cpu":
         product = _torch.int_mm(rows, w.t())
     else:
         product = rows.float() @ w.float().t()
     product = product.reshape(*x.shape[:-1], w.shape[0])
     return recipes.evaluate(recipes.decode([product, *operands], recipe)).to(dtype).contiguous()
+
+
+def decode(w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The weight that codes stand for, given a scale for each row, for each block, or none. Rounds once."""
+    if scales is None:
+        return w.to(dtype)
+    n, k = w.shape
+    scales = (
+        scales[:, None] if scales.dim() == 1 else codes.spread(codes.spread(scales, BLOCK, n, 0), BLOCK, k)
+    )
+    # Every code is exact in a 16-bit float, and an in-place product is computed in float32.
+    return w.to(dtype).mul_(scales)
 
 
 def _map_rows_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, order: Any, site: int) -> Tensor:
@@ -93,13 +145,3 @@ def map_rows(operands: list[Tensor], recipe: str, dtype: torch.dtype, order: lis
     """Run a recipe and round once, to ``dtype``. Dimensions lie in memory in ``order``, outermost first."""
     result = recipes.evaluate(recipes.decode(operands, recipe)).to(dtype)
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
-
-
-def _dequantize_fake(codes: Tensor, scales: Tensor, rotation: int, dtype: torch.dtype, site: int) -> Tensor:
-    return codes.new_empty(codes.shape, dtype=dtype)
-
-
-@_op(_dequantize_fake)
-def dequantize(codes: Tensor, scales: Tensor, rotation: int, dtype: torch.dtype, site: int) -> Tensor:
-    """The ``[N, K]`` weight that codes and ``[N]`` scales stand for, rounded once, to ``dtype``."""
-    return steps.rotate(codes.float() * scales[:, None], group=rotation).to(dtype).contiguous()

@@ -84,6 +84,14 @@ def labels(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys(call.step.label for call in calls(recipe) if call.step.label))
 
 
+def split_rescale(recipe: Call) -> tuple[tuple[Any, ...], Recipe]:
+    """The row scale, column scale and bias of a GEMM's recipe, and the recipe without its ``rescale``."""
+    if recipe.step is steps.rescale:
+        return recipe.args[1:], recipe.args[0]
+    operands, inner = split_rescale(recipe.args[0])
+    return operands, Call(recipe.step, (inner, *recipe.args[1:]), recipe.constants)
+
+
 def evaluate(recipe: Recipe) -> Any:
     """The value of a recipe over tensors, in float32."""
     if isinstance(recipe, Call):

@@ -1,8 +1,8 @@
 """Steps: the pieces of math that a carrier can absorb.
 
-A step takes and returns float32 and never rounds. Its first argument has the shape of its result, and the
-others broadcast to it over the leading dimensions. Each step but ``concat`` and ``join``, which only say
-where values lie, has a Triton twin of the same name in ``templates/device``.
+A step takes and returns float32, unrounded. Its first argument has the shape of its result, and the
+others broadcast to it over the leading dimensions. Each step but ``concat``, ``join`` and ``keep``, which
+only say where values lie, has a Triton twin of the same name in ``templates/device``.
 """
 
 import inspect
@@ -43,6 +43,7 @@ class Step:
 
 
 STEPS: dict[str, Step] = {}
+MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 
 
 def step(label: str, *, whole_row: bool = False) -> Callable[[Callable[..., Tensor]], Step]:
@@ -77,6 +78,27 @@ def gelu(x: Tensor) -> Tensor:
 @step("gelu")
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
+
+
+@step("silu")
+def silu(x: Tensor) -> Tensor:
+    return F.silu(x)
+
+
+@step("mul")
+def multiply(x: Tensor, factor: Tensor) -> Tensor:
+    return x * factor
+
+
+@step("")
+def rounded(x: Tensor, *, mantissa: int) -> Tensor:
+    """The one step that rounds: to the float type with that many bits of mantissa."""
+    return x.to(next(dtype for dtype, bits in MANTISSAS.items() if bits == mantissa)).float()
+
+
+@step("residual")
+def add(x: Tensor, residual: Tensor) -> Tensor:
+    return x + residual
 
 
 @step("gate+residual")
@@ -121,9 +143,10 @@ def rotate(x: Tensor, *, group: int) -> Tensor:
 
 
 @step("")
-def rescale(x: Tensor, row_scale: Tensor, column_scale: Tensor, bias: Tensor | None) -> Tensor:
+def rescale(x: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, bias: Tensor | None) -> Tensor:
     """Turn a product of codes into a layer's output."""
-    y = x * row_scale * column_scale
+    y = x if row_scale is None else x * row_scale
+    y = y if column_scale is None else y * column_scale
     return y if bias is None else y + bias
 
 
@@ -137,3 +160,9 @@ def concat(*parts: Tensor) -> Tensor:
 def join(*parts: Tensor, dim: int) -> Tensor:
     """Put parts end to end along a leading dimension, counted from the right. The parts have one form."""
     return torch.cat(parts, dim=dim)
+
+
+@step("", whole_row=True)
+def keep(x: Tensor) -> Tensor:
+    """Mark a value that the carrier returns as well."""
+    return x

@@ -12,17 +12,28 @@ from qinductor.options import Options
 from qinductor.passes import nodes
 from qinductor.passes.canonicalize import canonicalize
 from qinductor.passes.context import Context
-from qinductor.passes.fuse import absorb_consumers, absorb_producers, fuse_head_norm_and_rope
+from qinductor.passes.fuse import (
+    absorb_consumers,
+    absorb_producers,
+    expand_public_ops,
+    fuse_head_norm_and_rope,
+)
 from qinductor.passes.names import name_inputs
 from qinductor.passes.quantize_linears import quantize_linears
+from qinductor.passes.written.gemm import recognise_products
+from qinductor.passes.written.quantize import recognise_quantizing
+from qinductor.passes.written.subclasses import open_subclasses
 from qinductor.weights.inputs import Inputs
 from qinductor.weights.store import Pack, Source
 
 PASSES = (
     fuse_head_norm_and_rope,
+    recognise_quantizing,
+    recognise_products,
     quantize_linears,
     absorb_consumers,
     absorb_producers,
+    expand_public_ops,
 )
 
 
@@ -40,6 +51,7 @@ def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> R
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     context = Context(options, _torch.compiled_call())
     name_inputs(gm.graph, values, context.call.model)
+    open_subclasses(gm.graph)
     canonicalize(gm.graph)
     for run in PASSES:
         run(gm.graph, context)

@@ -44,7 +44,9 @@ class Absorption:
         """The largest recipe of wanted steps for a node's values."""
         for call, grown in self.readings(node, wanted):
             x, grown = grown.grow(call.args[0], wanted)
-            return grown.with_first(call, x, wanted)
+            # A product is read with its activation first. Without one, Inductor fuses it as well as we could.
+            if isinstance(x, Call) or call.step is not steps.multiply:
+                return grown.with_first(call, x, wanted)
         source, passed = matcher.unwrap(node, self.at, may_round=False)
         return self.taking(passed)._grow_cat(source, wanted)
 

@@ -10,22 +10,42 @@ from torch.fx import Graph, Node
 from qinductor import _torch
 from qinductor.passes import effects, nodes
 
-_OUT_OF_PLACE: dict[str, Callable[..., Any]] = {
+# Each write, and the function or method that computes what it writes.
+_OUT_OF_PLACE: dict[str, Callable[..., Any] | str] = {
     "iadd": operator.add,
     "imul": operator.mul,
-    "add_": torch.add,
-    "mul_": torch.mul,
-    "addcmul_": torch.addcmul,
+    "itruediv": operator.truediv,
+    **{
+        f"{name}_": name
+        for name in ("add", "mul", "div", "addcmul", "abs", "round", "clamp", "clamp_min", "nan_to_num")
+    },
 }
 
 
 def canonicalize(graph: Graph) -> None:
+    for node in graph.find_nodes(op="call_method", target="t_"):
+        _transpose_out_of_place(node)
     effects.mark_untraced_facts(graph)
     for rule in (_compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
         for node in list(graph.nodes):
             if nodes.is_float(node) and not nodes.needs_gradient(node):
                 rule(node)
     effects.number_segments(graph)
+
+
+def _transpose_out_of_place(node: Node) -> None:
+    """``x.t_()`` on a temporary becomes ``x.t()``. Until then, ``x`` was traced in the shape it ends with."""
+    traced = nodes.value(node)
+    same = [other for other in node.graph.nodes if nodes.value(other) is traced]
+    earlier = [other for other in same if other < node]
+    once = [other for other in same if effects.reshapes_in_place(other)] == [node]
+    if once and earlier and nodes.name_of(earlier[0]) and not effects.has_effect(earlier[0]):
+        with _torch.tracing(traced):
+            before = traced.t()
+        node.target = "t"
+        for other in earlier:
+            other.meta["example_value"] = before
+            other.replace_all_uses_with(node, lambda user: user > node)
 
 
 def _compute_then_write(node: Node) -> None:
@@ -49,8 +69,10 @@ def _compute_then_write(node: Node) -> None:
 
 
 def _is_private(target: Node, write: Node) -> bool:
-    """Whether a tensor is a temporary of the graph's own, of which no view exists at the write."""
-    if not nodes.name_of(target) or effects.has_effect(target) or nodes.viewed(target):
+    """Whether a tensor is a temporary of the graph's own, or its only view, and has no view at the write."""
+    if not nodes.name_of(target) or effects.has_effect(target):
+        return False
+    if (base := nodes.viewed(target)) and not (len(base.users) == 1 and _is_private(base, target)):
         return False
     return not any(nodes.viewed(user) or effects.has_effect(user) for user in target.users if user < write)
 
@@ -63,7 +85,11 @@ def _forget_storage(node: Node) -> None:
 
 def _expand_addcmul(node: Node) -> None:
     found = nodes.name_of(node) == "addcmul" and nodes.arguments(node, "input", "tensor1", "tensor2")
-    if found and all(nodes.is_float(x) and nodes.value(x).dtype == nodes.value(node).dtype for x in found):
+    if (
+        found
+        and all(map(nodes.is_float, found))
+        and all(nodes.value(x).dtype == nodes.value(node).dtype for x in found[1:])
+    ):
         total = nodes.emit(node, operator.add, found[0], nodes.emit(node, operator.mul, *found[1:]))
         total.meta["example_value"] = nodes.value(node)
         node.replace_all_uses_with(total)

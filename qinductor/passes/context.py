@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from qinductor import _torch
-from qinductor.layouts import PerRow
+from qinductor.layouts import Layout
 from qinductor.options import Options
 from qinductor.reporting import Layer
 
@@ -30,6 +30,8 @@ class Context:
     layers: list[tuple[Layer, int | None]] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     # The new graph inputs, in their order, that stand for each stack of quantized weights.
-    parts: dict[tuple[tuple[Weight, ...], PerRow], list[Node]] = field(default_factory=dict)
+    parts: dict[tuple[tuple[Weight, ...], Layout], list[Node]] = field(default_factory=dict)
+    was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
     sites: Iterator[int] = field(default_factory=itertools.count)

@@ -10,7 +10,17 @@ from qinductor.passes import nodes
 
 _WRITING_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
 _WRITING_OPERATORS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
-_PURE_DESPITE_NAME = {"and_", "or_", "not_", "is_", "_get_data_attr"}
+_PURE_DESPITE_NAME = {
+    "and_",
+    "or_",
+    "not_",
+    "is_",
+    "_get_data_attr",
+    "_int_mm",
+    "_scaled_mm",
+    "_to_copy",
+    "_unsafe_view",
+}
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
 _RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 _SEES_STRIDES = {"as_strided", "stride", "storage_offset", "view", "view_as_complex", "data_ptr"}
@@ -37,12 +47,14 @@ def _asked_in_place(node: Node) -> bool:
     return bool(given.get("inplace"))
 
 
+def reshapes_in_place(node: Node) -> bool:
+    return nodes.name_of(node) in _RESHAPES_IN_PLACE
+
+
 def mark_untraced_facts(graph: Graph) -> None:
     """Mark the nodes of which the traced value does not tell the whole truth."""
     # Dynamo keeps one fake tensor for each real one, so it shows only the shape that the tensor ends with.
-    reshaped = {
-        id(nodes.value(node.args[0])) for node in graph.nodes if nodes.name_of(node) in _RESHAPES_IN_PLACE
-    }
+    reshaped = {id(nodes.value(node.args[0])) for node in graph.nodes if reshapes_in_place(node)}
     dual = False
     for node in graph.nodes:
         dual |= nodes.name_of(node) in ("_make_dual", "make_dual")
@@ -84,3 +96,12 @@ def _sees_strides(user: Node) -> bool:
     """The graph's caller and other people's kernels may count on strides; qinductor's ops take any."""
     name = nodes.name_of(user)
     return name in _SEES_STRIDES if name else user.target not in carriers.DEFINITIONS
+
+
+def substitute(old: Node, new: Node) -> None:
+    """Give a node's users another with its values, in its strides if they matter. Earlier users keep it."""
+    if not nodes.equal(nodes.value(new).stride(), nodes.value(old).stride()) and strides_matter(old):
+        new = nodes.emit_in_order(max(old, new.next), new, nodes.memory_order(nodes.value(old)))
+    # Views of the old node were traced on its memory, and must stay recognisable as views.
+    new.meta["example_value"] = nodes.value(old)
+    old.replace_all_uses_with(new, lambda user: user > new)

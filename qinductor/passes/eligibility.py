@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from qinductor import _torch, hardware, layouts
 from qinductor.passes import effects, matcher, nodes
 from qinductor.passes.context import Context
-from qinductor.passes.linears import Linear
+from qinductor.passes.linears import Linear, is_quantized
 
 _LORA_FACTOR = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 _KEEPS_ROWS = ("linear", "add", "mul", "sub", "silu", "gelu", "tanh", "sigmoid")
@@ -27,11 +27,13 @@ class GraphFacts:
         self.written_storages: set[int] = set().union(*map(nodes.storages, written))
 
 
-def choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> tuple[str, layouts.PerRow]:
+def choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> tuple[str, layouts.Layout]:
     """The scheme and layout for a layer."""
     options, result = context.options, nodes.value(linear.node)
     target = hardware.target_of(result.device)
     scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
+    if is_quantized(linear):
+        raise Declined("quantized by the model, and left as written: its format is not recognised")
     if options.scheme == "none":
         raise Declined("scheme is 'none'")
     if scheme == "none":
@@ -57,7 +59,7 @@ def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
         raise Declined("LoRA factor")
     if glob := context.options.skipped_by(linear.name):
         raise Declined(f"matches {glob!r} in skip")
-    if linear.node in facts.conditioning:
+    if linear.node in facts.conditioning and not context.options.modulation:
         raise Declined("modulation layer: its error would reach every token alike")
     if not (is_concrete_int(linear.in_features) and is_concrete_int(linear.out_features)):
         raise Declined("the weight's size is dynamic")

@@ -1,50 +1,111 @@
 """Hand steps to the carriers. A step that no carrier takes stays in the graph as the model wrote it."""
 
+import operator
+
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from qinductor.ops import carriers, steps
+from qinductor.ops import act_mul, carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
-from qinductor.passes import effects, nodes
+from qinductor.passes import effects, nodes, patterns
 from qinductor.passes.absorb import Absorption, emit_operands, traced_operands
 from qinductor.passes.context import Context
 
 _NORMS = (steps.layer_norm, steps.rms_norm)
 _ROPES = (steps.rope, steps.rope_matrix)
-_PRODUCERS = (*_NORMS, steps.modulate, steps.gelu, steps.gelu_tanh, steps.concat, steps.join)
+_ACTIVATIONS = (steps.gelu, steps.gelu_tanh, steps.silu)
+_PRODUCERS = (*_NORMS, *_ACTIVATIONS, steps.multiply, steps.modulate, steps.concat, steps.join)
 
 
 def absorb_producers(graph: Graph, context: Context) -> None:
-    """Let each ``quantize`` compute its own input."""
-    for node in graph.find_nodes(op="call_function", target=carriers.quantize):
+    """Let each ``quantize``, and each pass that stands for one, compute its own input."""
+    for node in [n for n in graph.nodes if n.target is carriers.quantize or n.meta.get("feeds_gemm")]:
         (x,), text, *rest = node.args
         producer, absorption = Absorption(node).grow(x, _PRODUCERS.__contains__)
-        if _has_static_rows(producer):
-            recipe = recipes.decode([producer], text)
-            node.args = (*emit_operands(recipe, node), *rest)
-            nodes.erase_unused(absorption.taken)
-            _count(context, recipe, "{}+quantize")
+        if not _has_static_rows(producer):
+            producer, absorption = x, Absorption(node)
+        recipe, total = recipes.decode([producer], text), None
+        if node.target is carriers.quantize:
+            recipe, absorption, total = _with_residual(recipe, absorption)
+        elif not isinstance(recipe, Call):  # the GEMM reads the floats itself
+            _replace(node, nodes.emit(node, "to", recipe, nodes.value(node).dtype), absorption)
+            continue
+        node.args = (*emit_operands(recipe, node), *rest)
+        if total:
+            _keep(node, total)
+        nodes.erase_unused(absorption.taken)
+        _count(context, recipe, "{}+quantize")
+
+
+def _with_residual(recipe: Recipe, absorption: Absorption) -> tuple[Recipe, Absorption, Node | None]:
+    """The recipe with the sum that its norm reads, and that sum if later nodes read it too."""
+    if not isinstance(recipe, Call) or recipe.step in (steps.concat, steps.join):
+        return recipe, absorption, None
+    x, at, total = recipe.args[0], absorption.at, None
+    if isinstance(x, Call) or recipe.step not in _NORMS:
+        x, absorption, total = _with_residual(x, absorption)
+    elif nodes.name_of(x) == "add" and effects.same_segment(x, at):
+        others = [user for user in nodes.readers(x) if not absorption.frees(user)]
+        call, found = next(patterns.recognise(x, lambda step: step is steps.add), (None, None))
+        contiguous = nodes.memory_order(nodes.value(x)) == [*range(nodes.value(x).dim())]
+        if found and all(contiguous and user > at for user in others):
+            absorption, total = absorption.taking([x, *found.passed]), x if others else None
+            x = Call(steps.keep, (call,)) if others else call
+    return Call(recipe.step, (x, *recipe.args[1:]), recipe.constants), absorption, total
+
+
+def _keep(quantize: Node, total: Node) -> None:
+    """Have the op return the sum as well, for the nodes after it."""
+    operands, text, dtype, site, *rule = quantize.args
+    arguments = (operands, text, dtype, site, "".join(rule), nodes.value(total).dtype)  # type: ignore[arg-type]
+    keeping = nodes.emit(quantize, carriers.quantize_and_keep, *arguments)
+    quantize.replace_all_uses_with(keeping)
+    effects.substitute(total, nodes.emit(quantize, operator.getitem, keeping, 2))
+    quantize.graph.erase_node(quantize)
 
 
 def absorb_consumers(graph: Graph, context: Context) -> None:
-    """Let each ``scaled_mm`` apply the gate and the residual that follow it."""
+    """Let each ``scaled_mm`` apply the gate and the residual that follow it.
+
+    A residual without a gate is taken by weight-only GEMMs alone. A library GEMM would need a pass for it,
+    which the next ``quantize`` makes anyway.
+    """
     for node in list(graph.nodes):
         if not _is_inference(node):
             continue
-        for call, absorption in Absorption(node).readings(node, lambda step: step is steps.gate_residual):
+        for call, absorption in Absorption(node).readings(
+            node, (steps.gate_residual, steps.add).__contains__
+        ):
             gemm = call.args[0]
             absorption = absorption.taking([gemm])
             alone = gemm not in call.args[1:] and absorption.frees(gemm)
             if gemm.target is carriers.scaled_mm and alone and effects.same_segment(gemm, node):
                 x, w, operands, text, _, *rest = gemm.args
+                if call.step is steps.add and not nodes.is_float(x):
+                    continue
                 inner = recipes.decode([carriers.PRODUCT, *operands], text)
                 recipe, absorption = absorption.with_first(call, inner, lambda step: step is steps.join)
                 (_, *operands), text = emit_operands(recipe, node)
                 y = nodes.emit(node, carriers.scaled_mm, x, w, operands, text, nodes.value(node).dtype, *rest)
                 _replace(node, y, absorption)
-                _count(context, recipe, "gemm+{}")
+                context.fusions[f"gemm+{call.step.label}"] += 1
                 break
+
+
+def expand_public_ops(graph: Graph, context: Context) -> None:
+    """Put its carrier in the place of each op that the model calls through ``qinductor.ops``."""
+    for op, expand in act_mul.EXPANSIONS.items():
+        for node in graph.find_nodes(op="call_function", target=op):
+            carrier, arguments = expand(next(context.sites), *node.args)
+            node.replace_all_uses_with(nodes.insert(node, carrier, arguments, {}, nodes.value(node)))
+            graph.erase_node(node)
+            context.was_quantized = True
+            _count(
+                context,
+                recipes.decode(*arguments[:2]),
+                "{}+quantize" if carrier is carriers.quantize else "{}",
+            )
 
 
 def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
@@ -80,11 +141,7 @@ def _has_static_rows(recipe: Recipe) -> bool:
 
 
 def _replace(old: Node, new: Node, absorption: Absorption) -> None:
-    if not nodes.equal(nodes.value(new).stride(), nodes.value(old).stride()) and effects.strides_matter(old):
-        new = nodes.emit_in_order(old, new, nodes.memory_order(nodes.value(old)))
-    # Views of the old node were traced on its memory, and must stay recognisable as views.
-    new.meta["example_value"] = nodes.value(old)
-    old.replace_all_uses_with(new)
+    effects.substitute(old, new)
     nodes.erase_unused([old, *absorption.taken])
 
 

@@ -14,6 +14,8 @@ from qinductor.passes.names import layer_name
 
 _OTHER_PRODUCTS = {"matmul", "bmm", "baddbmm", "addmm", "einsum", "tensordot", "multi_head_attention_forward"}
 _OTHER_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+# More than it takes to unpack and scale a weight.
+_DECODING_NODES = 128
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,14 @@ class Linear:
 
     @property
     def x(self) -> Node:
-        return _operands(self.node)[0]
+        return operands(self.node)[0]
 
     @property
     def bias(self) -> Node | None:
-        return _operands(self.node)[2]
+        return operands(self.node)[2]
 
 
-def _operands(node: Node) -> tuple[Any, Any, Any]:
+def operands(node: Node) -> tuple[Any, Any, Any]:
     """A call's input, matrix and bias."""
     match nodes.name_of(node):
         case "linear" if found := nodes.arguments(node, "input", "weight", bias=None):
@@ -51,17 +53,16 @@ def _operands(node: Node) -> tuple[Any, Any, Any]:
 
 def find_linears(graph: Graph) -> Iterator[Linear]:
     for node in list(graph.nodes):
-        matrix = _operands(node)[1]
+        matrix: Any = None if node.meta.get("reported") else operands(node)[1]
         traced = nodes.value(matrix)
         if not isinstance(traced, Tensor) or traced.dim() != 2:
             continue
         k_by_n = nodes.name_of(node) != "linear"
         source, path, flipped = _trace_back(matrix)
         held = _is_held(source)
-        origin = source if held else _first_held_ancestor(source)
-        if origin is None and k_by_n:
+        if k_by_n and not (_first_held_ancestor(source) or _stored_codes(source)):
             continue  # a product of two activations
-        name = layer_name(origin, node) if origin else source.name
+        name = name_for(source, node)
         out_features, in_features = traced.shape[::-1] if k_by_n else traced.shape
         weight = Weight(name, source, k_by_n != flipped) if held else None
         yield Linear(node, name, in_features, out_features, weight, path)
@@ -77,15 +78,16 @@ def _trace_back(node: Node) -> tuple[Node, tuple[Node, ...], bool]:
     flipped = False
     while True:
         if not (source := matcher.passes_through(node, may_round=True)):
-            source = nodes.viewed(node)
-            if source is None or not _is_transpose(nodes.value(node), nodes.value(source)):
+            if not is_transpose(node):
                 return node, tuple(path), flipped
+            source = node.all_input_nodes[0]
             flipped = not flipped
         path.append(node)
         node = source
 
 
-def _is_transpose(view: Any, base: Any) -> bool:
+def is_transpose(node: Node) -> bool:
+    view, base = nodes.value(node), nodes.value(nodes.viewed(node))
     return (
         isinstance(base, Tensor)
         and view.dtype == base.dtype
@@ -102,6 +104,29 @@ def _first_held_ancestor(node: Node, depth: int = 4) -> Node | None:
         return node
     first = node.all_input_nodes[:1] if depth else []
     return _first_held_ancestor(first[0], depth - 1) if first else None
+
+
+def _stored_codes(weight: Node) -> Node | None:
+    """The bytes or the tensor subclass from which a weight is decoded, if it needs only what modules hold."""
+    found = [weight]
+    for node in found:
+        if len(found) > _DECODING_NODES or (node.op == "placeholder" and not _is_held(node)):
+            return None
+        found += [x for x in node.all_input_nodes if nodes.tensors(x) and x not in found]
+    held = (node for node in found if _is_held(node))
+    return next(
+        (x for x in held if nodes.value(x).dtype.itemsize == 1 or _torch.parts_of(nodes.value(x))), None
+    )
+
+
+def name_for(weight: Node, call: Node) -> str:
+    """The name of the layer that a weight, or what is computed from one, belongs to."""
+    held = _stored_codes(weight) or _first_held_ancestor(weight)
+    return layer_name(held, call) if held else weight.name
+
+
+def is_quantized(linear: Linear) -> bool:
+    return linear.weight is None and _stored_codes(operands(linear.node)[1]) is not None
 
 
 def find_other_products(graph: Graph, linears: list[Linear]) -> Iterator[tuple[Node, str]]:

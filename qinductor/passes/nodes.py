@@ -1,12 +1,13 @@
 """Reading and writing the nodes of Dynamo's graph, whichever way the model spelled them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor import _torch
 
@@ -15,6 +16,24 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _LIBRARIES = ("torch", "_operator", "operator", "math", "einops", "builtins")
 _INHERITED = ("segment", "stack_trace", "nn_module_stack", "source_fn_stack")
 _SYNONYMS = {"multiply": "mul", "negative": "neg", "concat": "cat", "concatenate": "cat", "mm": "matmul"}
+_SYNONYMS |= {"truediv": "div", "true_divide": "div", "divide": "div", "clip": "clamp", "clip_": "clamp_"}
+_SYNONYMS |= {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge", "lshift", "rshift")}
+_CASTS = {
+    "to",
+    "_to_copy",
+    "type",
+    "type_as",
+    "float",
+    "half",
+    "bfloat16",
+    "char",
+    "byte",
+    "short",
+    "int",
+    "long",
+}
+_RESHAPES = {"view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"}
+_RESHAPES |= {"unsqueeze", "getitem", "contiguous", "clone", "alias", *_CASTS}
 
 
 def name_of(node: Any) -> str:
@@ -59,6 +78,33 @@ def is_float(node: Any) -> bool:
     return plain and not node.meta.get("reshaped_in_place")
 
 
+def is_cast(node: Node) -> bool:
+    """Whether a node converts a tensor's values, perhaps to the type that they have, on the same device."""
+    before = value(node.args[0]) if name_of(node) in _CASTS and node.args else None
+    after = value(node)
+    return isinstance(before, Tensor) and isinstance(after, Tensor) and before.device == after.device
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether a node holds the values of its first argument, all of them and in their order."""
+    before = value(node.args[0]) if name_of(node) in _RESHAPES and node.args else None
+    after = value(node)
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)) or node.meta.get("reshaped_in_place"):
+        return False
+    gathers = name_of(node) == "getitem" and not viewed(node)
+    same = (before.dtype, before.device) == (after.dtype, after.device)
+    return same and not gathers and equal([before.numel()], [after.numel()])
+
+
+def is_last_dim(dim: Any, rank: int) -> bool:
+    dims = dim if isinstance(dim, list | tuple) else [dim]
+    return len(dims) == 1 and isinstance(dims[0], int) and dims[0] in (-1, rank - 1)
+
+
+def count_rows(node: Node) -> Any:
+    return math.prod(value(node).shape[:-1])
+
+
 def needs_gradient(node: Node) -> bool:
     return value(node).requires_grad or bool(node.meta.get("may_be_dual"))
 
@@ -92,17 +138,47 @@ def readers(node: Node) -> Iterator[Node]:
 
 def emit(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:
     """Insert a call of a function, or of the method that a string names, and trace its value."""
-    graph = before.graph
-    with graph.inserting_before(before):
-        node = graph.create_node(
-            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
-        )
-    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
     fake_args, fake_kwargs = map_arg((args, kwargs), value)
     function = getattr(Tensor, target) if isinstance(target, str) else target
-    with _torch.tracing(tensors(node.all_input_nodes[0])[0]):
-        node.meta["example_value"] = function(*fake_args, **fake_kwargs)
+    with _torch.tracing(fake_args, fake_kwargs):
+        return insert(before, target, args, kwargs, function(*fake_args, **fake_kwargs))
+
+
+def insert(before: Node, target: Any, args: Any, kwargs: Any, traced: Any) -> Node:
+    """``emit``, for a call whose value is known."""
+    with before.graph.inserting_before(before):
+        op = "call_method" if isinstance(target, str) else "call_function"
+        node = before.graph.create_node(op, target, tuple(args), dict(kwargs))
+    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta} | {
+        "example_value": traced
+    }
     return node
+
+
+def emit_reshape(before: Node, node: Node, shape: Sequence[Any]) -> Node | None:
+    """The node in another shape. None if the graph has no node for more than one of its dynamic sizes."""
+    if equal(value(node).shape, shape):
+        return node
+    sizes: list[Any] = [int(size) if is_concrete_int(size) else -1 for size in shape]
+    if sizes.count(-1) > 1:
+        sizes = [
+            _emit_size(before, node, size) or -1 if given == -1 else given
+            for given, size in zip(sizes, shape, strict=True)
+        ]
+    return emit(before, "reshape", node, sizes) if sizes.count(-1) < 2 else None
+
+
+def _emit_size(before: Node, like: Node, size: torch.SymInt) -> Node | None:
+    for dim, own in enumerate(value(like).shape):
+        if equal([own], [size]):
+            return emit(before, "size", like, dim)
+    earlier = (node for node in before.graph.nodes if node < before and isinstance(value(node), torch.SymInt))
+    return next((node for node in earlier if equal([value(node)], [size])), None)
+
+
+def between(first: Node, last: Node) -> Iterator[Node]:
+    while (first := first.next) is not last:
+        yield first
 
 
 def erase_unused(candidates: Iterable[Node]) -> None:

@@ -24,7 +24,7 @@ def warnings_for(context: Context, original: GraphModule) -> list[str]:
         return context.warnings
     if _is_a_hooked_layer(context):
         return [*context.warnings, _ONE_BY_ONE]
-    if context.warnings or context.parts:
+    if context.warnings or context.parts or context.was_quantized:
         return context.warnings
     why = _why_nothing_is_quantized(context, original)
     return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
@@ -60,6 +60,7 @@ def add_to_report(context: Context, kernels: Mapping[int, reporting.Kernel]) -> 
     graph = report.graphs
     report.graphs += 1
     report.fusions.update(context.fusions)
+    report.notes += [f"in graph {graph}, {note}" for note in context.notes]
     report.kernels += [replace(kernel, graph=graph) for _, kernel in sorted(kernels.items())]
     for layer, site in context.layers:
         choice = kernels[site].choice if site is not None and site in kernels else None

@@ -1,9 +1,9 @@
 """The ways in which models spell each step."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -39,13 +39,9 @@ def pattern(becomes: Step) -> Callable[[Callable[..., Pattern]], None]:
     return register
 
 
-def _last_dim(dim: Any, rank: int) -> bool:
-    return dim in (-1, rank - 1, [-1], [rank - 1], (-1,), (rank - 1,))
-
-
 ONE_DIM = Test(lambda shape, root: isinstance(shape, list | tuple) and len(shape) == 1)
-LAST_DIM = Test(lambda dim, root: _last_dim(dim, nodes.value(root).dim()))
-NEW_LAST_DIM = Test(lambda dim, root: _last_dim(dim, nodes.value(root).dim() + 1))
+LAST_DIM = Test(lambda dim, root: nodes.is_last_dim(dim, nodes.value(root).dim()))
+NEW_LAST_DIM = Test(lambda dim, root: nodes.is_last_dim(dim, nodes.value(root).dim() + 1))
 
 
 @pattern(becomes=steps.layer_norm)
@@ -91,6 +87,17 @@ def _gelu_tanh(x: Pattern) -> Pattern:
     return Op("gelu", input=x, approximate="tanh")
 
 
+@pattern(becomes=steps.gelu_tanh)
+def _gelu_tanh_by_hand(x: Pattern) -> Pattern:
+    cubic = x + Op("pow", input=x, exponent=3) * 0.044715
+    return x * 0.5 * (1 + Op("tanh", input=cubic * math.sqrt(2 / math.pi)))
+
+
+@pattern(becomes=steps.silu)
+def _silu(x: Pattern) -> Pattern:
+    return Either(Op("silu", input=x, inplace=Default(False, False)), x * Op("sigmoid", input=x))
+
+
 @pattern(becomes=steps.gate_residual)
 def _gate_residual(x: Pattern, gate: Pattern, residual: Pattern) -> Pattern:
     return residual + gate * x
@@ -106,6 +113,19 @@ def _rope(x: Pattern, cos: Pattern, sin: Pattern) -> Pattern:
 def _rope_matrix(x: Pattern, on_even: Pattern, on_odd: Pattern) -> Pattern:
     even, odd = Lane(x, 0, trailing=1), Lane(x, 1, trailing=1)
     return MergedPairs(on_even * even + on_odd * odd)
+
+
+# These two fit the last line of most other steps, so they are tried last.
+
+
+@pattern(becomes=steps.multiply)
+def _multiply(x: Pattern, factor: Pattern) -> Pattern:
+    return x * factor
+
+
+@pattern(becomes=steps.add)
+def _add(x: Pattern, residual: Pattern) -> Pattern:
+    return x + residual
 
 
 @dataclass(frozen=True)

@@ -11,17 +11,30 @@ from typing import Any
 import torch
 
 from qinductor.hardware import Target
+from qinductor.ops.carriers import BLOCK, FEW_ROWS
 from qinductor.reporting import QinductorError
 from qinductor.templates.template import Template
 from qinductor.tiles import Pin, Tile
 
+# Up to this many rows, the tiles are flat and many, to keep every processor reading weights.
+FLAT_ROWS = 64
+# A graph whose rows are dynamic holds a kernel for each side of that limit. The constant `SERVES` tells a
+# kernel its side, and on the other it gets no programs.
+ALL, FLAT, TALL = range(3)
 
-def _a_program_a_tile(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
-    return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]), 1, 1
+
+def _a_program_a_tile(
+    m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any, max: Any
+) -> tuple[Any, int, int]:
+    tall = min(max(m - FLAT_ROWS, 0), 1)
+    serves = {ALL: 1, FLAT: 1 - tall, TALL: tall}[meta["SERVES"]]
+    return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]) * serves, 1, 1
 
 
-def _resident_programs(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> tuple[Any, int, int]:
-    return min(_a_program_a_tile(m, n, meta, cdiv=cdiv)[0], meta["PROGRAMS"]), 1, 1
+def _resident_programs(
+    m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any, max: Any
+) -> tuple[Any, int, int]:
+    return min(_a_program_a_tile(m, n, meta, cdiv=cdiv, min=min, max=max)[0], meta["PROGRAMS"]), 1, 1
 
 
 PORTABLE = Template("gemm", _a_program_a_tile)
@@ -54,10 +67,13 @@ _PROMOTED = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
     Tile(64, 128, 128, num_warps=4, num_stages=3),
 )
+# On an H100 these read the weights of a Llama-3-8B layer as fast as a matrix-vector kernel or split sums did.
 _FEW_ROWS = (
-    Tile(64, 64, 128, num_warps=4, num_stages=4),
-    Tile(16, 64, 128, num_warps=4, num_stages=4),
+    Tile(16, 32, 256, num_warps=4, num_stages=6),
+    Tile(16, 32, 512, num_warps=4, num_stages=4),
+    Tile(16, 32, 128, num_warps=4, num_stages=6),
 )
+_DOZENS_OF_ROWS = (_FEW_ROWS[0], Tile(64, 64, 128, num_warps=4, num_stages=4), _FEW_ROWS[2])
 
 # Unaligned rows are loaded a byte at a time, each through a pointer of its own.
 _UNALIGNED = (
@@ -65,7 +81,6 @@ _UNALIGNED = (
     Tile(64, 128, 32, num_warps=8, num_stages=2),
 )
 
-_FEW = 64
 _MAX_TMA_BOX = 256
 _BOOKKEEPING_BYTES = 1536  # barriers, and the scales on their way between layouts
 # The epilogue works on this many of a thread's sums at a time; with more, its own operands spill.
@@ -78,8 +93,10 @@ class Problem:
     n: int
     k: int
     output: torch.dtype
-    promoted: bool = False  # whether FP8 sums need a second set of registers
+    promoted: bool = False  # whether the sums need a second set of registers
     residual_bytes: int = 0  # the size of an element that the epilogue loads for each output
+    x_bytes: int = 1  # more if it is weight-only
+    blocks: bool = False  # whether the sums are scaled after each block of weights
 
     @property
     def aligned(self) -> bool:
@@ -116,12 +133,12 @@ class Candidate:
 
 def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
-    tma = target.has_tma and problem.aligned and problem.m > _FEW
+    tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
     for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma))):
         if specialized := tma and _specialized(target, problem, tile):
             found.append(specialized)
-        elif not (why := _why_impossible(target, tile)):
+        elif not (why := _why_impossible(target, problem, tile)):
             found.append((tma and _persistent(target, problem, tile)) or _portable(target, tile))
     if not found:
         raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
@@ -131,8 +148,10 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
 def _tiles_for(problem: Problem, tma: bool) -> Sequence[Tile]:
     if not problem.aligned:
         return _UNALIGNED
-    if problem.m <= _FEW:
+    if problem.m <= FEW_ROWS or problem.x_bytes > 1:
         return _FEW_ROWS
+    if problem.m <= FLAT_ROWS:
+        return _DOZENS_OF_ROWS
     if problem.promoted:
         return _PROMOTED
     return [tile for tile in (_HOPPER if tma else _MANY_ROWS) if tile.block_n <= 128 or problem.n > 128]
@@ -142,19 +161,22 @@ def _sums_a_thread(target: Target, tile: Tile) -> int:
     return tile.block_m * tile.block_n // (tile.num_warps * target.warp_size)
 
 
-def _operand_bytes(target: Target, tile: Tile) -> int:
+def _operand_bytes(target: Target, problem: Problem, tile: Tile) -> int:
     # Only Hopper's and Blackwell's matrix instructions read the stage in use from shared memory.
     stages = tile.num_stages if 90 <= target.sm < 120 else max(tile.num_stages - 1, 1)
-    return stages * (tile.block_m + tile.block_n) * tile.block_k + _BOOKKEEPING_BYTES * bool(target.sm)
+    stage = (tile.block_m * problem.x_bytes + tile.block_n) * tile.block_k
+    return stages * stage + _BOOKKEEPING_BYTES * bool(target.sm)
 
 
-def _why_impossible(target: Target, tile: Tile) -> str | None:
+def _why_impossible(target: Target, problem: Problem, tile: Tile) -> str | None:
+    if problem.blocks and tile.block_k > BLOCK:
+        return f"{tile} is deeper than a block of weights, {BLOCK}"
     threads = tile.num_warps * target.warp_size
     if threads > 1024:
         return f"a program has at most 1024 threads, not {threads}"
     if (sums := _sums_a_thread(target, tile)) >= min(256, 65536 // threads):
         return f"{tile} keeps {sums} sums in each thread, which has too few registers"
-    if (needed := _operand_bytes(target, tile)) > target.shared_memory:
+    if (needed := _operand_bytes(target, problem, tile)) > target.shared_memory:
         return f"{tile} needs {needed} bytes of shared memory, and there are {target.shared_memory}"
     return None
 
@@ -177,7 +199,9 @@ def _persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | Non
         return None
     parts = _parts(target, tile)
     staging = tile.block_m * tile.block_n // parts * (problem.output.itemsize + problem.residual_bytes)
-    fit = min(target.shared_memory // (_operand_bytes(target, tile) + staging), max(8 // tile.num_warps, 1))
+    fit = min(
+        target.shared_memory // (_operand_bytes(target, problem, tile) + staging), max(8 // tile.num_warps, 1)
+    )
     return Candidate(PERSISTENT, tile, parts, fit * target.processors) if fit else None
 
 

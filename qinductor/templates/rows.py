@@ -1,17 +1,33 @@
-"""The kernels that hold whole rows in registers, and their candidate tiles."""
+"""The kernels that pass over rows, and their candidate tiles."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from qinductor.hardware import Target
+from qinductor.ops import codes, steps
+from qinductor.ops import recipe as recipes
+from qinductor.ops.codes import Rule
+from qinductor.ops.recipe import Recipe
 from qinductor.templates.template import Template
 
 # 64 values a thread in 16 warps; beyond that a row spills.
 MAX_WIDTH = 32768
 
+# `rotate` works on squares of 16 × 16 columns, which must not hold parts of two rows.
+_SQUARE = 256
+# Bits in all, bits of mantissa, the exponent's bias, and whether there is a negative zero.
+_SMALL_FLOATS = {
+    codes.FP4: (4, 1, 1, True),
+    torch.float8_e4m3fn: (8, 3, 7, True),
+    torch.float8_e4m3fnuz: (8, 3, 8, False),
+    torch.float8_e5m2: (8, 2, 15, True),
+}
+
 
 def _grid(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
-    return outer * cdiv(rows, meta["BLOCK_M"]), 1, 1
+    return outer * cdiv(rows, meta["BLOCK_M"]) * meta["STRETCHES"], 1, 1
 
 
 QUANTIZE = Template("quantize", _grid)
@@ -20,34 +36,85 @@ MAP_ROWS = Template("map_rows", _grid)
 
 @dataclass(frozen=True)
 class RowTile:
-    """A program takes ``block_m`` rows, each as tiles ``block_n`` wide."""
+    """A program takes ``block_m`` rows as tiles ``block_n`` wide: all of them, or one of ``stretches``."""
 
     block_m: int
     block_n: int
     num_warps: int
+    stretches: int = 1
 
     def __str__(self) -> str:
-        return f"rows {self.block_m}x{self.block_n} warps={self.num_warps}"
+        form = "tiles" if self.stretches > 1 else "rows"
+        return f"{form} {self.block_m}x{self.block_n} warps={self.num_warps}"
 
     def constants(self) -> dict[str, int]:
         return {
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,
+            "STRETCHES": self.stretches,
             "num_warps": self.num_warps,
             "num_stages": 1,
         }
 
 
-def candidates(target: Target, rows: int, width: int, *, rotates: bool) -> list[RowTile]:
+def storage_for(target: Target, dtype: torch.dtype) -> torch.dtype:
+    """Codes that the card cannot convert to are put together bit by bit, and stored as bytes."""
+    return dtype if dtype in (torch.int8, target.fp8) else torch.uint8
+
+
+def rule_constants(target: Target, dtype: torch.dtype, rule: Rule, width: int) -> dict[str, Any]:
+    by_hand = _SMALL_FLOATS[dtype] if storage_for(target, dtype) == torch.uint8 else (0, 0, 0, False)
+    return {
+        **dict(zip(("BITS", "MANTISSA", "BIAS", "SIGNED_ZERO"), by_hand, strict=True)),
+        "TIES": rule.ties,
+        "GROUP": shared_columns(rule, width) % width,
+        "SCALE_MANTISSA": rule.mantissa,
+        "DIVISOR": rule.divisor,
+        "AMAX_OF_ZEROS": rule.amax_of_zeros,
+        "OFFSET": rule.offset,
+        "FLOOR": rule.floor,
+        "EXPONENT_SHIFT": rule.exponent_shift,
+        "LEAST_EXPONENT": rule.least_exponent,
+        "CLAMPS": rule.mantissa < 23 or rule.divisor > min(rule.high, -rule.low),
+        "LOW": rule.low,
+        "HIGH": rule.high,
+    }
+
+
+def shared_columns(rule: Rule | None, width: int) -> int:
+    """How many neighbouring columns share a scale."""
+    return min(rule.group or width, width) if rule else 1
+
+
+def held_columns(recipe: Recipe, rule: Rule | None, width: int) -> int:
+    """How many neighbouring columns one program must hold."""
+    return (
+        width if any(call.step.whole_row for call in recipes.calls(recipe)) else shared_columns(rule, width)
+    )
+
+
+def candidates(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:
     """Tiles for ``rows`` neighbouring rows. Each thread loads 8 columns at a time: 16 bytes of bfloat16."""
+    rotates = any(call.step is steps.rotate for call in recipes.calls(recipe))
+    narrowest = max(_SQUARE if rotates else 2, shared_columns(rule, width) % width)
     per_warp = 8 * target.warp_size
+    if held_columns(recipe, rule, width) < width:
+        return list(dict.fromkeys(_stretch(target, loads, narrowest, width) for loads in (2, 4, 1)))
     if width <= per_warp:
-        block_n = max(_next_power_of_two(width), 256 if rotates else 2)
+        block_n = max(_next_power_of_two(width), narrowest)
         sizes = ((4 * per_warp // block_n, 1), (16 * per_warp // block_n, 4))
         return list(dict.fromkeys(RowTile(min(m, _next_power_of_two(rows)), block_n, w) for m, w in sizes))
     # From 16 to 64 values a thread: enough loads in flight, and no spills.
     warps = [w for w in (1, 2, 4, 8, 16) if 16 <= width / (w * target.warp_size) <= 64] or [1]
-    return [RowTile(1, per_warp * w, w) for w in warps[-2:]]
+    return [RowTile(1, max(per_warp * w, narrowest), w) for w in warps[-2:]]
+
+
+def _stretch(target: Target, loads: int, narrowest: int, width: int) -> RowTile:
+    """Four warps whose threads each load from an operand ``loads`` times; more warps for a long group."""
+    values = 4 * target.warp_size * 8 * loads
+    block_n = max(min(_next_power_of_two(width), values, 2048), narrowest)
+    warps = min(4 * max(block_n // values, 1), 16)
+    return RowTile(max(values // block_n, 1), block_n, warps, -(-width // block_n))
 
 
 def _next_power_of_two(n: int) -> int:

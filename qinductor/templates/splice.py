@@ -7,7 +7,7 @@ All loads are written before the first step, so that they are in flight together
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qinductor.ops import recipe as recipes
@@ -19,28 +19,41 @@ from qinductor.ops.recipe import Call, Recipe
 class Array:
     """A kernel's argument. Sizes and strides are integers or SymPy expressions."""
 
-    name: str
+    name: str  # empty for an output that nothing reads
     sizes: Sequence[Any]
     strides: Sequence[Any]
     aligned: Sequence[bool]  # the strides that Triton must be told are multiples of 8
 
 
+# Loads of one shape get one register layout. Otherwise Triton moves the rows through shared memory to suit a
+# table that they share; this way it still loads the table once.
+_SPREAD = " + tl.zeros((BLOCK_M, 1), tl.int32)"
+
+
 @dataclass(frozen=True)
 class _Span:
-    """The columns of the output that a value fills: where each of its tiles lies, by the tile's number."""
+    """The columns that a value fills, in tiles that are ``block`` wide."""
 
-    width: int
-    columns: Mapping[int, str]
-    ragged: Mapping[int, bool]
+    start: int
+    stop: int
+    block: int
+    places: int  # if more than 1, the program has just one tile, in any of so many places
+    spread: str = ""
 
+    @property
+    def width(self) -> int:
+        return self.stop - self.start
 
-def _span(start: int, stop: int, block: int) -> _Span:
-    tiles = range(start // block, -(-stop // block))
-    return _Span(
-        stop - start,
-        {tile: f"(columns + {tile * block - start})" for tile in tiles},
-        {tile: tile * block < start or (tile + 1) * block > stop for tile in tiles},
-    )
+    @property
+    def columns(self) -> dict[int, str]:
+        """The value's own columns in each tile that it touches, by the tile's number."""
+        tiles = [0] if self.places > 1 else range(self.start // self.block, -(-self.stop // self.block))
+        return {tile: f"(columns + {tile * self.block - self.start})" for tile in tiles}
+
+    def is_ragged(self, tile: int) -> bool:
+        """Whether a tile may reach beyond the value."""
+        first, last = (0, self.places - 1) if self.places > 1 else (tile, tile)
+        return first * self.block < self.start or (last + 1) * self.block > self.stop
 
 
 @dataclass(frozen=True)
@@ -67,8 +80,6 @@ class Splice:
         self._loads: list[str] = []
         self._steps: list[str] = []
         self._given: dict[str, str] = {}
-        self._block = 0
-        self._spread = ""
 
     def unravel(self, flat: str, without: int = 0) -> str:
         """Lines that set the indices from a row's number."""
@@ -86,14 +97,20 @@ class Splice:
         """
         size = self._show(self.output.sizes[dim] if dim else 1)
         lines = [
+            "program, stretch = tl.program_id(0) // STRETCHES, tl.program_id(0) % STRETCHES",
             f"blocks = ({size} + BLOCK_M - 1) // BLOCK_M",
-            "block = tl.program_id(0) % blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]",
+            "block = program % blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]",
             f"live = block < {size}",
             f"i{-dim} = tl.minimum(block, {size} - 1).to(tl.int64)",
-            self.unravel("tl.program_id(0) // blocks", without=dim),
-            "columns = tl.arange(0, BLOCK_N)[None, :]",
+            self.unravel("program // blocks", without=dim),
+            "columns = stretch * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]",
         ]
         return "\n".join(filter(None, lines))
+
+    def store_rows(self, array: Array, row: str) -> str:
+        """The line that stores a tuple of tiles where ``locate_rows`` put the program."""
+        place = (self.row_start(array) + _SPREAD, self.column_step(array))
+        return _call("store_row", *place, row, "live", "stretch", "STRETCHES", int(array.sizes[-1]))
 
     def row_start(self, array: Array, shift: Mapping[int, Any] | None = None) -> str:
         terms = [array.name]
@@ -111,19 +128,16 @@ class Splice:
         step = array.strides[-1] if array.sizes[-1] != 1 else 1
         return self._show(step) if step in (0, 1, 2) else f"tl.full((), {self._show(step)}, tl.int64)"
 
-    def compute_rows(self, result: str, block: int) -> str:
-        """Lines that set ``result`` to the recipe's value on whole rows, as a tuple of tiles."""
-        self._block = block
-        # Loads of one shape get one register layout. Otherwise Triton moves the rows through shared memory
-        # to suit a table that they share; this way it still loads the table once.
-        self._spread = " + tl.zeros((BLOCK_M, 1), tl.int32)"
-        tiles = self._emit([self._recipe], _span(0, self.width, block), _Branches())
+    def compute_rows(self, result: str, block: int, stretches: int) -> str:
+        """Lines that set ``result`` to the recipe's value as a tuple of tiles: whole rows, or one stretch."""
+        width = int(self._shape(self._recipe)[-1])
+        tiles = self._emit([self._recipe], _Span(0, width, block, stretches, _SPREAD), _Branches())
         return self._finish(f"{result} = {_tuple(tiles)}")
 
     def compute_tile(self, tile: str, block: int) -> str:
         """Lines that run the recipe on ``tile``, which holds its first operand at ``columns``."""
         self._given = {self.operands[0]: tile}
-        span = _Span(self.width, {0: "columns"}, {0: self.width % block != 0})
+        span = _Span(0, self.width, block, -(-self.width // block))
         return self._finish(f"{tile} = {self._emit([self._recipe], span, _Branches())[0]}")
 
     def _finish(self, last: str) -> str:
@@ -150,8 +164,11 @@ class Splice:
             starts = itertools.accumulate((self._shape(part)[dim] for part in first.args[:-1]), initial=0)
             return self._emit(first.args, span, _Branches(dim, list(starts)))
         if first.step is steps.concat:
-            return self._concat(first.args)
+            return self._concat(first.args, span)
         args = [self._emit(arg, span, branches) for arg in zip(*(call.args for call in alike), strict=True)]
+        if first.step is steps.keep:
+            self._steps.append(self.store_rows(self.argument("KEPT"), _tuple(args[0])))
+            return args[0]
         name, constants = first.step.name, [repr(value) for value in first.constants.values()]
         if first.step.whole_row:
             row = self._let(self._steps, _call(name, *map(_tuple, args), span.width, *constants))
@@ -159,13 +176,13 @@ class Splice:
         calls = {tile: _call(name, *(arg[tile] for arg in args), *constants) for tile in span.columns}
         return {tile: self._let(self._steps, call) for tile, call in calls.items()}
 
-    def _concat(self, parts: Sequence[Recipe]) -> dict[int, str]:
+    def _concat(self, parts: Sequence[Recipe], span: _Span) -> dict[int, str]:
         """Two parts that meet inside a tile are zero in each other's lanes, so their sum is that tile."""
         tiles: dict[int, str] = {}
         start = 0
         for part in parts:
             stop = start + int(self._shape(part)[-1])
-            for tile, value in self._emit([part], _span(start, stop, self._block), _Branches()).items():
+            for tile, value in self._emit([part], replace(span, start=start, stop=stop), _Branches()).items():
                 tiles[tile] = self._let(self._steps, f"{tiles[tile]} + {value}") if tile in tiles else value
             start = stop
         return tiles
@@ -173,7 +190,7 @@ class Splice:
     def _load(self, names: Sequence[str], span: _Span, branches: _Branches) -> dict[int, str]:
         arrays = [self.argument(name) for name in names]
         shifts = [{branches.dim: start} for start in branches.starts]
-        rows = [self._let(self._loads, start + self._spread) for start in map(self.row_start, arrays, shifts)]
+        rows = [self._let(self._loads, start + span.spread) for start in map(self.row_start, arrays, shifts)]
         if arrays[0].sizes[-1] == 1 and span.width != 1:
             value = self._let(self._loads, f"tl.load({self._select(rows, branches)}).to(tl.float32)")
             return dict.fromkeys(span.columns, value)
@@ -182,7 +199,8 @@ class Splice:
             options = [
                 f"{row} + {columns} * {self.column_step(a)}" for row, a in zip(rows, arrays, strict=True)
             ]
-            load = _call("load_tile", self._select(options, branches), columns, span.width, span.ragged[tile])
+            ragged = span.is_ragged(tile)
+            load = _call("load_tile", self._select(options, branches), columns, span.width, ragged)
             tiles[tile] = self._let(self._loads, load)
         return tiles
 

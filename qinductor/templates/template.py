@@ -49,8 +49,9 @@ class _Source:
     def __init__(self, file: str) -> None:
         self._template = _JINJA.get_template(file)
 
-    def render(self, make_splice: Callable[[str], Splice], **names: Any) -> str:
-        kernel = self._template.render(splice=make_splice(ast.literal_eval(names["RECIPE"])), **names)
+    def render(self, make_splice: Callable[[str, bool], Splice], **names: Any) -> str:
+        splice = make_splice(ast.literal_eval(names["RECIPE"]), names.get("OVERWRITES", False))
+        kernel = self._template.render(splice=splice, **names)
         return _with_device_functions(kernel, names["PTX"])
 
 
@@ -61,9 +62,15 @@ class _Kernel(_torch.TritonTemplateKernel):
         super().__init__(*args, **kwargs)
         self._register_extra_template_env_fns(self.make_splice)
 
-    def make_splice(self, recipe: str) -> Splice:
-        output = self.args.output(self.output_node.get_name())
-        return Splice(recipe, self._input, _array(output, self.output_node), self._show)
+    def make_splice(self, recipe: str, overwrites: bool) -> Splice:
+        """A kernel that ``overwrites`` stores to its first input, ``OUT``. Its own output is empty."""
+        name = self.output_node.get_name()
+        # Inductor drops an output that nothing reads, even if the kernel runs for its mutated inputs.
+        own = _array(
+            "" if name in _torch.V.graph.removed_buffers else self.args.output(name), self.output_node
+        )
+        output = _array("OUT", self.input_nodes[0]) if overwrites else own
+        return Splice(recipe, self._input, output, self._show)
 
     def _input(self, name: str) -> Array:
         return _array(name, self.named_input_nodes[name])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qinductor import reporting
-from qinductor.layouts import PerRow
+from qinductor.layouts import Layout
 from qinductor.weights import watch
 
 
@@ -27,7 +27,7 @@ class Pack:
     """Weights that one GEMM multiplies, to be quantized one below the other."""
 
     sources: tuple[Source, ...]
-    layout: PerRow
+    layout: Layout
 
 
 @dataclass

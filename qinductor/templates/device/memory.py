@@ -17,11 +17,20 @@ def load_tile(
 
 
 @triton.jit
-def store_row(rows: tl.tensor, step: tl.tensor, row: tl.tuple, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+def store_row(
+    rows: tl.tensor,
+    step: tl.tensor,
+    row: tl.tuple,
+    live: tl.tensor,
+    stretch: tl.tensor,
+    STRETCHES: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Store whole rows, or the one tile that is number ``stretch`` of each row's ``STRETCHES``."""
     BLOCK: tl.constexpr = row[0].shape[1]
     for i in tl.static_range(len(row)):
-        columns = i * BLOCK + tl.arange(0, BLOCK)[None, :]
-        if (i + 1) * BLOCK > WIDTH:
+        columns = (stretch + i) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        if (STRETCHES + i) * BLOCK > WIDTH:
             tl.store(rows + columns * step, row[i], mask=live & (columns < WIDTH))
         else:
             tl.store(rows + columns * step, row[i], mask=live)

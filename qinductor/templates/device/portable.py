@@ -7,3 +7,9 @@ import triton.language as tl
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
+
+
+@triton.jit
+def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Eight-bit codes as 16-bit floats, which hold every one of them exactly."""
+    return codes.to(tl.float32).to(DTYPE)

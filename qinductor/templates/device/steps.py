@@ -66,6 +66,30 @@ def gelu_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def multiply(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    return x * factor
+
+
+@triton.jit
+def rounded(x: tl.tensor, mantissa: tl.constexpr) -> tl.tensor:
+    if mantissa == 7:
+        x = x.to(tl.bfloat16).to(tl.float32)
+    if mantissa == 10:
+        x = x.to(tl.float16).to(tl.float32)
+    return x
+
+
+@triton.jit
+def add(x: tl.tensor, residual: tl.tensor) -> tl.tensor:
+    return x + residual
+
+
+@triton.jit
 def gate_residual(x: tl.tensor, gate: tl.tensor, residual: tl.tensor) -> tl.tensor:
     return residual + gate * x
 
@@ -113,7 +137,10 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rescale(x: tl.tensor, row_scale: tl.tensor, column_scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    y = x * row_scale * column_scale
+    if row_scale is not None:
+        x *= row_scale
+    if column_scale is not None:
+        x *= column_scale
     if bias is not None:
-        y += bias
-    return y
+        x += bias
+    return x

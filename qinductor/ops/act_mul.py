@@ -1,0 +1,62 @@
+"""The ops behind the public act-mul functions: ``act(a) * b``, as it is or quantized.
+
+Each is one call of a carrier, which the backend puts in its place. Other backends treat the op as opaque,
+and so never meet a carrier that they have not been prepared for.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qinductor.ops import carriers, codes, steps
+from qinductor.ops import recipe as recipes
+from qinductor.ops.codes import Rule
+from qinductor.ops.recipe import Call
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+MX_GROUP = 32
+
+# "Even" scales: the largest magnitude lands in [3.5, 7), and from 6 on it saturates.
+_MXFP4 = Rule.filling(codes.FP4, divisor=3.5, floor=0.0, group=MX_GROUP, mantissa=0)
+_SMALLEST_AMAX = 1e-10
+
+CarrierCall = tuple[Any, tuple[Any, ...]]
+
+# For each op, a function of a site and the op's arguments that gives the carrier and its arguments.
+EXPANSIONS: dict[Any, Callable[..., CarrierCall]] = {}
+
+
+def _op(schema: str) -> Callable[[Callable[..., CarrierCall]], Any]:
+    def register(expand: Callable[..., CarrierCall]) -> Any:
+        def definition(*args: Any) -> Any:
+            carrier, arguments = expand(0, *args)
+            return carrier(*arguments)
+
+        name = expand.__name__
+        op = torch.library.custom_op(f"qinductor::{name}", definition, mutates_args=(), schema=schema)
+        op.register_fake(definition)
+        overload = getattr(torch.ops.qinductor, name).default
+        EXPANSIONS[overload] = expand
+        return overload
+
+    return register
+
+
+@_op("(Tensor a, Tensor b, ScalarType dtype) -> Tensor")
+def silu_mul(site: int, a: Tensor, b: Tensor, dtype: torch.dtype) -> CarrierCall:
+    """On matrices of ``dtype``. Rounds twice, as eager ``silu(a) * b`` does."""
+    activated = Call(steps.rounded, (Call(steps.silu, (a,)),), {"mantissa": steps.MANTISSAS[dtype]})
+    return carriers.map_rows, (*recipes.encode(Call(steps.multiply, (activated, b))), dtype, [0, 1], site)
+
+
+@_op("(Tensor a, Tensor b, str activation, ScalarType dtype, int group) -> (Tensor, Tensor)")
+def act_mul_quantize(
+    site: int, a: Tensor, b: Tensor, activation: str, dtype: torch.dtype, group: int
+) -> CarrierCall:
+    """Nothing is rounded but the codes. FP4 means MXFP4."""
+    floor = _SMALLEST_AMAX / codes.largest_code(dtype)
+    rule = _MXFP4 if dtype == codes.FP4 else Rule.filling(dtype, group=group, floor=floor)
+    product = Call(steps.multiply, (Call(steps.STEPS[activation], (a,)), b))
+    return carriers.quantize, (*recipes.encode(product), dtype, site, rule.text)

@@ -1,0 +1,142 @@
+"""How floats become codes and scales. The Triton twins are in ``templates/device/codes.py``."""
+
+import json
+import struct
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qinductor.ops import steps
+
+# An all-zero row gets this scale, whose reciprocal is still finite.
+SMALLEST_SCALE = 1e-30
+SMALLEST_NORMAL = 2.0**-126
+
+# As a type of codes this stands for pairs of e2m1 codes, the even column in the low nibble.
+FP4 = torch.uint8
+EIGHT_BIT = (torch.int8, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+
+# Halfway between e2m1's magnitudes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+def largest_code(dtype: torch.dtype) -> float:
+    if dtype == FP4:
+        return 6.0
+    return torch.finfo(dtype).max if dtype.is_floating_point else float(torch.iinfo(dtype).max)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """``scale = max(amax / divisor + offset, floor)`` and ``code = round(clamp(x / scale, low, high))``.
+
+    A NaN or an infinity ends up in the scale, and a scale of zero gives codes of zero.
+    """
+
+    low: float
+    high: float
+    divisor: float
+    offset: float = 0.0
+    floor: float = SMALLEST_SCALE
+    # The columns that share a scale, a power of two; 0 for the whole row. The last group may be short.
+    group: int = 0
+    # With 7 or 10 bits of mantissa the scale is rounded to bfloat16 or float16, though stored as float32.
+    # With none it is e8m0: rounded down to a power of two, and stored as a byte, the exponent plus 127.
+    mantissa: int = 23
+    # Which way an e2m1 magnitude goes from a midpoint: -1 down, 1 up, 0 to the even code like other types.
+    ties: int = 0
+    # What stands for the amax of a group of zeros, which some rules give a scale of 1.
+    amax_of_zeros: float = 0.0
+
+    @classmethod
+    def filling(cls, dtype: torch.dtype, **changes: Any) -> "Rule":
+        """The rule that gives the largest magnitude the largest code."""
+        limit = largest_code(dtype)
+        return replace(cls(-limit, limit, limit), **changes)
+
+    @classmethod
+    def parse(cls, text: str, dtype: torch.dtype) -> "Rule":
+        return cls(**json.loads(text)) if text else cls.filling(dtype)
+
+    @property
+    def text(self) -> str:
+        """The rule as an argument of an op."""
+        return json.dumps(asdict(self))
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.float32 if self.mantissa else torch.uint8
+
+    @property
+    def exponent_shift(self) -> int:
+        """Added to a float's bits, it borrows from the exponent just where dividing by ``divisor`` would."""
+        return to_bits(1.0) - to_bits(self.divisor)
+
+    @property
+    def least_exponent(self) -> int:
+        return to_bits(self.floor) >> 23
+
+    def widths(self, width: int, dtype: torch.dtype) -> tuple[int, int]:
+        """The length of a row of codes and of a row of scales."""
+        return width // 2 if dtype == FP4 else width, -(-width // self.group) if self.group else 1
+
+
+def to_bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def from_bits(bits: int) -> float:
+    return struct.unpack("<f", bits.to_bytes(4, "little"))[0]
+
+
+def quantize(x: Tensor, dtype: torch.dtype, rule: Rule) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a float32 ``x``."""
+    width = x.shape[-1]
+    group = min(rule.group or width, width)
+    groups = (F.pad(x, (0, -width % group)) if width % group else x).unflatten(-1, (-1, group))
+    scales, reciprocals = scales_for(groups.abs().amax(-1), rule)
+    scaled = x * spread(reciprocals, group, width)
+    codes = round_to_codes(scaled, dtype, rule)
+    return (codes[..., 0::2] | codes[..., 1::2] << 4 if dtype == FP4 else codes).contiguous(), scales
+
+
+def spread(scales: Tensor, group: int, length: int, dim: int = -1) -> Tensor:
+    """Each scale for every member of its group, or a single scale as it is."""
+    if length <= group:
+        return scales
+    whole, rest = divmod(length, group)
+    # Cutting one repetition short would do, but Inductor's CPU code then skips the short group (torch 2.11).
+    parts = [scales.narrow(dim, 0, whole).repeat_interleave(group, dim)]
+    return (
+        torch.cat([*parts, scales.narrow(dim, whole, 1).repeat_interleave(rest, dim)], dim)
+        if rest
+        else parts[0]
+    )
+
+
+def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    """The scales as they are stored, and their reciprocals."""
+    if rule.amax_of_zeros:
+        amax = torch.where(amax == 0, rule.amax_of_zeros, amax)
+    if not rule.mantissa:
+        exponents = ((amax.view(torch.int32) + rule.exponent_shift) >> 23).clamp(min=rule.least_exponent)
+        reciprocals = ((254 - exponents) << 23).view(torch.float32)
+        return torch.where(amax < torch.inf, exponents, 255).to(torch.uint8), reciprocals
+    scales = (amax / rule.divisor + rule.offset).clamp(min=rule.floor)
+    scales = steps.rounded(scales, mantissa=rule.mantissa)
+    return scales, scales.clamp(min=SMALLEST_NORMAL).reciprocal()
+
+
+def round_to_codes(scaled: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
+    """FP4 codes are not yet packed in pairs."""
+    scaled = scaled.clamp(rule.low, rule.high)
+    if dtype != FP4:
+        return (scaled if dtype.is_floating_point else scaled.round()).to(dtype)
+    codes, magnitudes = (scaled.view(torch.int32) < 0) * 8, scaled.abs()
+    for below, midpoint in enumerate(E2M1_MIDPOINTS):
+        rounds_up = rule.ties > 0 if rule.ties else below % 2
+        codes = codes + (magnitudes >= midpoint if rounds_up else magnitudes > midpoint)
+    return codes.to(FP4)
