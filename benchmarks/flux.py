@@ -89,7 +89,8 @@ def block_update(block: Any, arguments: dict[str, Any]) -> torch.Tensor:
     return torch.cat(block(**arguments), 1).float() - before.float()
 
 
-def record_reference(model: Any, inputs: dict[str, Any], path: Path) -> None:
+def block_arguments(model: Any, inputs: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What the first block of each kind is called with."""
     blocks = {kind: getattr(model, name)[0] for kind, name in BLOCKS.items()}
     arguments: dict[str, dict[str, Any]] = {kind: {} for kind in blocks}
     hooks = [
@@ -98,13 +99,18 @@ def record_reference(model: Any, inputs: dict[str, Any], path: Path) -> None:
         )
         for kind, block in blocks.items()
     ]
-    outputs = {"model": model(**inputs).sample}
+    model(**inputs)
     for hook in hooks:
         hook.remove()
     for given in arguments.values():
         # Random weights make the model's own time embedding so small that a block adds next to nothing.
         given["temb"] = torch.randn_like(given["temb"])
-    outputs |= {kind: block_update(block, arguments[kind]) for kind, block in blocks.items()}
+    return arguments
+
+
+def record_reference(model: Any, inputs: dict[str, Any], path: Path) -> None:
+    arguments, outputs = block_arguments(model, inputs), {"model": model(**inputs).sample}
+    outputs |= {kind: block_update(getattr(model, name)[0], arguments[kind]) for kind, name in BLOCKS.items()}
     torch.save((arguments, outputs), path)
 
 

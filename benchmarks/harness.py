@@ -27,6 +27,15 @@ def sustained(step: Callable[[], object], warmup: int, repeats: int) -> dict[str
     return {"median": statistics.median(times), "min": min(times), "max": max(times)}
 
 
+def microseconds(call: Callable[[], object], calls_a_graph: int, repeats: int = 50) -> float:
+    """The median time of a call in a CUDA graph, under sustained load."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls_a_graph):
+            call()
+    return sustained(graph.replay, warmup=repeats, repeats=repeats)["median"] * 1000 / calls_a_graph
+
+
 def kernel_times(step: Callable[[], object]) -> dict[str, tuple[int, float]]:
     """The launches and total milliseconds of each kernel in one step, the costliest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

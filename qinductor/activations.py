@@ -92,7 +92,8 @@ def _halves(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _quantize(x: Tensor, activation: str, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
     if activation not in act_mul.ACTIVATIONS:
-        raise ValueError(f"qinductor: unknown activation {activation!r}; use one of {act_mul.ACTIVATIONS}")
+        names = ", ".join(act_mul.ACTIVATIONS)
+        raise ValueError(f"qinductor: unknown activation {activation!r}; use one of {names}")
     values, scales = act_mul.act_mul_quantize(*_halves(x.detach()), activation, dtype, group)
     return values.view(*x.shape[:-1], values.shape[-1]), scales.view(*x.shape[:-1], scales.shape[-1])
 

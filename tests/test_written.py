@@ -267,10 +267,16 @@ def test_on_the_kernels_with_dynamic_rows_and_in_the_report(kernels):
     assert_ran_on_kernels()
 
 
-def by_torchao(block, config):
+def by_torchao(block, config, **settings):
     from torchao import quantization
 
-    quantization.quantize_(block, getattr(quantization, config)(set_inductor_config=False))
+    quantization.quantize_(block, getattr(quantization, config)(set_inductor_config=False, **settings))
+
+
+def by_torchao_in_fp8_rows(block):
+    from torchao.quantization import PerRow
+
+    by_torchao(block, "Float8DynamicActivationFloat8WeightConfig", granularity=PerRow())
 
 
 def by_sdnq(block, **settings):
@@ -288,13 +294,21 @@ LIBRARIES = {
 }
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+ON_A_GPU = {
+    "torchao fp8": by_torchao_in_fp8_rows,
+    "sdnq fp8": lambda block: by_sdnq(block, weights_dtype="float8_e4m3fn", use_quantized_matmul=True),
+}
+
+
+@pytest.mark.parametrize(
+    "library", [*LIBRARIES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU)]
+)
 def test_a_flux_block_from_a_real_library(library):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     block, arguments, residuals = flux_block("diffusers", "single", 2, 128, device=device)
-    LIBRARIES[library](nn.ModuleDict({"block": block}))  # SDNQ skips a `proj_out` at the top
+    (LIBRARIES | ON_A_GPU)[library](nn.ModuleDict({"block": block}))  # SDNQ skips a `proj_out` at the top
     run = Rewriter(block, scheme="none")
-    assert_block_agrees(run, block, arguments, residuals, 25)
+    assert_block_agrees(run, block, arguments, residuals, 25 if "int8" in library else 19)
     assert list(run.layers.values()) == [library.split()[1]] * 6
     assert run.fusions["gemm+gate+residual"] == 1
     if "weights" not in library:

@@ -15,7 +15,7 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule
 from qinductor.ops.recipe import Call
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+ACTIVATIONS = {"silu": steps.silu, "gelu": steps.gelu, "gelu_tanh": steps.gelu_tanh_precise}
 MX_GROUP = 32
 
 # "Even" scales: the largest magnitude lands in [3.5, 7), and from 6 on it saturates.
@@ -58,5 +58,5 @@ def act_mul_quantize(
     """Nothing is rounded but the codes. FP4 means MXFP4."""
     floor = _SMALLEST_AMAX / codes.largest_code(dtype)
     rule = _MXFP4 if dtype == codes.FP4 else Rule.filling(dtype, group=group, floor=floor)
-    product = Call(steps.multiply, (Call(steps.STEPS[activation], (a,)), b))
+    product = Call(steps.multiply, (Call(ACTIVATIONS[activation], (a,)), b))
     return carriers.quantize, (*recipes.encode(product), dtype, site, rule.text)

@@ -80,6 +80,12 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
+@step("gelu")
+def gelu_tanh_precise(x: Tensor) -> Tensor:
+    """For results that are compared bit by bit: NVIDIA's twin of ``gelu_tanh`` is good to 11 bits only."""
+    return gelu_tanh(x)
+
+
 @step("silu")
 def silu(x: Tensor) -> Tensor:
     return F.silu(x)

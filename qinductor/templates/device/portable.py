@@ -5,6 +5,11 @@ import triton.language as tl
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(x)
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     return 2 * tl.sigmoid(2 * x) - 1
 

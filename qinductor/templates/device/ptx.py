@@ -5,6 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """As precise as Triton's, without its care for subnormal numbers, which takes half the instructions."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .f32 e; ex2.approx.ftz.f32 e, $1; add.f32 e, e, 1.0; rcp.approx.ftz.f32 $0, e; }",
+        "=f,f", [x * -1.4426950408889634], tl.float32, True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """One instruction, good to 2**-11: far finer than the 8 bits that the result is rounded to."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

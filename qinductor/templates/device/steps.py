@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qinductor.templates.device.portable import tanh
+from qinductor.templates.device.portable import sigmoid, tanh
 
 
 @triton.jit
@@ -66,8 +66,13 @@ def gelu_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def gelu_tanh_precise(x: tl.tensor) -> tl.tensor:
+    return x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+
+
+@triton.jit
 def silu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(x)
+    return x * sigmoid(x)
 
 
 @triton.jit
