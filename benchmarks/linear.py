@@ -6,7 +6,7 @@ No producer is fused into the quantizing pass here, so this is the least that a 
 """
 
 import argparse
-import itertools
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -15,6 +15,13 @@ from harness import machine, microseconds, print_table, sqnr
 CALLS_A_GRAPH = 50
 
 
+def compiled(layer: Callable[..., torch.Tensor], scheme: str) -> Callable[..., torch.Tensor]:
+    return torch.compile(
+        layer, backend="qinductor", dynamic=False, options={"scheme": scheme, "min_features": 0}
+    )
+
+
+@torch._dynamo.config.patch(recompile_limit=64)
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(
@@ -24,20 +31,26 @@ def main() -> None:
     parser.add_argument("--widths", type=int, nargs="+", default=[512, 1024, 1536, 3072])
     args = parser.parse_args()
     table = []
-    for rows, width in itertools.product(args.rows, args.widths):
+    for width in args.widths:
         torch.compiler.reset()
         layer = torch.nn.Linear(width, width, device="cuda", dtype=torch.bfloat16)
-        x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
-        runs = [torch.compile(layer)]
-        for scheme in ("fp8", "int8"):
-            runs.append(
-                torch.compile(layer, backend="qinductor", options={"scheme": scheme, "min_features": 0})
-            )
-        if not all(sqnr(run(x), layer(x)) > 25 for run in runs):
-            raise SystemExit(f"A result is wrong at width {width}.")
-        table.append([rows, width, *(f"{microseconds(partial(run, x), CALLS_A_GRAPH):.1f}" for run in runs)])
+        static = [
+            torch.compile(layer, dynamic=False),
+            *(compiled(layer, scheme) for scheme in ("fp8", "int8")),
+        ]
+        for_any_rows = compiled(lambda x, layer=layer: layer(x), "fp8")
+        for rows in args.rows:
+            x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+            calls = [partial(run, x) for run in static]
+            if len(args.rows) > 1:
+                calls.append(partial(for_any_rows, unknown := x.clone()))
+                torch._dynamo.decorators.mark_unbacked(unknown, 0)
+            if not all(sqnr(call(), layer(x)) > 25 for call in calls):
+                raise SystemExit(f"A result is wrong at {rows} x {width}.")
+            table.append([rows, width, *(f"{microseconds(call, CALLS_A_GRAPH):.1f}" for call in calls)])
     print(machine())
-    print_table(["Rows", "Width", "Inductor bf16, µs", "FP8, µs", "INT8, µs"], table)
+    header = ["Rows", "Width", "Inductor bf16, µs", "FP8, µs", "INT8, µs", "FP8 in one graph, µs"]
+    print_table(header[: len(table[0])], table)
 
 
 if __name__ == "__main__":

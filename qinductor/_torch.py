@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
-from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo import convert_frame, eval_frame, maybe_mark_dynamic
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext
 from torch._higher_order_ops.out_dtype import out_dtype
@@ -241,6 +241,12 @@ def with_own_cache(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, and counts them against its limit, by code object. Closures share theirs."""
     function.__code__ = function.__code__.replace()
     return function
+
+
+def with_dynamic_rows(matrix: torch.Tensor) -> torch.Tensor:
+    marked = matrix.detach()
+    maybe_mark_dynamic(marked, 0)
+    return marked
 
 
 @contextmanager

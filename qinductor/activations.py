@@ -17,6 +17,8 @@ from qinductor.ops import act_mul, codes
 from qinductor.tiles import Pins
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+# A tile that was tuned on fewer rows says little about bandwidth.
+_MANY_ROWS = 1024
 
 
 def fused_silu_mul(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -105,21 +107,24 @@ def _own_fp8(device: torch.device) -> torch.dtype:
 
 def _launch(op: Any, a: Tensor, b: Tensor, *constants: Hashable) -> Any:
     """Run an op on its tuned kernel, outside any graph of the backend's."""
-    carrier, (operands, *arguments) = act_mul.EXPANSIONS[op](0, a, b, *constants)
-    if not len(a):
-        return carrier(operands, *arguments)
+    rows, width = a.shape
+    if not rows:
+        carrier, arguments = act_mul.EXPANSIONS[op](0, a, b, *constants)
+        return carrier(*arguments)
+    kernel = _compiled(op, constants, (a.dtype, a.device, width, a.stride(), b.stride(), rows > _MANY_ROWS))
     with _torch.as_at_top_level():
-        return _compiled(op, a.dtype, a.device, a.shape[1], constants)(a.detach(), b.detach())
+        return kernel(_torch.with_dynamic_rows(a), _torch.with_dynamic_rows(b))
 
 
 @cache
-def _compiled(op: Any, dtype: torch.dtype, device: torch.device, width: int, constants: Any) -> Any:
+def _compiled(op: Any, constants: tuple[Hashable, ...], problem: Hashable) -> Any:
+    """Each problem is compiled and tuned apart."""
     carrier, (_, *arguments) = act_mul.EXPANSIONS[op](0, "a", "b", *constants)
 
     def call(a: Tensor, b: Tensor) -> Any:
         return carrier([a, b], *arguments)
 
-    return torch.compile(_torch.with_own_cache(call), backend=_kernels_only, fullgraph=True)
+    return torch.compile(_torch.with_own_cache(call), backend=_kernels_only, dynamic=False, fullgraph=True)
 
 
 def _kernels_only(gm: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -183,32 +184,47 @@ def test_silu_mul_passes_gradients_on():
     assert torch.equal(actual, expected)
 
 
+@pytest.fixture
+def launching(kernels):
+    """On a GPU the ops launch their kernels by themselves. This gives the CPU the same way."""
+    library = torch.library.Library("qinductor", "IMPL")
+    for op in act_mul.EXPANSIONS if kernels.type == "cpu" else ():
+        library.impl(op, partial(activations._launch, op), "CPU")
+    yield kernels
+    library._destroy()
+
+
 @pytest.mark.short
 @pytest.mark.parametrize("backend", ["qinductor", "inductor"])
-def test_under_any_backend_with_dynamic_sizes(backend):
+def test_under_any_backend_with_dynamic_sizes(launching, backend):
     def function(x, group):
         return qinductor.ops.act_mul_and_fp8_group_quant(x * 2, "gelu", group, torch.int8)
 
     compiled = torch.compile(function, backend=backend, dynamic=True, fullgraph=True)
     for rows in (3, 9):
-        x = torch.randn(rows, 80, device="cuda" if torch.cuda.is_available() else "cpu")
+        x = torch.randn(rows, 80, device=launching)
         torch.testing.assert_close(compiled(x, 16), function(x, 16))
     assert qinductor.report().fusions == ({"gelu+mul+quantize": 1} if backend == "qinductor" else {})
 
 
 @torch._dynamo.config.patch(recompile_limit=2)
-def test_eager_calls_compile_for_any_number_of_settings_and_leave_no_report(kernels):
-    """On a GPU the ops launch by themselves. Here the CPU is given the same way."""
-    library = torch.library.Library("qinductor", "IMPL")
-    op = act_mul.act_mul_quantize
-    if kernels.type == "cpu":
-        library.impl(op, lambda *args: activations._launch(op, *args), "CPU")
+def test_eager_calls_compile_for_any_number_of_settings_and_leave_no_report(launching):
     torch._dynamo.utils.counters.clear()
     for group, rows in [(8, 2), (16, 2), (32, 2), (32, 5), (32, 9)]:
-        x = torch.randn(rows, 64, device=kernels)
+        x = torch.randn(rows, 64, device=launching)
         q, scale = ops.act_mul_and_fp8_group_quant(x, "silu", group, torch.int8)
         error = q * scale.repeat_interleave(group, 1) - F.silu(x[:, :32]) * x[:, 32:]
         assert (error.abs() <= 0.501 * scale.repeat_interleave(group, 1)).all()
-    library._destroy()
-    assert 3 <= torch._dynamo.utils.counters["stats"]["unique_graphs"] <= 4
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 3
     assert not qinductor.report().graphs
+
+
+@pytest.mark.short
+def test_the_definitions_under_inductor_with_a_short_last_group():
+    def function(x):
+        return ops.act_mul_and_fp8_group_quant(x, "silu", 16, torch.int8), ops.act_mul_and_mxfp4_quant(
+            x, "silu"
+        )
+
+    x = torch.randn(3, 80)
+    torch.testing.assert_close(torch.compile(function, backend="qinductor")(x), function(x))

@@ -10,9 +10,9 @@ import torch
 from helpers import without_interpreter
 
 
-def compile_ahead(target, scheme, **variables):
+def compile_ahead(*arguments, **variables):
     environ = without_interpreter(CUDA_VISIBLE_DEVICES="", **variables)
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), target, scheme]
+    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), *arguments]
     output = subprocess.check_output(command, env=environ, text=True)
     return [json.loads(line) for line in output.splitlines()]
 
@@ -42,6 +42,13 @@ def test_kernels_compile(target, scheme, instruction):
     assert instruction in gemms[0]["instructions"]
     assert ("cp.async.bulk.tensor" in gemms[0]["instructions"]) == (target == "sm_90")
     assert any("tanh.approx" in kernel["instructions"] for kernel in kernels) == target.startswith("sm")
+
+
+@pytest.mark.parametrize(("target", "scheme"), [("sm_80", "int8"), ("sm_90", "fp8_block"), ("gfx942", "fp8")])
+def test_decoding_and_act_mul_kernels_compile(target, scheme):
+    kernels = compile_ahead(target, scheme, "language")
+    assert any("WEIGHT_ONLY=True" in kernel["description"] for kernel in kernels)
+    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])

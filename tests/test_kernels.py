@@ -11,7 +11,7 @@ from qinductor import hardware
 from qinductor.layouts.blocks import Blocks
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule, quantize
+from qinductor.ops.codes import Rule, largest_code, quantize
 from qinductor.ops.recipe import Call
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
@@ -35,7 +35,7 @@ def assert_quantizes(codes, scales, recipe):
     half_step = scales / 2 if codes.dtype == INT8 else torch.maximum(exact.abs() * 2**-4, scales * 2**-10)
     assert codes.shape == exact.shape
     assert ((codes.float() * scales - exact).abs() <= half_step + slack).all()
-    assert ((scales * carriers.largest_code(codes.dtype) - largest).abs() <= slack).all()
+    assert ((scales * largest_code(codes.dtype) - largest).abs() <= slack).all()
 
 
 def check_quantize(row_kernels, recipe, dtype, dynamic=False):
@@ -47,7 +47,7 @@ def check_quantize(row_kernels, recipe, dtype, dynamic=False):
 
 @pytest.mark.parametrize("dtype", [FP8, INT8])
 def test_quantize_gives_the_definitions_very_codes(kernels, row_kernels, dtype):
-    limit = int(carriers.largest_code(dtype))
+    limit = int(largest_code(dtype))
     x = torch.randint(-4 * limit, 4 * limit, (7, 1100), device=kernels) / 4  # many ties
     x[:, 0] = limit
     run = row_kernels.compile(lambda site, x: carriers.quantize([x], "t0", dtype, site))

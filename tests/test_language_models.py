@@ -104,6 +104,14 @@ def test_residual_norm_and_quantize(case):
     assert run.ops[0][0] == (op or "quantize")
 
 
+def test_a_residual_that_ends_the_graph_goes_into_the_gemm():
+    layer, x = nn.Linear(64, 64), torch.randn(20, 64)
+    for after, fusions in ((lambda y: y, {"gemm+residual": 1}), (torch.relu, {})):
+        run = Rewriter(lambda x, after=after: after(x + layer(x)), scheme="int8")
+        assert sqnr(run(x), after(x + layer(x))) > 35
+        assert run.fusions == fusions
+
+
 @pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma", "Phi3"])
 def test_decoders(family):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -142,8 +150,7 @@ def test_few_rows_meet_the_rounded_weights_unrounded(kernels, scheme):
     assert sqnr(compiled(layer, scheme=scheme, dynamic=False)(x), x @ weight, -1) > (
         42 if scheme == "int8" else 80
     )
-    assert qinductor.report().layers[-1].kernel.endswith(", weight-only")
-    assert_ran_on_kernels()
+    assert qinductor.report().layers[-1].kernel.startswith("triton portable 16x")
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ class Quantized(nn.Module):
 
 def by_int_mm(m, x):
     q, scale = m.quantize(x.flatten(0, -2))
-    y = torch._int_mm(q, m.weight.t()).float() * scale * m.scale.t()
+    y = torch._int_mm(q, m.weight.t()).float() * scale.expand(-1, 48) * m.scale.t()
     return y.view(*x.shape[:-1], -1) + m.bias
 
 
@@ -333,4 +333,17 @@ def test_torchao_end_to_end_sees_new_weights(kernels):
         assert sqnr(run(x), model(x)) > 35
         model[1].weight.qdata.copy_(other[1].weight.qdata)
     assert qinductor.report().graphs == 1
+    assert qinductor.report().fusions["gelu+quantize"] == 1
     assert_ran_on_kernels()
+
+
+def test_halves_are_read_before_they_are_widened():
+    def quantize(x):
+        return by_floor_on_amax(gated(x.float()))
+
+    x, run = sample(torch.bfloat16), Rewriter(quantize)
+    assert_same(run(x), quantize(x))
+    (node,) = run.graphs[0].gm.graph.find_nodes(
+        op="call_function", target=torch.ops.qinductor.quantize.default
+    )
+    assert [operand.meta["example_value"].dtype for operand in node.args[0]] == [torch.bfloat16] * 2

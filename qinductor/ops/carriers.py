@@ -12,9 +12,7 @@ from torch import Tensor
 from qinductor import _torch
 from qinductor.ops import codes, steps
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule, largest_code
-
-__all__ = ["largest_code"]
+from qinductor.ops.codes import Rule
 
 # Stands for ``t0`` in a recipe of ``scaled_mm``, which is not among the op's arguments.
 PRODUCT = object()

@@ -107,14 +107,9 @@ def spread(scales: Tensor, group: int, length: int, dim: int = -1) -> Tensor:
     """Each scale for every member of its group, or a single scale as it is."""
     if length <= group:
         return scales
-    whole, rest = divmod(length, group)
-    # Cutting one repetition short would do, but Inductor's CPU code then skips the short group (torch 2.11).
-    parts = [scales.narrow(dim, 0, whole).repeat_interleave(group, dim)]
-    return (
-        torch.cat([*parts, scales.narrow(dim, whole, 1).repeat_interleave(rest, dim)], dim)
-        if rest
-        else parts[0]
-    )
+    # A shift, because Inductor's CPU code splits a loop whose index is divided. In torch 2.11 it then skips
+    # a short last group, and sometimes fails to compile.
+    return scales.index_select(dim, torch.arange(length, device=scales.device) >> (group.bit_length() - 1))
 
 
 def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from qinductor.passes import effects, matcher, nodes, patterns
 
 # A kernel holds a pointer for each part of a `cat`.
 _MAX_PARTS = 4
+_SLICES = ("chunk", "split", "narrow", "getitem")
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,24 @@ def traced_operands(recipe: Recipe) -> list[Tensor]:
     return [nodes.value(x.node if isinstance(x, patterns.Pairs) else x) for x in operands]
 
 
-def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Node], str]:
+def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Any], str]:
     """A recipe as the two arguments of a carrier."""
     operands, text = recipes.encode(recipe)
-    flat = [
-        nodes.emit(before, "flatten", x.node, -2) if isinstance(x, patterns.Pairs) else x for x in operands
-    ]
-    return flat, text
+    # The parts of a `join` must keep their common type.
+    joins = any(call.step is steps.join for call in recipes.calls(recipe))
+
+    def emit(x: Any) -> Any:
+        if isinstance(x, patterns.Pairs):
+            return nodes.emit(before, "flatten", x.node, -2)
+        return x if joins or not isinstance(x, Node) else _unwidened(x, before) or x
+
+    return list(map(emit, operands)), text
+
+
+def _unwidened(node: Node, at: Node) -> Node | None:
+    """For a slice of a tensor that was cast to float32, the same slice of the tensor before the cast."""
+    if nodes.name_of(node) in _SLICES and (base := nodes.viewed(node)) and base is node.args[0]:
+        narrow = _unwidened(base, at)
+        return narrow and nodes.emit(at, node.target, narrow, *node.args[1:], **node.kwargs)
+    source = matcher.unwrap(node, at, may_round=False)[0] if nodes.is_float(node) else node
+    return source if source is not node and nodes.value(source).dtype != nodes.value(node).dtype else None

@@ -68,8 +68,8 @@ def _keep(quantize: Node, total: Node) -> None:
 def absorb_consumers(graph: Graph, context: Context) -> None:
     """Let each ``scaled_mm`` apply the gate and the residual that follow it.
 
-    A residual without a gate is taken by weight-only GEMMs alone. A library GEMM would need a pass for it,
-    which the next ``quantize`` makes anyway.
+    After a library GEMM that takes a pass of its own. So a residual without a gate is left for whatever reads
+    the sum, unless nothing in the graph does or the GEMM is weight-only.
     """
     for node in list(graph.nodes):
         if not _is_inference(node):
@@ -82,7 +82,8 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
             alone = gemm not in call.args[1:] and absorption.frees(gemm)
             if gemm.target is carriers.scaled_mm and alone and effects.same_segment(gemm, node):
                 x, w, operands, text, _, *rest = gemm.args
-                if call.step is steps.add and not nodes.is_float(x):
+                ends_graph = all(user.op == "output" for user in node.users)
+                if call.step is steps.add and not (nodes.is_float(x) or ends_graph):
                     continue
                 inner = recipes.decode([carriers.PRODUCT, *operands], text)
                 recipe, absorption = absorption.with_first(call, inner, lambda step: step is steps.join)

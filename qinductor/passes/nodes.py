@@ -18,6 +18,7 @@ _INHERITED = ("segment", "stack_trace", "nn_module_stack", "source_fn_stack")
 _SYNONYMS = {"multiply": "mul", "negative": "neg", "concat": "cat", "concatenate": "cat", "mm": "matmul"}
 _SYNONYMS |= {"truediv": "div", "true_divide": "div", "divide": "div", "clip": "clamp", "clip_": "clamp_"}
 _SYNONYMS |= {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge", "lshift", "rshift")}
+_READS_SIZES = ("size", "numel", "dim", "stride", "sym_size", "sym_numel", "sym_stride")
 _CASTS = {
     "to",
     "_to_copy",
@@ -133,7 +134,7 @@ def aliases(node: Node) -> list[Node]:
 
 def readers(node: Node) -> Iterator[Node]:
     """The users that need a node's values, rather than its size."""
-    return (user for user in node.users if name_of(user) not in ("size", "numel", "dim", "stride"))
+    return (user for user in node.users if name_of(user) not in _READS_SIZES)
 
 
 def emit(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:

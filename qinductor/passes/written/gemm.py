@@ -129,10 +129,15 @@ def _decoded(
 
 
 def _both_orders(node: Node, name: str) -> list[tuple[Node, Node]]:
+    """The operands of a sum or product, the second as it was before any explicit broadcast."""
     found = nodes.name_of(node) == name and nodes.arguments(node, "input", "other")
     if not found or not all(isinstance(nodes.value(x), Tensor) for x in found):
         return []
-    return [(found[0], found[1]), (found[1], found[0])]
+    return [(found[0], _unexpanded(found[1])), (found[1], _unexpanded(found[0]))]
+
+
+def _unexpanded(node: Node) -> Node:
+    return node.all_input_nodes[0] if nodes.name_of(node) in ("expand", "expand_as") else node
 
 
 def _same_shape(a: Node, b: Node) -> bool:
