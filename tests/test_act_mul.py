@@ -220,7 +220,12 @@ def test_eager_calls_compile_for_any_number_of_settings_and_leave_no_report(laun
 
 
 @pytest.mark.short
-def test_the_definitions_under_inductor_with_a_short_last_group():
+def test_the_definitions_under_inductor_keep_a_short_group_and_both_roundings():
+    halves = torch.randn(30, 80).bfloat16()
+    assert torch.equal(
+        torch.compile(ops.fused_silu_mul, backend="qinductor")(halves), ops.fused_silu_mul(halves)
+    )
+
     def function(x):
         return ops.act_mul_and_fp8_group_quant(x, "silu", 16, torch.int8), ops.act_mul_and_mxfp4_quant(
             x, "silu"

@@ -73,6 +73,11 @@ def read_before_the_layer(h, norm, layer):
     return layer(norm(h)), h, early
 
 
+def narrowed_before_the_norm(h, norm, layer):
+    residual = h.half()
+    return layer(norm(h)), residual
+
+
 def written_afterwards(h, norm, layer):
     y = layer(norm(h))
     h[0] = 1
@@ -83,6 +88,7 @@ RESIDUALS = {
     "read later": (lambda h, norm, layer: (h * layer(norm(h)),), "quantize_and_keep"),
     "returned": (lambda h, norm, layer: (layer(norm(h)), h), "quantize_and_keep"),
     "written afterwards": (written_afterwards, "quantize_and_keep"),
+    "narrowed": (narrowed_before_the_norm, "quantize_and_keep"),
     "read no more": (lambda h, norm, layer: (layer(norm(h)),), "quantize"),
     "read before the layer": (read_before_the_layer, None),
 }
@@ -98,7 +104,7 @@ def test_residual_norm_and_quantize(case):
 
     run = Rewriter(model, scheme="int8")
     for got, want in zip(run(x), model(x), strict=True):
-        assert got.stride() == want.stride()
+        assert (got.dtype, got.stride()) == (want.dtype, want.stride())
         assert sqnr(got, want) > 35
     assert run.fusions == {"residual+norm+quantize" if op else "norm+quantize": 1}
     assert run.ops[0][0] == (op or "quantize")

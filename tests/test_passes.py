@@ -20,6 +20,7 @@ class Model(nn.Module):
         self.w = nn.Parameter(torch.randn(64, 64) / 8)
         self.v = nn.Parameter(torch.rand(64) + 0.5)
         self.register_buffer("held", torch.randn(64, 64) / 8)
+        self.register_buffer("mask", torch.rand(64, 64) > 0.5)
         self.function = forward
 
     def forward(self, *args):
@@ -87,6 +88,7 @@ def in_cond(m, x, s):
 
 NOT_LINEARS = {
     "computed": (lambda m, x, s: F.linear(x, m.w * 2), "computed"),
+    "pruned": (lambda m, x, s: F.linear(x, m.w * m.mask), "computed"),
     "sliced": (lambda m, x, s: F.linear(x, m.w[:32]), "computed"),
     "an activation": (lambda m, x, s: F.linear(x, x[0]), "computed"),
     "written": (write_then_use, "may write"),

@@ -59,6 +59,24 @@ def with_a_scale_that_is_written_later(y):
     return q, view, other
 
 
+def with_guards_against_zero(y):
+    scale = amax(y) / 127
+    q = (y / scale.expand_as(y)).nan_to_num().round().to(INT8)
+    return q, torch.where(scale > 0, scale, 1.0), torch.where(scale > 0, 1 / scale, 0.0)
+
+
+def with_the_smallest_floor(y):
+    scale = (amax(y) / 448).clamp(min=torch.finfo(torch.float32).tiny)
+    return (y / scale).to(FP8), scale
+
+
+def after_other_reductions(y):
+    early = amax(y.half()).float().clamp(min=1e-5) / 127
+    limited = y.clamp(-3, 3)
+    scale = amax(limited).clamp(min=1e-5) / 127
+    return (y / (amax(y).clamp(min=1e-5) / 127)).round().to(INT8), (limited / scale).round().to(INT8), early
+
+
 def mxfp4_by_table(y):
     groups = y.unflatten(-1, (-1, 32))
     exponent = (amax(groups).log2().floor() - 2).clamp(-127, 127)
@@ -101,6 +119,7 @@ def assert_same(actual, expected):
 
 FUSED = [by_floor_on_amax, by_multiplier, by_repeated_scale, by_power_of_two, mxfp4_by_table, mxfp4_by_bits]
 FUSED += [in_place_with_a_scale_of_one_for_zeros, with_a_scale_that_is_written_later]
+FUSED += [with_guards_against_zero, with_the_smallest_floor]
 
 
 @pytest.mark.short
@@ -112,19 +131,57 @@ def test_spellings_of_quantizing(quantize):
     assert not run.graphs[0].context.notes
 
 
-def test_a_scale_that_is_computed_in_bfloat16_is_rounded_so():
-    def quantize(x):
-        scale = (amax(x) / 127.5).float().clamp(min=1e-7)
-        return (x / scale).round().clamp(-128, 127).to(INT8), scale
+@pytest.mark.parametrize("quantize", [by_floor_on_amax, by_multiplier, mxfp4_by_bits])
+def test_groups_under_dynamic_shapes(quantize):
+    run = Rewriter(lambda x: quantize(gated(x)), dynamic=True)
+    for x in (sample(), sample().repeat(2, 2, 1)):
+        assert_same(run(x), quantize(gated(x)))
+    assert run.fusions == {"recognised quantize": 1, "silu+mul+quantize": 1}
+    assert len(run.graphs) == 1
 
-    x, run = sample(torch.bfloat16)[:, 5:], Rewriter(quantize, scheme="none")
-    (q, scale), (expected, expected_scale) = run(x), quantize(x)
+
+def test_a_quantizer_among_other_reductions():
+    x, run = sample(), Rewriter(after_other_reductions, scheme="none")
+    assert_same(run(x), after_other_reductions(x))
+    assert run.fusions == {"recognised quantize": 2}
+
+
+SCALES_IN_16_BITS = {
+    "then a floor": lambda x: (amax(x) / 127.5).float().clamp(min=1e-8),
+    "after a floor": lambda x: (amax(x).float() / 127).clamp(min=1e-6).to(x.dtype).float(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_scale_in_16_bits_is_rounded_as_the_model_rounds_it(kernels, dtype):
+    def quantize(x):
+        scales = [scale(x) for scale in SCALES_IN_16_BITS.values()]
+        return [((x / scale).round().clamp(-128, 127).to(INT8), scale) for scale in scales]
+
+    x = sample(dtype).to(kernels)
+    assert_same(compiled(quantize)(x), quantize(x))
+    assert qinductor.report().fusions == {"recognised quantize": 2}
+
+
+def test_a_multiplier_in_float16_stays_finite():
+    def quantize(x):
+        multiplier = (448 / amax(x).clamp(min=1e-12)).clamp(max=65504).half()
+        return (x * multiplier).clamp(-448, 448).to(FP8), multiplier
+
+    x, run = sample(), Rewriter(quantize)
+    torch.testing.assert_close(run(x)[1], quantize(x)[1])
     assert run.fusions == {"recognised quantize": 1}
-    assert torch.equal(scale, expected_scale)
-    assert (q != expected).float().mean() < 0.002
+
+
+def mxfp4_by_nearest(x):
+    scaled = x / (amax(x) / 6 + 1e-9)
+    index = (scaled.abs()[..., None] - torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])).abs().argmin(-1)
+    return (index[..., 0::2] | index[..., 1::2] << 4).to(torch.uint8)
 
 
 NEAR_MISSES = {
+    "a search in a table": mxfp4_by_nearest,
+    "a NaN replaced in the scale": lambda x: (x / (amax(x) / 448 + 1e-9).nan_to_num(1.0)).to(FP8),
     "truncated": lambda x: (x / (amax(x) / 127 + 1e-9)).to(INT8),
     "capped": lambda x: (x / (amax(x).clamp(1e-9, 1e6) / 127)).round().clamp(-127, 127).to(INT8),
     "no magnitudes": lambda x: (
@@ -174,7 +231,7 @@ def by_int_mm(m, x):
 
 def by_outer_product(m, x):
     q, scale = m.quantize(x)
-    return torch._int_mm(q.view(-1, 64), m.weight.T) * (scale.view(-1, 1) * m.scale.view(-1))
+    return torch._int_mm(q.view(-1, 64), m.weight.T).view(2, -1, 48) * (scale * m.scale.view(-1))
 
 
 def by_scaled_mm(m, x):
@@ -218,7 +275,7 @@ PRODUCTS = {
         GEMM,
         "int8",
     ),
-    "sums returned": (with_the_sums_returned, INT8, ["quantize"], "not scaled to floats"),
+    "sums returned": (with_the_sums_returned, INT8, ["quantize"], "not simply scaled"),
     "scaled by input": (lambda m, x: F.linear(x, m.weight.float() * m.weight[0]), INT8, [], "not recognised"),
     "zero point": (lambda m, x: F.linear(x, (m.weight.float() - 3) * m.scale), INT8, [], "not recognised"),
     "e5m2": (lambda m, x: F.linear(x, m.weight.float()), torch.float8_e5m2, [], "no kernel multiplies"),

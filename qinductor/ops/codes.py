@@ -43,7 +43,7 @@ class Rule:
     floor: float = SMALLEST_SCALE
     # The columns that share a scale, a power of two; 0 for the whole row. The last group may be short.
     group: int = 0
-    # With 7 or 10 bits of mantissa the scale is rounded to bfloat16 or float16, though stored as float32.
+    # With 7 or 10 bits of mantissa the scale is rounded to bfloat16 or float16 before the floor applies.
     # With none it is e8m0: rounded down to a power of two, and stored as a byte, the exponent plus 127.
     mantissa: int = 23
     # Which way an e2m1 magnitude goes from a midpoint: -1 down, 1 up, 0 to the even code like other types.
@@ -120,8 +120,7 @@ def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
         exponents = ((amax.view(torch.int32) + rule.exponent_shift) >> 23).clamp(min=rule.least_exponent)
         reciprocals = ((254 - exponents) << 23).view(torch.float32)
         return torch.where(amax < torch.inf, exponents, 255).to(torch.uint8), reciprocals
-    scales = (amax / rule.divisor + rule.offset).clamp(min=rule.floor)
-    scales = steps.rounded(scales, mantissa=rule.mantissa)
+    scales = steps.rounded(amax / rule.divisor + rule.offset, mantissa=rule.mantissa).clamp(min=rule.floor)
     return scales, scales.clamp(min=SMALLEST_NORMAL).reciprocal()
 
 

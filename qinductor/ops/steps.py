@@ -99,7 +99,9 @@ def multiply(x: Tensor, factor: Tensor) -> Tensor:
 @step("")
 def rounded(x: Tensor, *, mantissa: int) -> Tensor:
     """The one step that rounds: to the float type with that many bits of mantissa."""
-    return x.to(next(dtype for dtype, bits in MANTISSAS.items() if bits == mantissa)).float()
+    dtype = next(dtype for dtype, bits in MANTISSAS.items() if bits == mantissa)
+    # Inductor drops a cast that is undone at once, but not around an operation on the bits.
+    return x if dtype == torch.float32 else (x.to(dtype).view(torch.int16) | 0).view(dtype).float()
 
 
 @step("residual")

@@ -8,7 +8,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from qinductor.ops import act_mul, carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
-from qinductor.passes import effects, nodes, patterns
+from qinductor.passes import effects, matcher, nodes, patterns
 from qinductor.passes.absorb import Absorption, emit_operands, traced_operands
 from qinductor.passes.context import Context
 
@@ -39,20 +39,30 @@ def absorb_producers(graph: Graph, context: Context) -> None:
 
 
 def _with_residual(recipe: Recipe, absorption: Absorption) -> tuple[Recipe, Absorption, Node | None]:
-    """The recipe with the sum that its norm reads, and that sum if later nodes read it too."""
+    """The recipe with the sum that its norm reads, and the node of that sum if later code reads it too."""
     if not isinstance(recipe, Call) or recipe.step in (steps.concat, steps.join):
         return recipe, absorption, None
-    x, at, total = recipe.args[0], absorption.at, None
-    if isinstance(x, Call) or recipe.step not in _NORMS:
-        x, absorption, total = _with_residual(x, absorption)
-    elif nodes.name_of(x) == "add" and effects.same_segment(x, at):
-        others = [user for user in nodes.readers(x) if not absorption.frees(user)]
-        call, found = next(patterns.recognise(x, lambda step: step is steps.add), (None, None))
-        contiguous = nodes.memory_order(nodes.value(x)) == [*range(nodes.value(x).dim())]
-        if found and all(contiguous and user > at for user in others):
-            absorption, total = absorption.taking([x, *found.passed]), x if others else None
-            x = Call(steps.keep, (call,)) if others else call
-    return Call(recipe.step, (x, *recipe.args[1:]), recipe.constants), absorption, total
+    x, *rest = recipe.args
+    grow = _grow_sum if isinstance(x, Node) and recipe.step in _NORMS else _with_residual
+    x, absorption, total = grow(x, absorption)
+    return Call(recipe.step, (x, *rest), recipe.constants), absorption, total
+
+
+def _grow_sum(node: Node, absorption: Absorption) -> tuple[Recipe, Absorption, Node | None]:
+    at = absorption.at
+    call, found = next(patterns.recognise(node, lambda step: step is steps.add), (None, None))
+    if not found or found.computed != (node,) or not effects.same_segment(node, at):
+        return node, absorption, None
+    total, others = node, [user for user in nodes.readers(node) if not absorption.frees(user)]
+    if len(others) == 1 and others[0] < at and matcher.passes_through(others[0], may_round=True):
+        total, others = others[0], list(nodes.readers(others[0]))  # a float32 sum, narrowed at once
+    grown = absorption.taking([node, total, *found.passed])
+    if not others:
+        return call, grown, None
+    contiguous = nodes.memory_order(nodes.value(total)) == [*range(nodes.value(total).dim())]
+    if contiguous and all(user > at for user in others):
+        return Call(steps.keep, (call,)), grown, total
+    return node, absorption, None
 
 
 def _keep(quantize: Node, total: Node) -> None:

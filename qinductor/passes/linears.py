@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qinductor import _torch
+from qinductor.ops import codes
 from qinductor.passes import matcher, nodes
 from qinductor.passes.context import Weight
 from qinductor.passes.names import layer_name
@@ -115,7 +116,12 @@ def _stored_codes(weight: Node) -> Node | None:
         found += [x for x in node.all_input_nodes if nodes.tensors(x) and x not in found]
     held = (node for node in found if _is_held(node))
     return next(
-        (x for x in held if nodes.value(x).dtype.itemsize == 1 or _torch.parts_of(nodes.value(x))), None
+        (
+            x
+            for x in held
+            if nodes.value(x).dtype in (*codes.EIGHT_BIT, codes.FP4) or _torch.parts_of(nodes.value(x))
+        ),
+        None,
     )
 
 

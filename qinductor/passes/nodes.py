@@ -92,9 +92,8 @@ def is_reshape(node: Node) -> bool:
     after = value(node)
     if not (isinstance(before, Tensor) and isinstance(after, Tensor)) or node.meta.get("reshaped_in_place"):
         return False
-    gathers = name_of(node) == "getitem" and not viewed(node)
-    same = (before.dtype, before.device) == (after.dtype, after.device)
-    return same and not gathers and equal([before.numel()], [after.numel()])
+    whole = name_of(node) != "getitem" or (bool(viewed(node)) and equal([before.numel()], [after.numel()]))
+    return whole and (before.dtype, before.device) == (after.dtype, after.device)
 
 
 def is_last_dim(dim: Any, rank: int) -> bool:

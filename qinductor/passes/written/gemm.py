@@ -181,7 +181,8 @@ def _with_rescaling(product: _Product) -> _Product:
 
 def _follow(product: _Product, user: Node) -> _Product | None:
     end = product.end
-    if not nodes.is_float(user) or not effects.same_segment(user, end) or nodes.needs_gradient(user):
+    is_sums = nodes.is_float(user) or nodes.is_reshape(user)
+    if not is_sums or not effects.same_segment(user, end) or nodes.needs_gradient(user):
         return None
     before, after = nodes.value(end), nodes.value(user)
     if not nodes.equal([before.numel(), *before.shape[-1:]], [after.numel(), *after.shape[-1:]]):
@@ -218,7 +219,7 @@ def _checked(product: _Product, layer: Layer, context: Context) -> _Product:
     if context.options.own_skips and (glob := context.options.skipped_by(layer.name)):
         raise Declined(f"matches {glob!r} in skip")
     if not nodes.is_float(end):
-        raise Declined("its sums are not scaled to floats")
+        raise Declined("its sums are not simply scaled by rows and columns")
     if nodes.needs_gradient(end):
         raise Declined("gradients are enabled")
     if min(layer.in_features, layer.out_features) < 1:

@@ -71,7 +71,9 @@ class Cone:
 
     def inputs(self, node: Node) -> list[Node]:
         """The members that a member reads."""
-        read = node.all_input_nodes[: 1 if _keeps_values(node) else None]
+        read = node.all_input_nodes[
+            : 1 if _keeps_values(node) or nodes.name_of(node) == "expand_as" else None
+        ]
         return [x for x in read if x is self.root or x in self._steps]
 
     def ancestors(self, node: Node) -> list[Node]:

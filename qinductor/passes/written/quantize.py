@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar, is_concrete_int
 
 from qinductor import _torch
 from qinductor.ops import carriers, codes
@@ -17,22 +17,17 @@ from qinductor.passes.written.probe import Cone, reduced
 
 
 def recognise_quantizing(graph: Graph, context: Context) -> None:
-    missed = dict.fromkeys(filter(_is_cast_to_codes, graph.nodes))
-    if not missed and not any(x.dtype == codes.FP4 for node in graph.nodes for x in nodes.tensors(node)):
-        return
-    seen: set[Node] = set()
-    for node in list(graph.nodes):
-        grouped = None if node in seen else reduced(node)
+    made = [node for node in graph.nodes if _is_cast_to_codes(node) or _makes_high_nibbles(node)]
+    for node in list(graph.nodes) if made else ():
+        grouped = reduced(node) if node.users else None
         if grouped and _is_inference(grouped) and is_concrete_int(group := nodes.value(grouped).shape[-1]):
             forms = _earlier_forms(grouped, node)
+            _fix_width(forms[-1])
             with _torch.real_tensors():
-                cone = Cone(forms[-1], int(group), node)
-                seen.update(filter(reduced, cone.members))
-                missed |= dict.fromkeys(_fp4_pairs(cone)[-1:])
-                _rewrite(cone, forms, node, context)
+                _rewrite(Cone(forms[-1], int(group), node), forms, node, context)
     context.notes += [
-        f"{node.name!r} makes {nodes.value(node).dtype} codes by an unrecognised rule, and runs as written"
-        for node in missed
+        f"{node.name!r} makes codes, and runs as written: its rule is unrecognised, or its width dynamic"
+        for node in made
         if node.users
     ]
 
@@ -41,14 +36,17 @@ def _is_cast_to_codes(node: Node) -> bool:
     return nodes.is_cast(node) and nodes.value(node).dtype in codes.EIGHT_BIT and nodes.is_float(node.args[0])
 
 
-def _fp4_pairs(cone: Cone) -> list[Node]:
-    """The members that may be packed codes."""
-    pairs = (
-        m
-        for m in cone.members
-        if m not in cone.per_group and cone.has_one_in(m, 2) and not nodes.is_reshape(m)
-    )
-    return [member for member in pairs if nodes.value(member).dtype == codes.FP4]
+def _makes_high_nibbles(node: Node) -> bool:
+    factor = {"lshift": 4, "bitwise_left_shift": 4, "mul": 16}.get(nodes.name_of(node))
+    integers = [x for x in nodes.tensors(node) if not x.is_floating_point()]
+    return bool(factor and integers) and any(isinstance(arg, int) and arg == factor for arg in node.args)
+
+
+def _may_be_codes(cone: Cone, member: Node) -> bool:
+    if _is_cast_to_codes(member):
+        return cone.has_one_in(member, 1)
+    pairs = member not in cone.per_group and cone.has_one_in(member, 2) and not nodes.is_reshape(member)
+    return pairs and nodes.value(member).dtype == codes.FP4
 
 
 def _earlier_forms(grouped: Node, at: Node) -> list[Node]:
@@ -66,6 +64,14 @@ def _earlier_forms(grouped: Node, at: Node) -> list[Node]:
     return forms
 
 
+def _fix_width(x: Node) -> None:
+    """Under ``dynamic=True`` even a row that is cut into groups of a fixed size has a dynamic width."""
+    symbols = free_symbols(nodes.value(x).shape[-1:])
+    for size in map(nodes.value, x.graph.find_nodes(op="placeholder") if symbols else ()):
+        if isinstance(size, torch.SymInt) and size.node.has_hint() and free_symbols(size) & symbols:
+            guard_scalar(size)
+
+
 def _is_inference(node: Node) -> bool:
     return nodes.is_float(node) and not nodes.needs_gradient(node)
 
@@ -74,22 +80,19 @@ def _rewrite(cone: Cone, forms: list[Node], at: Node, context: Context) -> None:
     # In its earliest form, the steps that made the tensor can be fused.
     x = next((form for form in reversed(forms) if _has_whole_groups(form, cone.group)), None)
     members = cone.members
-    candidates = [*filter(_is_cast_to_codes, members), *_fp4_pairs(cone)] if x else []
-    by_rule: dict[tuple[torch.dtype, Rule], list[Node]] = {}
-    for node in candidates:
-        if cone.has_one_in(node, 1) != (nodes.value(node).dtype == codes.FP4) and (
-            rule := rules.fit(cone, node)
-        ):
-            by_rule.setdefault((nodes.value(node).dtype, rule), []).append(node)
+    by_fit: dict[tuple[torch.dtype, rules.Fit], list[Node]] = {}
+    for node in members if x else ():
+        if node > at and _may_be_codes(cone, node) and (fit := rules.fit(cone, node)):
+            by_fit.setdefault((nodes.value(node).dtype, fit), []).append(node)
 
     new: dict[Node, Node] = {}
     start = at.prev
-    for (dtype, rule), results in by_rule.items():
+    for (dtype, fit), results in by_fit.items():
         group = 0 if nodes.equal(nodes.value(x).shape[-1:], [cone.group]) else cone.group
-        arguments = (dtype, next(context.sites), replace(rule, group=group).text)
+        arguments = (dtype, next(context.sites), replace(fit.rule, group=group).text)
         both = nodes.emit(at, carriers.quantize, [x], "t0", *arguments)
         values, scales = (nodes.emit(at, operator.getitem, both, index) for index in (0, 1))
-        new |= dict.fromkeys(results, values) | _scales_for(cone, rule, scales, at)
+        new |= dict.fromkeys(results, values) | _scales_for(cone, fit.unrounded, scales, at)
         context.fusions["recognised quantize"] += 1
         context.was_quantized = True
         if len(results) > 1:
@@ -116,7 +119,7 @@ def _scales_for(cone: Cone, rule: Rule, stored: Node, at: Node) -> dict[Node, No
     Any other function of ``amax`` that the graph needs is left for Inductor to compute.
     """
     rows = rules.trial_rows()
-    scales = rules.scales_by(replace(rule, mantissa=23) if rule.mantissa else rule, rows)
+    scales = rules.scales_by(rule, rows)
     if not rule.mantissa:
         exponent = nodes.emit(at, operator.sub, nodes.emit(at, "float", stored), 127)
         forms = [
@@ -127,11 +130,11 @@ def _scales_for(cone: Cone, rule: Rule, stored: Node, at: Node) -> dict[Node, No
     else:
         forms = [(stored, scales)]
     forms.append((nodes.emit(at, "reciprocal", forms[-1][0]), scales.reciprocal()))
-    result, defined = cone.run(rows), scales >= codes.SMALLEST_NORMAL
+    result = cone.run(rows)
     return {
         member: form
         for member in cone.members
-        if member in cone.per_group and cone.has_one_in(member, cone.group)
+        if member > at and member in cone.per_group and cone.has_one_in(member, cone.group)
         for form, expected in forms
-        if torch.allclose(result(member).float()[defined], expected[defined], rtol=1e-5, atol=0)
+        if rules.agree(result(member).float(), expected)
     }

@@ -1,10 +1,11 @@
 """Find the ``Rule`` by which part of a graph makes codes: guess it from a few rows, then check it on many."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,23 +21,29 @@ _DIVISORS = range(0x3F800000, 0x49800000)
 _LARGE = 2.0**40
 
 
-def fit(cone: Cone, node: Node) -> Rule | None:
-    """The rule that gives a member's codes, for a whole row. Its ``group`` is left for the caller to set."""
+class Fit(NamedTuple):
+    rule: Rule  # for a whole row: its `group` is left for the caller to set
+    unrounded: Rule  # as the trial rows see it, in float32
+
+
+def fit(cone: Cone, node: Node) -> Fit | None:
+    """The rule that gives a member's codes."""
     scale = _scale_of(cone, node)
-    if scale is None:
+    # Our rules hand a NaN on in the scale.
+    if scale is None or any(nodes.name_of(member) == "nan_to_num" for member in cone.per_group):
         return None
     dtype = nodes.value(node).dtype
     for guess in _scale_rules(cone, *scale, dtype):
-        if _close(_scales(cone, *scale, trial_rows()), scales_by(guess, trial_rows())):
+        if agree(_scales(cone, *scale, trial_rows()), scales_by(guess, trial_rows())):
             rules = (replace(_with_limits(cone, node, guess), ties=ties) for ties in (0, -1, 1))
             rule = next((rule for rule in rules if _same_codes(cone, node, rule)), None)
-            return rule and _with_rounding(cone, scale[0], rule)
+            return Fit(_with_rounding(cone, scale[0], rule), rule) if rule else None
     return None
 
 
 @cache
 def trial_rows() -> Tensor:
-    """Groups of every size of value, of either sign or both, and one of zeros."""
+    """Groups of every size of value, of either sign or both, and last one of zeros."""
     generator = torch.Generator("cpu").manual_seed(0)
     like: dict[str, Any] = {"generator": generator, "dtype": torch.float32, "device": "cpu"}
     rows = torch.randn(256, 64, **like)
@@ -53,13 +60,10 @@ def scales_by(rule: Rule, rows: Tensor) -> Tensor:
     return scales if rule.mantissa else (scales.float() - 127).exp2()
 
 
-def _close(theirs: Tensor, ours: Tensor) -> bool:
-    """Where they would divide by zero, as many rules do for a group of zeros, any scale will do."""
-    return bool(
-        (
-            torch.isclose(theirs, ours, rtol=1e-5, atol=0) | (~(theirs > 0) & (ours < codes.SMALLEST_NORMAL))
-        ).all()
-    )
+def agree(theirs: Tensor, ours: Tensor) -> bool:
+    """On the trial rows. For the group of zeros many rules give no finite number, and then any will do."""
+    close = torch.isclose(theirs, ours, rtol=1e-5, atol=codes.SMALLEST_NORMAL)
+    return bool(close[:-1].all() and (close[-1] | ~theirs[-1].isfinite()).all())
 
 
 def _scale_of(cone: Cone, node: Node) -> tuple[Node, bool] | None:
@@ -83,7 +87,7 @@ def _scale_rules(cone: Cone, factor: Node, divides: bool, dtype: torch.dtype) ->
     large, tiny, zero = (scale_at(amax) for amax in (_LARGE, codes.SMALLEST_NORMAL, 0))
     if not 0 < large < _LARGE:
         return
-    tiny = tiny if tiny > codes.SMALLEST_NORMAL else 0.0
+    tiny = tiny if tiny >= codes.SMALLEST_NORMAL else 0.0
     if scale_at(_LARGE * 1.01) == large:
         at = bisect.bisect_left(_DIVISORS, True, key=lambda bits: scale_at(codes.from_bits(bits)) >= 1)
         rule = Rule.filling(dtype, divisor=codes.from_bits(_DIVISORS.start + at), floor=tiny, mantissa=0)
@@ -131,10 +135,15 @@ def _without_negative_zeros(pairs: Tensor) -> Tensor:
 
 
 def _with_rounding(cone: Cone, factor: Node, rule: Rule) -> Rule:
-    """The scale is rounded to 16 bits if the graph holds it so at any point after dividing ``amax``."""
-    path = [member for member in cone.ancestors(factor) if member in cone.per_group]
-    divided = [
-        m for m in path if any(nodes.name_of(x) in ("mul", "div") for x in cone.ancestors(m) if x in path)
-    ]
-    held = (steps.MANTISSAS.get(tensor.dtype, 23) for member in divided for tensor in nodes.tensors(member))
-    return replace(rule, mantissa=min(rule.mantissa, *held, 23))
+    """The scale is rounded to 16 bits if the graph holds it so, and its floor if that is applied by then."""
+    if not rule.mantissa:
+        return rule
+    on_large, on_zeros = cone.run(_row(_LARGE, 0)), cone.run(_row(0, 0))
+    mantissa, floor = rule.mantissa, rule.floor
+    for member in cone.ancestors(factor):
+        is_float = member in cone.per_group and nodes.is_float(member)
+        if is_float and math.isclose(on_large(member).item() * rule.divisor, _LARGE, rel_tol=1e-5):
+            dtype = nodes.value(member).dtype
+            mantissa = min(mantissa, steps.MANTISSAS[dtype])
+            floor = _row(floor).to(dtype).item() if on_zeros(member).item() else floor
+    return replace(rule, mantissa=mantissa, floor=floor)

@@ -27,8 +27,8 @@ def float_scale(
     amax: tl.tensor, DIVISOR: tl.constexpr, OFFSET: tl.constexpr, FLOOR: tl.constexpr, MANTISSA: tl.constexpr
 ) -> tl.tuple:
     """The scale and its reciprocal."""
-    scale = amax * (1.0 / DIVISOR) + OFFSET
-    scale = rounded(tl.where(scale < FLOOR, FLOOR, scale), MANTISSA)
+    scale = rounded(amax * (1.0 / DIVISOR) + OFFSET, MANTISSA)
+    scale = tl.where(scale < FLOOR, FLOOR, scale)
     return scale, 1 / tl.where(scale < 2.0**-126, 2.0**-126, scale)
 
 
