@@ -133,7 +133,10 @@ def aliases(node: Node) -> list[Node]:
 
 def readers(node: Node) -> Iterator[Node]:
     """The users that need a node's values, rather than its size."""
-    return (user for user in node.users if name_of(user) not in _READS_SIZES)
+    for user in node.users:
+        unread = (is_reshape(user) or is_cast(user)) and not any(readers(user))
+        if name_of(user) not in _READS_SIZES and not unread:
+            yield user
 
 
 def emit(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Node:

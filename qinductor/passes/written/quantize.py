@@ -20,9 +20,12 @@ def recognise_quantizing(graph: Graph, context: Context) -> None:
     made = [node for node in graph.nodes if _is_cast_to_codes(node) or _makes_high_nibbles(node)]
     for node in list(graph.nodes) if made else ():
         grouped = reduced(node) if node.users else None
-        if grouped and _is_inference(grouped) and is_concrete_int(group := nodes.value(grouped).shape[-1]):
-            forms = _earlier_forms(grouped, node)
+        if not (grouped and _is_inference(grouped)):
+            continue
+        forms, group = _earlier_forms(grouped, node), nodes.value(grouped).shape[-1]
+        if not nodes.equal(nodes.value(forms[-1]).shape[-1:], [group]):
             _fix_width(forms[-1])
+        if is_concrete_int(group):
             with _torch.real_tensors():
                 _rewrite(Cone(forms[-1], int(group), node), forms, node, context)
     context.notes += [
