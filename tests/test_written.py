@@ -324,6 +324,17 @@ def test_on_the_kernels_with_dynamic_rows_and_in_the_report(kernels):
     assert_ran_on_kernels()
 
 
+def test_cast_weights_on_dynamic_rows_get_a_library_gemm_for_many(kernels):
+    layer = Quantized(lambda m, x: F.linear(x, m.weight.bfloat16()) + m.bias, FP8).to(kernels)
+    run = compiled(layer)
+    for rows in (3, 70):
+        x = torch.randn(rows, 64, device=kernels).bfloat16()
+        torch._dynamo.mark_dynamic(x, 0)
+        assert sqnr(run(x), layer(x), -1) > 45
+    (reported,) = qinductor.report().layers
+    assert reported.kernel.startswith("decode + torch.mm + triton epilogue; up to 64 rows triton")
+
+
 def by_torchao(block, config, **settings):
     from torchao import quantization
 

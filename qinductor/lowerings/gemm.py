@@ -1,10 +1,10 @@
 """Lower ``scaled_mm``."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -84,7 +84,7 @@ def scaled_mm(
 ) -> Any:
     x, w = dense(x), dense(w)
     group_scales = [dense(scales) for scales in (w_blocks, x_groups) if scales is not None]
-    rescaling = len(_given(recipes.split_rescale(recipes.decode([carriers.PRODUCT, *operands], recipe))[0]))
+    rescaling = len(_given(recipes.rescale_operands(recipes.decode([carriers.PRODUCT, *operands], recipe))))
     operands = [*map(dense, operands[:rescaling]), *map(in_memory, operands[rescaling:])]
     layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], w.get_size()[0]])
     n, k = map(int, w.get_size())
@@ -153,7 +153,7 @@ def _select_for_both(call: _Gemm) -> tuple[Any, str]:
 def _candidates(call: _Gemm) -> Candidates:
     """The likeliest winner comes first."""
     if call.weight_only:
-        return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call) or _templates(call)
+        return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
     return _templates(call) | _library(call) if call.is_int8 else _library(call) | _templates(call)
 
 
@@ -180,48 +180,54 @@ def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
     }
 
 
+class _LibraryCall(NamedTuple):
+    name: str
+    function: Any
+    inputs: list[Any]
+    dtype: torch.dtype  # of its product
+    rest: recipes.Recipe  # the steps that are left for a pass over the product
+    settings: Mapping[str, Any] = {}
+
+
+def _library_call(call: _Gemm) -> _LibraryCall | None:
+    x, w, problem = call.x, call.w, call.problem
+    recipe = recipes.decode([carriers.PRODUCT, *call.operands], call.recipe)
+    row_scales, column_scales, bias = recipes.rescale_operands(recipe)
+    dtype = x.get_dtype() if call.weight_only else call.layout.dtype
+    # A library adds a bias only in the type of its product.
+    biases = [bias] if bias is not None and bias.get_dtype() == dtype else []
+    rest = recipes.without_scales(recipe, None if biases else bias)
+    if call.weight_only:
+        scales = [*call.group_scales, *_given((column_scales,))]
+        inputs = [x, w, *scales, *biases]
+        return _LibraryCall(
+            "decode + torch.mm", library.decoded_mm, inputs, dtype, rest, {"scaled": bool(scales)}
+        )
+    if problem.blocks or not library.accepts(call.target, w.get_dtype(), problem.n, problem.k, dtype):
+        return None
+    if call.is_int8:
+        return _LibraryCall("torch._int_mm", library.int8_mm, [x, w], torch.int32, recipe)
+    inputs = [x, w, row_scales, column_scales, *biases]
+    return _LibraryCall(
+        "torch._scaled_mm", library.fp8_mm, inputs, dtype, rest, {"fast_accum": call.fast_accum}
+    )
+
+
 def _library(call: _Gemm) -> Candidates:
     found = _library_call(call)
     if found is None:
         return {}
-    name, bind, rest = found
-    bind = partial(bind, fewest_rows=gemm.FLAT_ROWS + 1 if call.serves == gemm.TALL else 0)
-    (_, *operands), text = recipes.encode(rest)
+    (_, *operands), text = recipes.encode(found.rest)
+    finished = found.rest is carriers.PRODUCT and found.dtype == call.layout.dtype
 
     def make_pass(product: Any) -> Any:
         constants = {"RECIPE": repr(text), **call.constants(), **gemm.EPILOGUE_TILE}
         return gemm.EPILOGUE.generate(input_nodes=[product, *operands], layout=call.layout, **constants)
 
-    if rest is carriers.PRODUCT:
-        return {name: lambda: library.LibraryChoice(bind(), None, call.inputs, call.layout)}
-    return {
-        f"{name} + triton epilogue": lambda: library.LibraryChoice(
-            bind(), make_pass, call.inputs, call.layout
-        )
-    }
+    def make_choice() -> Any:
+        layout = contiguous_layout(call.layout.device, found.dtype, call.layout.size)
+        fewest_rows = gemm.FLAT_ROWS + 1 if call.serves == gemm.TALL else 0
+        product = found.function.bind(found.inputs, layout, fewest_rows=fewest_rows, **found.settings)
+        return library.LibraryChoice(product, None if finished else make_pass, call.inputs, call.layout)
 
-
-def _library_call(call: _Gemm) -> tuple[str, Callable[..., Any], recipes.Recipe] | None:
-    """A library GEMM's name, the call of it, and the steps that are left for a pass over its product."""
-    x, w, layout, problem = call.x, call.w, call.layout, call.problem
-    recipe = recipes.decode([carriers.PRODUCT, *call.operands], call.recipe)
-    (row_scales, column_scales, bias), rest = recipes.split_rescale(recipe)
-    bias_fits = bias is None or bias.get_dtype() == layout.dtype
-    if call.weight_only:
-        scales = [*call.group_scales, *_given((column_scales,))]
-        if not (scales and bias_fits and x.get_dtype() == layout.dtype):
-            return None
-        return (
-            "decode + torch.mm",
-            partial(library.decoded_mm.bind, [x, w, *scales, *_given((bias,))], layout),
-            rest,
-        )
-    if problem.blocks or not library.accepts(call.target, w.get_dtype(), problem.n, problem.k, layout.dtype):
-        return None
-    if call.is_int8:
-        sums = contiguous_layout(layout.device, torch.int32, layout.size)
-        return "torch._int_mm", partial(library.int8_mm.bind, [x, w], sums), recipe
-    if not bias_fits:
-        return None
-    inputs = [x, w, row_scales, column_scales, *_given((bias,))]
-    return "torch._scaled_mm", partial(library.fp8_mm.bind, inputs, layout, fast_accum=call.fast_accum), rest
+    return {found.name if finished else f"{found.name} + triton epilogue": make_choice}

@@ -52,12 +52,13 @@ def int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> None:
 
 
 @_as_candidate
-def decoded_mm(x: Tensor, w: Tensor, scales: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
-    weight = carriers.decode(w, scales, x.dtype).t()
-    if bias is None:
-        torch.mm(x, weight, out=out)
+def decoded_mm(x: Tensor, w: Tensor, *operands: Tensor, scaled: bool, out: Tensor) -> None:
+    """The operands are the weight's scales if it is ``scaled``, then the bias if there is one."""
+    weight = carriers.decode(w, operands[0] if scaled else None, x.dtype).t()
+    if len(operands) > scaled:
+        torch.addmm(operands[-1], x, weight, out=out)
     else:
-        torch.addmm(bias, x, weight, out=out)
+        torch.mm(x, weight, out=out)
 
 
 def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dtype) -> bool:

@@ -104,12 +104,10 @@ def scaled_mm(
     """
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     if x.dtype not in codes.EIGHT_BIT:
-        (_, columns, bias), rest = recipes.split_rescale(recipes.decode([PRODUCT, *operands], recipe))
+        whole = recipes.decode([PRODUCT, *operands], recipe)
+        _, columns, bias = recipes.rescale_operands(whole)
         product = rows @ decode(w, columns if w_blocks is None else w_blocks, x.dtype).t()
-        rescaled = recipes.Call(steps.rescale, (PRODUCT, None, None, bias))
-        (_, *operands), recipe = recipes.encode(
-            recipes.map_operands(rest, lambda operand: rescaled if operand is PRODUCT else operand)
-        )
+        (_, *operands), recipe = recipes.encode(recipes.without_scales(whole, bias))
     elif x_groups is not None:
         scales = codes.spread(x_groups.reshape(rows.shape[0], x_groups.shape[-1]), BLOCK, w.shape[1])
         product = (rows.float() * scales) @ decode(w, w_blocks, torch.float32).t()

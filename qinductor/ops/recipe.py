@@ -84,12 +84,17 @@ def labels(recipe: Recipe) -> list[str]:
     return list(dict.fromkeys(call.step.label for call in calls(recipe) if call.step.label))
 
 
-def split_rescale(recipe: Call) -> tuple[tuple[Any, ...], Recipe]:
-    """The row scale, column scale and bias of a GEMM's recipe, and the recipe without its ``rescale``."""
+def rescale_operands(recipe: Call) -> tuple[Any, ...]:
+    """The row scale, column scale and bias of a GEMM's recipe."""
+    return next(calls(recipe)).args[1:]
+
+
+def without_scales(recipe: Call, bias: Any = None) -> Recipe:
+    """What is left of a GEMM's recipe for a product that is scaled already, and lacks only ``bias``."""
+    first, *others = recipe.args
     if recipe.step is steps.rescale:
-        return recipe.args[1:], recipe.args[0]
-    operands, inner = split_rescale(recipe.args[0])
-    return operands, Call(recipe.step, (inner, *recipe.args[1:]), recipe.constants)
+        return first if bias is None else Call(steps.rescale, (first, None, None, bias))
+    return Call(recipe.step, (without_scales(first, bias), *others), recipe.constants)
 
 
 def evaluate(recipe: Recipe) -> Any:
