@@ -22,6 +22,7 @@ pytest.register_assert_rewrite("helpers", "candidates")
 from candidates import EachCandidate  # noqa: E402
 
 from qinductor import hardware  # noqa: E402
+from qinductor.backend import backend  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -33,6 +34,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _fresh_start():
     torch.compiler.reset()
+    backend.reset()  # torch resets only the backends that it has called, and `Rewriter` goes around ours
     torch.manual_seed(0)
     with torch.no_grad():
         yield

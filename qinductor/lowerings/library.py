@@ -14,6 +14,9 @@ from qinductor.lowerings.select import hint, scratch, sealed
 from qinductor.ops import carriers
 
 _INT_MM_FEWEST_ROWS = 17
+# The autotuner times short bursts. Under sustained load, at its power limit, an H100 has run the Triton FP8
+# kernel that won such a race 9% slower than cuBLAS. So near-ties go to cuBLAS.
+_FP8_TIME_FACTOR = 0.92
 
 
 def _as_candidate(gemm: Callable[..., None]) -> Any:
@@ -102,7 +105,8 @@ class LibraryChoice(ir.ChoiceCaller):
             if run_pass:
                 run_pass()
 
-        return _torch.benchmarker.benchmark(run, device=out.device)
+        factor = _FP8_TIME_FACTOR if self._gemm.choice is fp8_mm else 1
+        return factor * _torch.benchmarker.benchmark(run, device=out.device)
 
     def output_node(self) -> Any:
         product = self._gemm.output_node()
