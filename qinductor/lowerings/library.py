@@ -14,9 +14,6 @@ from qinductor.lowerings.select import hint, scratch, sealed
 from qinductor.ops import carriers
 
 _INT_MM_FEWEST_ROWS = 17
-# The autotuner times short bursts. Under sustained load, at its power limit, an H100 has run the Triton FP8
-# kernel that won such a race 9% slower than cuBLAS. So near-ties go to cuBLAS.
-_FP8_TIME_FACTOR = 0.92
 
 
 def _as_candidate(gemm: Callable[..., None]) -> Any:
@@ -105,8 +102,7 @@ class LibraryChoice(ir.ChoiceCaller):
             if run_pass:
                 run_pass()
 
-        factor = _FP8_TIME_FACTOR if self._gemm.choice is fp8_mm else 1
-        return factor * _torch.benchmarker.benchmark(run, device=out.device)
+        return _torch.benchmarker.benchmark(run, device=out.device)
 
     def output_node(self) -> Any:
         product = self._gemm.output_node()
