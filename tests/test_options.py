@@ -165,6 +165,12 @@ def test_no_triton_int8_gemm_where_it_is_unsafe(kernels, pretend, target, featur
     assert reason in qinductor.report().layers[0].kernel
 
 
+def test_a_pin_that_suits_many_rows_is_possible_on_few():
+    pin = Pin(values=(("block_m", 128), ("block_n", 256), ("num_warps", 8)))
+    (candidate,) = gemm.candidates(H100, gemm.Problem(1, 3072, 3072, torch.bfloat16), pin)
+    assert str(candidate.tile) == "128x256x128 group=8 warps=8 stages=4"
+
+
 def test_warp_specialization_is_kept_to_the_triton_it_ran_on():
     assert any(candidate.specialized for candidate in gemm.candidates(H100, FLUX, Pin()))
     assert not any(c.specialized for c in gemm.candidates(Target("sm_90", 132, 232448, (3, 9)), FLUX, Pin()))

@@ -135,7 +135,7 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
     tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
-    for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma))):
+    for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin))):
         if specialized := tma and _specialized(target, problem, tile):
             found.append(specialized)
         elif not (why := _why_impossible(target, problem, tile)):
@@ -145,10 +145,11 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     return found
 
 
-def _tiles_for(problem: Problem, tma: bool) -> Sequence[Tile]:
+def _tiles_for(problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
     if not problem.aligned:
         return _UNALIGNED
-    if problem.m <= FEW_ROWS or problem.x_bytes > 1:
+    # The flattest tiles are so deep that they would not fit once a pin has widened them.
+    if (problem.m <= FEW_ROWS and not pin) or problem.x_bytes > 1:
         return _FEW_ROWS
     if problem.m <= FLAT_ROWS:
         return _DOZENS_OF_ROWS
