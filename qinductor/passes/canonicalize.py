@@ -28,7 +28,7 @@ def canonicalize(graph: Graph) -> None:
     effects.mark_untraced_facts(graph)
     for rule in (_compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
         for node in list(graph.nodes):
-            if nodes.is_float(node) and not nodes.needs_gradient(node):
+            if nodes.is_inference(node):
                 rule(node)
     effects.number_segments(graph)
 

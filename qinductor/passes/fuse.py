@@ -143,7 +143,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
 
 
 def _is_inference(node: Node) -> bool:
-    return node.op != "placeholder" and nodes.is_float(node) and not nodes.needs_gradient(node)
+    return node.op != "placeholder" and nodes.is_inference(node)
 
 
 def _has_static_rows(recipe: Recipe) -> bool:

@@ -109,6 +109,16 @@ def needs_gradient(node: Node) -> bool:
     return value(node).requires_grad or bool(node.meta.get("may_be_dual"))
 
 
+def is_inference(node: Node) -> bool:
+    """Whether a node is a float tensor that no gradient passes through."""
+    return is_float(node) and not needs_gradient(node)
+
+
+def static_size(size: int | torch.SymInt) -> int:
+    """-1 for a size that is dynamic."""
+    return int(size) if is_concrete_int(size) else -1
+
+
 def equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether two lists of sizes agree for every input. Adds no guard."""
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
@@ -162,7 +172,7 @@ def emit_reshape(before: Node, node: Node, shape: Sequence[Any]) -> Node | None:
     """The node in another shape. None if the graph has no node for more than one of its dynamic sizes."""
     if equal(value(node).shape, shape):
         return node
-    sizes: list[Any] = [int(size) if is_concrete_int(size) else -1 for size in shape]
+    sizes: list[Any] = list(map(static_size, shape))
     if sizes.count(-1) > 1:
         sizes = [
             _emit_size(before, node, size) or -1 if given == -1 else given

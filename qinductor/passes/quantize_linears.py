@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
 from qinductor.layouts import Layout
@@ -54,7 +54,7 @@ def quantize_linears(graph: Graph, context: Context) -> None:
         )
         context.layers.append((_layer(linear, scheme=scheme, rotation=layout.rotation), None))
     for placeholder, call in find_other_products(graph, linears):
-        rows, columns = map(_static, nodes.value(placeholder).shape)
+        rows, columns = map(nodes.static_size, nodes.value(placeholder).shape)
         reason = f"used by {call}, which is not matched as a linear layer"
         context.layers.append((Layer(layer_name(placeholder), columns, rows, reason=reason), None))
 
@@ -66,13 +66,14 @@ def quantize_linears(graph: Graph, context: Context) -> None:
     nodes.erase_unused(replaced)
 
 
-def _static(size: int | torch.SymInt) -> int:
-    return int(size) if is_concrete_int(size) else -1
-
-
 def _layer(linear: Linear, scheme: str | None = None, reason: str | None = None, rotation: int = 1) -> Layer:
     return Layer(
-        linear.name, _static(linear.in_features), _static(linear.out_features), scheme, reason, rotation
+        linear.name,
+        nodes.static_size(linear.in_features),
+        nodes.static_size(linear.out_features),
+        scheme,
+        reason,
+        rotation,
     )
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from qinductor import _torch, hardware
 from qinductor.ops import carriers, codes, steps
@@ -47,7 +46,7 @@ def recognise_products(graph: Graph, context: Context) -> None:
         product = _of_codes(node, context) or _of_decoded_weights(node)
         if product is None:
             continue
-        n, k = (int(size) if is_concrete_int(size) else -1 for size in product.shape)
+        n, k = map(nodes.static_size, product.shape)
         layer = Layer(linears.name_for(product.w, node), k, n)
         try:
             site = _rewrite(_checked(_with_rescaling(product), layer, context), context)

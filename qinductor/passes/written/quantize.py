@@ -20,7 +20,7 @@ def recognise_quantizing(graph: Graph, context: Context) -> None:
     made = [node for node in graph.nodes if _is_cast_to_codes(node) or _makes_high_nibbles(node)]
     for node in list(graph.nodes) if made else ():
         grouped = reduced(node) if node.users else None
-        if not (grouped and _is_inference(grouped)):
+        if not (grouped and nodes.is_inference(grouped)):
             continue
         forms, group = _earlier_forms(grouped, node), nodes.value(grouped).shape[-1]
         if not nodes.equal(nodes.value(forms[-1]).shape[-1:], [group]):
@@ -58,7 +58,7 @@ def _earlier_forms(grouped: Node, at: Node) -> list[Node]:
     while effects.same_segment(node := forms[-1], at):
         if nodes.name_of(node) == "abs":
             forms = [node.all_input_nodes[0]]
-        elif (nodes.is_reshape(node) or matcher.passes_through(node, may_round=False)) and _is_inference(
+        elif (nodes.is_reshape(node) or matcher.passes_through(node, may_round=False)) and nodes.is_inference(
             node.all_input_nodes[0]
         ):
             forms.append(node.all_input_nodes[0])
@@ -73,10 +73,6 @@ def _fix_width(x: Node) -> None:
     for size in map(nodes.value, x.graph.find_nodes(op="placeholder") if symbols else ()):
         if isinstance(size, torch.SymInt) and size.node.has_hint() and free_symbols(size) & symbols:
             guard_scalar(size)
-
-
-def _is_inference(node: Node) -> bool:
-    return nodes.is_float(node) and not nodes.needs_gradient(node)
 
 
 def _rewrite(cone: Cone, forms: list[Node], at: Node, context: Context) -> None:

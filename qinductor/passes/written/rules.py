@@ -35,7 +35,8 @@ def fit(cone: Cone, node: Node) -> Fit | None:
     dtype = nodes.value(node).dtype
     for guess in _scale_rules(cone, *scale, dtype):
         if agree(_scales(cone, *scale, trial_rows()), scales_by(guess, trial_rows())):
-            rules = (replace(_with_limits(cone, node, guess), ties=ties) for ties in (0, -1, 1))
+            limited = _with_limits(cone, node, guess)
+            rules = (replace(limited, ties=ties) for ties in (0, -1, 1))
             rule = next((rule for rule in rules if _same_codes(cone, node, rule)), None)
             return Fit(_with_rounding(cone, scale[0], rule), rule) if rule else None
     return None
