@@ -24,7 +24,7 @@ from harness import kernel_times, machine, print_table, sqnr, sustained
 IMAGE_SIDE, TEXT_TOKENS = 64, 512
 BLOCKS = {"double": "transformer_blocks", "single": "single_transformer_blocks"}
 # A contender whose output is further than this from eager's is wrong, and is not timed.
-LEAST_SQNR = 20
+LEAST_SQNR, LEAST_SQNR_IN_4_BITS = 20, 10
 
 
 def torchao_fp8(model: Any) -> None:
@@ -51,6 +51,21 @@ def qinductor(model: Any, scheme: str) -> None:
     model.compile_repeated_blocks(backend="qinductor", options={"scheme": scheme, "strict": True})
 
 
+def in_place(model: Any, scheme: str) -> None:
+    from qinductor import quantize_
+
+    qinductor(quantize_(model, scheme=scheme), "auto")
+
+
+def from_file(model: Any, scheme: str) -> None:
+    """Through a file with ComfyUI's names, in which q, k and v are one weight."""
+    from qinductor import load_, quantize_, save
+
+    with tempfile.TemporaryDirectory() as folder:
+        save(quantize_(model, scheme=scheme), path := Path(folder, "flux.safetensors"))
+        qinductor(load_(model.to("meta"), path, device="cuda"), "auto")
+
+
 CONTENDERS: dict[str, Callable[[Any], None]] = {
     "eager bf16": lambda model: None,
     "Inductor bf16": lambda model: model.compile_repeated_blocks(),
@@ -58,6 +73,9 @@ CONTENDERS: dict[str, Callable[[Any], None]] = {
     "qinductor FP8": partial(qinductor, scheme="fp8"),
     "SDNQ INT8": sdnq_int8,
     "qinductor INT8": partial(qinductor, scheme="int8"),
+    "quantize_ FP8": partial(in_place, scheme="fp8"),
+    "load_ INT8": partial(from_file, scheme="int8"),
+    "quantize_ NVFP4": partial(in_place, scheme="nvfp4"),
 }
 RIVALS = {"qinductor FP8": "torchao FP8", "qinductor INT8": "SDNQ INT8"}
 
@@ -120,21 +138,23 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     reference = args.folder / "reference.pt"
     if not reference.exists():
         record_reference(model, inputs, reference)
+    floats = torch.cuda.memory_allocated()
     CONTENDERS[name](model)
     torch.cuda.synchronize()
     start = time.perf_counter()
     outputs = {"model": model(**inputs).sample}
     torch.cuda.synchronize()
     result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
+    result["memory"] = torch.cuda.memory_allocated() / floats
 
     arguments, expected = torch.load(reference)
     outputs |= {
         kind: block_update(getattr(model, blocks)[0], arguments[kind]) for kind, blocks in BLOCKS.items()
     }
     result["sqnr_db"] = {part: sqnr(outputs[part], expected[part]) for part in outputs}
-    if not min(result["sqnr_db"].values()) > LEAST_SQNR:
+    if not min(result["sqnr_db"].values()) > (LEAST_SQNR_IN_4_BITS if "FP4" in name else LEAST_SQNR):
         raise SystemExit(f"{name} is wrong: {result['sqnr_db']}")
-    if name in RIVALS:
+    if name in RIVALS or name.startswith(("quantize_", "load_")):
         from qinductor import report
 
         result["report"] = str(report())
@@ -176,9 +196,13 @@ def summarise(results: dict[str, dict[str, Any]]) -> None:
             f"{step['median']:.1f} ({step['min']:.1f} to {step['max']:.1f})",
             *(f"{decibels[part]:.1f}" for part in ("model", *BLOCKS)),
             f"{result['first_call_s']:.1f}{warm}",
+            f"{result['memory']:.3f}",
             f"{result['peak_gib']:.1f}",
         ])  # fmt: skip
-    print_table(["", "Step, ms", "Model, dB", "Double, dB", "Single, dB", "First call, s", "Peak, GiB"], rows)
+    print_table(
+        ["", "Step, ms", "Model, dB", "Double, dB", "Single, dB", "First call, s", "Memory", "Peak, GiB"],
+        rows,
+    )
     for ours, theirs in RIVALS.items():
         if ours in results and theirs in results:
             ratio = results[theirs]["step_ms"]["median"] / results[ours]["step_ms"]["median"]

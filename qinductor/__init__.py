@@ -1,20 +1,60 @@
-"""A ``torch.compile`` backend that runs existing models in FP8 or INT8.
+"""A ``torch.compile`` backend that runs existing models in FP8, INT8 or FP4.
 
     model = torch.compile(model, backend="qinductor")
 
 The names exported here are the public interface. Everything else is internal; from the top down:
 
-    backend, activations, cli   the front ends
-    passes/                     rewrite Dynamo's graph into qinductor ops
-    lowerings/                  offer each op's kernels to Inductor's autotuner
-    weights/                    keep quantized copies in step with the model's weights
-    templates/                  the Triton kernels
-    layouts/                    how a quantized weight is stored
-    ops/                        each op's PyTorch definition
+    backend, activations, cli/   the front ends
+    passes/                      rewrite Dynamo's graph into qinductor ops
+    lowerings/                   offer each op's kernels to Inductor's autotuner
+    checkpoints/, inplace        read and write files, and quantize a model in place
+    modules/                     hold a quantized weight in place of a float one
+    weights/                     keep quantized copies in step with the model's float weights
+    templates/                   the Triton kernels
+    layouts/                     how a quantized weight is stored
+    ops/                         each op's PyTorch definition
     options, tiles, hardware, reporting, _torch
 """
 
-from qinductor import ops
-from qinductor.reporting import QinductorError, QinductorWarning, report
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["QinductorError", "QinductorWarning", "ops", "report"]
+from qinductor import ops
+from qinductor.reporting import CheckpointError, QinductorError, QinductorWarning, report
+
+if TYPE_CHECKING:
+    from qinductor.checkpoints.load import load_
+    from qinductor.checkpoints.reader import read_checkpoint
+    from qinductor.checkpoints.save import save
+    from qinductor.inplace import quantize_
+    from qinductor.layouts import Layout, register_layout
+
+# These import Inductor, which takes seconds, and so are looked up at their first use.
+_HOMES = {
+    "Layout": "layouts",
+    "load_": "checkpoints.load",
+    "quantize_": "inplace",
+    "read_checkpoint": "checkpoints.reader",
+    "register_layout": "layouts",
+    "save": "checkpoints.save",
+}
+
+__all__ = [
+    "CheckpointError",
+    "Layout",
+    "QinductorError",
+    "QinductorWarning",
+    "load_",
+    "ops",
+    "quantize_",
+    "read_checkpoint",
+    "register_layout",
+    "report",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name))

@@ -40,7 +40,7 @@ from torch._subclasses.fake_tensor import maybe_get_fake_mode, unset_fake_tempor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import Mod
 
 __all__ = [
@@ -62,10 +62,12 @@ __all__ = [
     "lower_cat",
     "register_lowering",
     "texpr",
+    "tree_map_only",
 ]
 
 int_mm = torch._int_mm
 scaled_mm = torch._scaled_mm
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 # Tensors
@@ -117,6 +119,19 @@ def with_parts(tensor: Any, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     names, context = tensor.__tensor_flatten__()
     inner = {name: parts.get(name, getattr(tensor, name)) for name in names}
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def tensor_without_memory(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The tensors that a call writes to, those in lists included."""
+    schema = op._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | dict(kwargs)
+    return tree_leaves([given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write])
 
 
 # Dynamo's graph

@@ -37,7 +37,7 @@ class Backend:
         rewritten = passes.rewrite(gm, example_inputs, settings)
         for message in outcome.warnings_for(rewritten.context, gm):
             reporting.warn(message, strict=settings.strict)
-        if not rewritten.inputs.packs and not rewritten.context.fusions:
+        if not rewritten.has_carriers:
             compiled = _torch.compile_fx(gm, example_inputs, config_patches=config)
             outcome.add_to_report(rewritten.context, {})
             return compiled

@@ -52,6 +52,17 @@ class Target:
             return torch.float8_e4m3fn
         return None
 
+    def multiplies(self, codes: torch.dtype) -> bool:
+        """Whether kernels can load, convert and multiply a type of codes."""
+        return codes in (torch.int8, self.fp8) or (
+            codes == torch.float8_e5m2 and self.fp8 == torch.float8_e4m3fn
+        )
+
+    @property
+    def has_block_scaling(self) -> bool:
+        """Whether matrix instructions apply the group scales of MX and NVFP4 themselves."""
+        return self.sm >= 100
+
     @property
     def auto_scheme(self) -> str:
         if self.sm >= 90 or self.gfx in (0x942, 0x950):

@@ -1,6 +1,7 @@
 """The backend's options, from ``options=`` and the environment."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -19,6 +20,7 @@ OUTPUT_HEADS = (
     "score",
     "head",
 )
+_LORA_FACTOR = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,18 @@ class Options:
     def skipped_by(self, layer: str) -> str | None:
         return next((glob for glob in self.skip if matches(glob, layer)), None)
 
+    def why_float(self, layer: str, *sizes: int) -> str | None:
+        """Why a layer of this name, whose weight has these sizes, is not to be quantized."""
+        if _LORA_FACTOR.search(layer):
+            return "LoRA factor"
+        if glob := self.skipped_by(layer):
+            return f"matches {glob!r} in skip"
+        if 0 in sizes:
+            return "the weight is empty"
+        if any(size < self.min_features for size in sizes):
+            return f"narrower than min_features={self.min_features}"
+        return None
+
 
 def matches(glob: str, layer: str) -> bool:
     """Whether a glob matches a layer or a module above it."""
@@ -95,7 +109,7 @@ def _count(value: Any) -> int:
     return int(value)
 
 
-def _globs(value: Any) -> tuple[str, ...]:
+def parse_globs(value: Any) -> tuple[str, ...]:
     globs = value.split(",") if isinstance(value, str) else value or ()
     if not isinstance(globs, list | tuple | set | frozenset) or not all(isinstance(g, str) for g in globs):
         raise ValueError("must be a list of globs, or one string of globs with commas between them")
@@ -120,7 +134,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "scheme": lambda value: _one_of(value, ("auto", "none", *layouts.names())),
     "rotate": _flag,
     "activations": lambda value: _one_of(value, ("dynamic", "float")),
-    "skip": _globs,
+    "skip": parse_globs,
     "min_features": _count,
     "modulation": _flag,
     "conv": _conv,

@@ -23,6 +23,10 @@ class QinductorError(RuntimeError):
     """The device cannot do what was asked, or ``strict`` turned a warning into an error."""
 
 
+class CheckpointError(QinductorError, ValueError):
+    """A file cannot be read, or does not fit the model. Nothing has been changed."""
+
+
 @dataclass(frozen=True)
 class Layer:
     """One linear layer of one graph. It has either a ``scheme`` or a ``reason`` for staying in float."""
@@ -81,9 +85,9 @@ class Report:
         kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)
         sections = [
             f"qinductor: {quantized} of {len(self.layers)} linear layers quantized, in {graphs}",
-            _table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
-            _table(("fusion", "count"), self.fusions.items()),
-            _table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
+            table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
+            table(("fusion", "count"), self.fusions.items()),
+            table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
             "\n".join(
                 f"note: {glob!r} in skip matched no layer" for glob, hit in self.skips.items() if not hit
             ),
@@ -126,7 +130,7 @@ def _ranges(numbers: Sequence[str]) -> str:
     return f"{{{text}}}" if len(ordered) > 1 else text
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     if not cells:
         return ""
@@ -155,8 +159,14 @@ def reset() -> None:
 
 def warn(message: str, *, strict: bool) -> None:
     """Warn once for each message, however many graphs meet the same trouble; or raise, if ``strict``."""
+    if strict or message not in _current.warnings:
+        if not strict:
+            _current.warnings.append(message)
+        warn_now(message, strict=strict)
+
+
+def warn_now(message: str, *, strict: bool = False) -> None:
+    """``warn``, for a call of the user's own rather than a compilation."""
     if strict:
         raise QinductorError(f"qinductor (strict): {message}")
-    if message not in _current.warnings:
-        _current.warnings.append(message)
-        warnings.warn(f"qinductor: {message}", QinductorWarning, stacklevel=2)
+    warnings.warn(f"qinductor: {message}", QinductorWarning, stacklevel=3)

@@ -1,6 +1,6 @@
 """Compile every candidate kernel of a full-sized block for a GPU that need not be present.
 
-    python tests/compile_ahead.py sm_90 fp8 [flux | language]
+    python tests/compile_ahead.py sm_90 fp8 [flux | language | stored]
 
 Prints a line of JSON for each kernel. It is a script because Triton cannot both interpret and compile in
 one process.
@@ -25,7 +25,7 @@ from torch._inductor.graph import GraphLowering  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from qinductor import _torch, hardware, ops  # noqa: E402
+from qinductor import _torch, hardware, ops, quantize_  # noqa: E402
 
 # Processors, and the bytes of shared memory that a program may use.
 CARDS = {
@@ -105,9 +105,7 @@ def spilled_bytes(binary):
 
 def describe(choice, binary, target):
     assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
-    instructions = (
-        r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async\.bulk\.tensor|tanh\.approx|v_mfma|v_wmma)"
-    )
+    instructions = r"\b(wgmma\.mma_async|tcgen05\.mma|block_scale|mma\.sync|cp\.async\.bulk\.tensor|tanh\.approx|v_mfma|v_wmma)"
     return {
         "kernel": choice.bmreq.kernel_name.removeprefix("triton_qinductor_"),
         "fits": binary.metadata.shared <= target.shared_memory,
@@ -157,11 +155,26 @@ def language_candidates(target, scheme):
     return candidates(target, model, arguments, scheme=scheme)
 
 
+def stored_candidates(target, schemes):
+    """A layer in each of some layouts, decoding and on many rows."""
+    layers = [torch.nn.Linear(3072, 256, dtype=torch.bfloat16) for _ in schemes.split(",")]
+    for layer, scheme in zip(layers, schemes.split(","), strict=True):
+        quantize_(layer, scheme=scheme, min_features=0)
+    arguments = [torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (1, 4096)]
+    found = candidates(target, lambda *xs: [layer(x) for layer in layers for x in xs], arguments)
+    return [
+        choice
+        for choice in found
+        if re.search(r"unpack|microscaled|GROUP=(16|32)", choice.name + choice.description)
+    ]
+
+
 def main(name, scheme, model="flux"):
     # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
     release = hardware.triton_version() if name.startswith("sm") else (99, 0)
     target = hardware.Target(name, *CARDS[name], triton=release)
-    for choice in {"flux": flux_candidates, "language": language_candidates}[model](target, scheme):
+    models = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
+    for choice in models[model](target, scheme):
         print(json.dumps(describe(choice, build(choice, target), target)), flush=True)
 
 

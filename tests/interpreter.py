@@ -24,9 +24,11 @@ def install():
 
 
 def _round_like_the_hardware():
-    """The interpreter truncates to bfloat16, misrounds FP8, and multiplies bfloat16 as integers."""
+    """The interpreter truncates to bfloat16, misrounds FP8, multiplies bfloat16 as integers, and lacks ``dot_scaled``."""
     import triton.language as tl
     from triton.runtime import interpreter
+
+    from qinductor.ops.packing import ELEMENTS, Packing
 
     dtypes = {
         tl.float32: torch.float32,
@@ -53,6 +55,21 @@ def _round_like_the_hardware():
         product = np.matmul(widen(a).astype(np.float64), widen(b).astype(np.float64))
         return interpreter.TensorHandle(product.astype(total.data.dtype) + total.data, total.dtype.scalar)
 
+    def create_dot_scaled(self, a, a_scales, a_format, b, b_scales, b_format, *rest):
+        def values(codes, scales):
+            fp4 = codes.dtype.scalar == tl.uint8
+            codes, scale_bytes = (
+                torch.from_numpy(x.copy()).view(torch.uint8) for x in (codes.data, scales.data)
+            )
+            width = codes.shape[1] * (1 + fp4)
+            group, mantissa = width // scale_bytes.shape[1], 0 if scales.dtype.scalar == tl.uint8 else 3
+            form = Packing(width, *ELEMENTS["e2m1" if fp4 else "e4m3"][:3], group, mantissa)
+            return form.values(codes, scale_bytes).numpy()
+
+        total = rest[-1]
+        product = values(a, a_scales) @ values(interpreter.TensorHandle(b.data.T, b.dtype), b_scales).T
+        return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
+
     patch_tensor = interpreter._patch_lang_tensor
 
     def patch_tensor_for_numpy_2(tensor, scope):
@@ -61,6 +78,7 @@ def _round_like_the_hardware():
 
     interpreter._convert_float = convert_float
     interpreter.InterpreterBuilder.create_dot = create_dot
+    interpreter.InterpreterBuilder.create_dot_scaled = create_dot_scaled
     interpreter._patch_lang_tensor = patch_tensor_for_numpy_2
     np.seterr(all="ignore")
 

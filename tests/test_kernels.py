@@ -8,7 +8,7 @@ import torch
 from helpers import sqnr
 
 from qinductor import hardware
-from qinductor.layouts.blocks import Blocks
+from qinductor.layouts.blocks import FP8_BLOCK
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule, largest_code, quantize
@@ -175,9 +175,13 @@ def test_head_norm_and_rope(kernels, row_kernels, step, heads, head_dim, order, 
         torch.testing.assert_close(actual, expected)
 
 
+def quantize_rows(x, dtype):
+    return quantize(x, dtype, Rule.filling(dtype))
+
+
 def gemm_operands(lead, n, k, codes, dtype, device, bias=True):
-    x, x_scales = carriers.quantize_rows(torch.randn(*lead, k, device=device), codes)
-    w, w_scales = carriers.quantize_rows(torch.randn(n, k, device=device) * k**-0.5, codes)
+    x, x_scales = quantize_rows(torch.randn(*lead, k, device=device), codes)
+    w, w_scales = quantize_rows(torch.randn(n, k, device=device) * k**-0.5, codes)
     return (
         x,
         w,
@@ -268,8 +272,9 @@ def test_gemm_with_block_scales(kernels, gemm_kernels, m, n, k, floats):
         return torch.randn(shape, device=kernels) * torch.linspace(0.1, 9, k, device=kernels)
 
     weight, x = uneven(n, k) * torch.linspace(9, 1, n, device=kernels)[:, None], uneven(m, k)
-    w, w_blocks = parts = Blocks(FP8).empty(n, k, kernels)
-    Blocks(FP8).quantize(weight.split(128), parts)
+    parts = FP8_BLOCK.empty(n, k, kernels)
+    FP8_BLOCK.quantize(weight.split(128), parts)
+    w, w_blocks = parts.values()
     given, x_groups = (x.to(floats), None) if floats else quantize(x, FP8, Rule.filling(FP8, group=128))
     text = "rescale(t0, None, None, None)"
 
@@ -325,7 +330,7 @@ def assert_linear(result, x, w, w_scales):
 
 @pytest.mark.parametrize("codes", [FP8, INT8])
 def test_one_graph_serves_any_number_of_rows(kernels, gemm_kernels, codes):
-    w, w_scales = carriers.quantize_rows(torch.randn(48, 64, device=kernels), codes)
+    w, w_scales = quantize_rows(torch.randn(48, 64, device=kernels), codes)
     run = gemm_kernels.compile(linear)
     for count in (130, 2, 16, 17, 64, 65, 300):
         x = noise(count, 64, device=kernels)
@@ -345,7 +350,7 @@ def test_one_graph_serves_any_number_of_rows(kernels, gemm_kernels, codes):
 def test_offsets_beyond_32_bits(gemm_kernels, monkeypatch, codes, m, n, k, row_stride, tma):
     if not tma:
         monkeypatch.setattr(hardware.Target, "has_tma", False)
-    w, w_scales = carriers.quantize_rows(torch.randn(n, k, device="cuda"), codes)
+    w, w_scales = quantize_rows(torch.randn(n, k, device="cuda"), codes)
 
     def last_rows(site, *args):
         return [result[-3:].clone() for result in linear(site, *args)]

@@ -47,7 +47,7 @@ def test_the_environment_sets_defaults_and_options_win():
     [
         ({"shceme": "fp8"}, {}, "nearest valid key is 'scheme'"),
         ({"max_autotnue": True}, {}, "nearest valid key is 'max_autotune'"),
-        ({"scheme": "fp4"}, {}, "scheme='fp4': must be one of auto, none, fp8, fp8_block, int8"),
+        ({"scheme": "fp4"}, {}, "scheme='fp4': must be one of auto, none, fp8, fp8_block, int8, float8"),
         ({"min_features": -1}, {}, "min_features=-1: must be a whole number"),
         ({"skip": 3}, {}, "skip=3: must be a list of globs"),
         ({"mode": "fast"}, {}, "mode='fast': must be one of default"),

@@ -19,10 +19,10 @@ PACKAGE = Path(qinductor.__file__).parent
 LAYERS = [
     {"__main__"},
     {"backend", "activations", "cli"},
-    {"passes", "lowerings"},
-    {"options", "weights"},
+    {"passes", "lowerings", "checkpoints"},
+    {"inplace"},
+    {"options", "weights", "modules"},
     {"templates", "layouts"},
-    {"__init__"},
     {"ops", "tiles", "hardware"},
     {"reporting", "_torch"},
 ]
@@ -53,7 +53,7 @@ def test_imports_point_one_way():
         (part, name[1]) for part, tree in modules() for name in names_used(tree) if name[0] == "qinductor"
     }
     assert ("backend", "passes") in edges
-    assert not [(a, b) for a, b in edges if a != b and depth[b] <= depth[a]]
+    assert not [(a, b) for a, b in edges if a not in (b, "__init__") and depth[b] <= depth[a]]
 
 
 def test_private_torch_names_pass_through_one_module():

@@ -13,7 +13,7 @@ from torch import nn
 
 import qinductor
 from qinductor import _torch
-from qinductor.layouts import PerRow
+from qinductor.layouts import Layout
 from qinductor.weights import store, watch
 
 
@@ -241,7 +241,7 @@ def test_running_out_of_memory_says_what_to_do_and_loses_nothing(monkeypatch):
     before = run(x)[1]
     model.second.weight.neg_()
     with monkeypatch.context() as patch:
-        patch.setattr(PerRow, "quantize", lambda *args: torch.empty(2**60, dtype=torch.int8))
+        patch.setattr(Layout, "quantize", lambda *args: torch.empty(2**60, dtype=torch.int8))
         with pytest.raises(
             torch.OutOfMemoryError, match=r"quantizing 'first'.*beside the float weights.*`skip`"
         ):

@@ -1,39 +1,58 @@
-"""Layouts: how a quantized weight is stored, and which one a scheme means on a device."""
+"""Layouts: how a quantized weight is stored. The name of a registered layout is a scheme."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import asdict, fields
+from typing import Any
 
-import torch
+from qinductor.layouts import blocks, float8, int8, mxfp4, mxfp8, nvfp4, sdnq, w4a4, w4a8
+from qinductor.layouts.base import Layout
+from qinductor.layouts.filed import Unfit
 
-from qinductor.hardware import Target
-from qinductor.layouts.blocks import Blocks
-from qinductor.layouts.per_row import PerRow, rotation_for
-from qinductor.reporting import QinductorError
+__all__ = ["Layout", "Unfit", "described", "description", "named", "names", "register_layout"]
 
-__all__ = ["Layout", "PerRow", "for_scheme", "names"]
-
-# A layout's `group` is the number of columns that share a scale, in weights and activations; 0 for a row.
-Layout = PerRow | Blocks
+_registry: dict[str, Layout] = {}
 
 
-def _fp8(target: Target, scheme: str) -> torch.dtype:
-    if target.fp8 is None:
-        raise QinductorError(
-            f"qinductor: scheme {scheme!r} needs FP8 matrix instructions, and {target.name} has none. "
-            f"Use scheme 'auto', which picks {target.auto_scheme!r} here."
-        )
-    return target.fp8
-
-
-_SCHEMES: dict[str, Callable[[Target, int], Layout]] = {
-    "fp8": lambda target, rotation: PerRow(_fp8(target, "fp8")),
-    "fp8_block": lambda target, rotation: Blocks(_fp8(target, "fp8_block")),
-    "int8": lambda target, rotation: PerRow(torch.int8, rotation),
-}
+def register_layout(layout: Layout) -> Layout:
+    """Make the layout's name a ``scheme``. Returns the layout."""
+    if not isinstance(layout, Layout):
+        raise TypeError(f"qinductor: register_layout takes a qinductor.Layout, not {layout!r}")
+    name = layout.name
+    if (
+        not (name.isidentifier() and name.islower())
+        or name in ("auto", "none")
+        or name.startswith(sdnq.PREFIX)
+    ):
+        raise ValueError(f"qinductor: {name!r} cannot name a layout. Use a new word in lower case.")
+    if _registry.setdefault(name, layout) != layout:
+        raise ValueError(f"qinductor: another layout is already named {name!r}")
+    return layout
 
 
 def names() -> tuple[str, ...]:
-    return tuple(_SCHEMES)
+    return tuple(_registry)
 
 
-def for_scheme(scheme: str, target: Target, in_features: int, *, rotate: bool) -> Layout:
-    return _SCHEMES[scheme](target, rotation_for(in_features) if rotate else 1)
+def named(name: str) -> Layout:
+    return _registry[name]
+
+
+def description(layout: Layout) -> dict[str, Any]:
+    """Plain values from which ``described`` makes the layout again."""
+    return asdict(layout)
+
+
+def described(values: Mapping[str, Any]) -> Layout:
+    """The fields say how to decode a weight, so its layout need not be registered."""
+    name = str(values["name"])
+    kind = (
+        type(_registry[name]) if name in _registry else sdnq.Sdnq if name.startswith(sdnq.PREFIX) else Layout
+    )
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
+
+
+for _layout in (
+    *(float8.FP8, blocks.FP8_BLOCK, int8.INT8, float8.E4M3, float8.E5M2, int8.TENSORWISE, int8.PER_TENSOR),
+    *(mxfp8.MXFP8, mxfp4.MXFP4, nvfp4.NVFP4, w4a4.CONVROT_W4A4, w4a8.ASYM_W4A8),
+):
+    register_layout(_layout)

@@ -1,41 +1,40 @@
-"""One byte a weight and one scale for each square block of weights."""
+"""FP8 with one scale for each square block of weights."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qinductor.layouts.slices import row_slices
-from qinductor.ops import carriers
+from qinductor.layouts.base import Parts
+from qinductor.layouts.filed import Unfit
+from qinductor.layouts.float8 import DeviceFloat8
+from qinductor.layouts.rounding import Rounding
 from qinductor.ops.carriers import BLOCK
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """``W[n, k] = codes[n, k] * scales[n // 128, k // 128]``, with float32 scales. Edge blocks are short.
+class Blocks(DeviceFloat8):
+    """``W[n, k] = codes[n, k] * scales[n // 128, k // 128]``. Edge blocks are short."""
 
-    Activations get a scale for each 128 columns of a row.
-    """
+    blocks = True
 
-    dtype: torch.dtype
-    rotation = 1
-    group = BLOCK
-    max_in_features = float("inf")
+    def part_types(self, n: int, k: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        return super().part_types(n, k) | {"scales": ((-(-n // BLOCK), -(-k // BLOCK)), torch.float32)}
 
-    def empty(self, out_features: int, in_features: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        codes = torch.empty(out_features, in_features, dtype=self.dtype, device=device)
-        blocks = (-(-out_features // BLOCK), -(-in_features // BLOCK))
-        return codes, torch.empty(blocks, dtype=torch.float32, device=device)
+    def rows(self, parts: Parts, rows: slice) -> dict[str, Tensor]:
+        if rows.start % BLOCK:
+            raise Unfit(f"its rows cannot be split at {rows.start}, within a block")
+        scales = parts["scales"][rows.start // BLOCK : -(-rows.stop // BLOCK)]
+        return {"codes": parts["codes"][rows], "scales": scales}
 
-    def quantize(self, weights: Sequence[Tensor], out: Sequence[Tensor]) -> None:
-        """Fill the parts that ``empty`` gave. All weights but the last must end where a block ends."""
-        codes, scales = out
-        for start, rows in row_slices(weights, BLOCK):
-            n, k = rows.shape
-            padded = F.pad(rows.float(), (0, -k % BLOCK, 0, -n % BLOCK))
-            blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK)).transpose(1, 2)
-            new_codes, new_scales = carriers.quantize_rows(blocks.flatten(2), self.dtype)
-            codes[start : start + n] = new_codes.view(blocks.shape).transpose(1, 2).reshape_as(padded)[:n, :k]
-            scales[start // BLOCK :][: len(blocks)] = new_scales[..., 0]
+    def encode(self, rows: Tensor, amax: Tensor | None, rounding: Rounding) -> dict[str, Tensor]:
+        n, k = rows.shape
+        padded = F.pad(rows, (0, -k % BLOCK, 0, -n % BLOCK))
+        blocks = padded.unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK)).transpose(1, 2)
+        parts = super().encode(blocks.reshape(-1, BLOCK**2), None, rounding)
+        codes = parts["codes"].view(blocks.shape).transpose(1, 2).reshape_as(padded)
+        return {"codes": codes[:n, :k], "scales": parts["scales"].view(blocks.shape[:2])}
+
+
+FP8_BLOCK = Blocks("fp8_block", "e4m3")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from qinductor.lowerings.prepare import current_pins
 from qinductor.lowerings.select import contiguous_layout, dense, hint, in_memory, select
 from qinductor.ops import carriers
 from qinductor.ops import recipe as recipes
+from qinductor.ops.packing import Packing
 from qinductor.templates import gemm
 from qinductor.tiles import Pin
 
@@ -29,7 +30,8 @@ class _Gemm:
 
     x: Any
     w: Any
-    group_scales: list[Any]  # none, the weights', or the activations' as well
+    extras: dict[str, Any]  # group scales and the like, by their names in the templates
+    packing: str
     operands: list[Any]
     recipe: str
     layout: Any
@@ -39,7 +41,7 @@ class _Gemm:
 
     @property
     def inputs(self) -> list[Any]:
-        return [self.x, self.w, *self.group_scales, *self.operands]
+        return [self.x, self.w, *self.extras.values(), *self.operands]
 
     @property
     def target(self) -> hardware.Target:
@@ -59,7 +61,12 @@ class _Gemm:
 
     @property
     def pin(self) -> Pin:
-        return Pin() if self.weight_only else current_pins().of(self.w.get_dtype())
+        return Pin() if self.weight_only or self.packing else current_pins().of(self.w.get_dtype())
+
+    @property
+    def variant(self) -> str:
+        """What tells two calls apart whose operands are alike."""
+        return f"{self.recipe} {self.fast_accum} {self.packing} {list(self.extras)}"
 
     def constants(self) -> dict[str, Any]:
         """What the GEMM's kernels and the pass after a library GEMM have in common."""
@@ -67,7 +74,7 @@ class _Gemm:
 
     def select(self, candidates: Candidates, *, timed: bool = True) -> tuple[Any, str]:
         running = candidates if timed else dict([next(iter(candidates.items()))])
-        return select("scaled_mm", f"{self.recipe} {self.fast_accum=}", running, self.inputs, self.layout)
+        return select("scaled_mm", self.variant, running, self.inputs, self.layout)
 
 
 @_torch.register_lowering(carriers.scaled_mm, type_promotion_kind=None)
@@ -81,9 +88,13 @@ def scaled_mm(
     site: int,
     w_blocks: Any = None,
     x_groups: Any = None,
+    packing: str = "",
+    w_offsets: Any = None,
+    w_table: Any = None,
 ) -> Any:
     x, w = dense(x), dense(w)
-    group_scales = [dense(scales) for scales in (w_blocks, x_groups) if scales is not None]
+    named = {"W_BLOCKS": w_blocks, "X_GROUPS": x_groups, "W_OFFSETS": w_offsets, "W_TABLE": w_table}
+    extras = {name: dense(extra) for name, extra in named.items() if extra is not None}
     rescaling = len(_given(recipes.rescale_operands(recipes.decode([carriers.PRODUCT, *operands], recipe))))
     operands = [*map(dense, operands[:rescaling]), *map(in_memory, operands[rescaling:])]
     layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], w.get_size()[0]])
@@ -91,20 +102,21 @@ def scaled_mm(
     problem = gemm.Problem(
         hint(math.prod(layout.size[:-1])),
         n,
-        k,
+        Packing.parse(packing).width if packing else k,
         dtype,
-        promoted=bool(group_scales) or not (fast_accum or w.get_dtype() == torch.int8),
+        promoted=bool(extras) or not (fast_accum or w.get_dtype() == torch.int8),
         residual_bytes=max((operand.get_dtype().itemsize for operand in operands[rescaling:]), default=0),
         x_bytes=x.get_dtype().itemsize,
-        blocks=bool(group_scales),
+        blocks=bool(extras) and not packing,
+        packed=bool(packing),
     )
-    call = _Gemm(x, w, group_scales, operands, recipe, layout, fast_accum, problem)
+    call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
     if declined:
         output, winner = call.select(_library(call))
         winner += f": {declined}"
-    elif call.pin:
+    elif call.pin or packing:
         output, winner = call.select(_templates(call))
     elif _may_be_flat_or_tall(call.rows):
         output, winner = _select_for_both(call)
@@ -144,9 +156,7 @@ def _select_for_both(call: _Gemm) -> tuple[Any, str]:
     )
     out, empty = dense(output), contiguous_layout(call.layout.device, call.layout.dtype, [0])
     candidates = list(_templates(flat, out, empty).items())[: None if is_flat else 1]
-    _, flat_winner = select(
-        "flat_scaled_mm", f"{call.recipe} {call.fast_accum=}", dict(candidates), [out, *call.inputs], empty
-    )
+    _, flat_winner = select("flat_scaled_mm", call.variant, dict(candidates), [out, *call.inputs], empty)
     return output, f"{tall_winner}; up to {gemm.FLAT_ROWS} rows {flat_winner}"
 
 
@@ -172,7 +182,8 @@ def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
             ACC_TYPE="tl.int32" if call.is_int8 else "tl.float32",
             FAST_ACCUM=call.fast_accum or call.is_int8 or call.problem.blocks,
             WEIGHT_ONLY=call.weight_only,
-            GROUP_SCALES=len(call.group_scales),
+            EXTRAS=repr(" ".join(call.extras)),
+            PACKING=repr(astuple(Packing.parse(call.packing))) if call.packing else None,
             **call.constants(),
             **candidate.constants(),
         )
@@ -198,7 +209,7 @@ def _library_call(call: _Gemm) -> _LibraryCall | None:
     biases = [bias] if bias is not None and bias.get_dtype() == dtype else []
     rest = recipes.without_scales(recipe, None if biases else bias)
     if call.weight_only:
-        scales = [*call.group_scales, *_given((column_scales,))]
+        scales = [*call.extras.values(), *_given((column_scales,))]
         inputs = [x, w, *scales, *biases]
         return _LibraryCall(
             "decode + torch.mm", library.decoded_mm, inputs, dtype, rest, {"scaled": bool(scales)}

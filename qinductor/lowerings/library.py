@@ -67,7 +67,7 @@ def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dt
         # The pass that follows has no matrix instruction, so it runs wherever Triton does.
         return target.triton is not None and n % 8 == 0 and k % 8 == 0
     outputs = (torch.bfloat16, torch.float16) if target.sm == 90 else (torch.bfloat16,)
-    return target.is_gpu and output in outputs and n % 16 == 0 and k % 16 == 0
+    return target.is_gpu and codes == target.fp8 and output in outputs and n % 16 == 0 and k % 16 == 0
 
 
 class LibraryChoice(ir.ChoiceCaller):

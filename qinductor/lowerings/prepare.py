@@ -12,9 +12,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import adjoin, choices, library
-from qinductor.ops import carriers
+from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import EIGHT_BIT, Rule
 from qinductor.templates import gemm, rows
 from qinductor.tiles import Pins
 
@@ -87,14 +87,26 @@ def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | 
     rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
     if rows.held_columns(recipe, rule, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:
         return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True
+    if any(
+        c.step is steps.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(recipe)
+    ):
+        return f"the kernels rotate at most {rows.MAX_ROTATION} columns", True
     reason = target.why_no_templates
     return (reason, True) if reason else None
 
 
 def _why_no_gemm(
-    target: hardware.Target, x: Tensor, w: Tensor, dtype: torch.dtype, w_blocks: Tensor | None, **_: Any
+    target: hardware.Target,
+    x: Tensor,
+    w: Tensor,
+    dtype: torch.dtype,
+    w_blocks: Tensor | None,
+    packing: str,
+    **_: Any,
 ) -> tuple[str, bool] | None:
-    if x.dtype != w.dtype:
+    if packing:
+        reason = target.why_no_templates
+    elif x.dtype not in EIGHT_BIT:
         if statically_known_true(x.numel() > gemm.FLAT_ROWS * x.shape[-1]):
             return "weight-only on many rows, so the weight is decoded for a float GEMM", False
         reason = target.why_no_templates

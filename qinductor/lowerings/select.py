@@ -19,9 +19,19 @@ def hint(size: Any) -> int:
     return V.graph.sizevars.optimization_hint(size)
 
 
+def _realized(x: Any) -> Any:
+    """A template takes a pointer's type from the buffer, so a view of another type must be a tensor too."""
+    x = ir.ExternKernel.realize_input(x)
+    if x.get_dtype() == V.graph.get_dtype(x.get_name()):
+        return x
+    return ir.ExternKernel.realize_input(
+        ir.FallbackKernel.create(torch.ops.aten.view.dtype, x, x.get_dtype())
+    )
+
+
 def in_memory(x: Any) -> Any:
     """An operand with fixed strides whose rows load well: it is copied only if its columns lie apart."""
-    x = ir.ExternKernel.realize_input(x)
+    x = _realized(x)
     flexible = isinstance(x.get_layout(), ir.FlexibleLayout)
     if flexible or (x.get_size()[-1] != 1 and x.get_stride()[-1] not in (0, 1, 2)):
         return dense(x)
@@ -30,7 +40,7 @@ def in_memory(x: Any) -> Any:
 
 def dense(x: Any) -> Any:
     """An operand that is contiguous and aligned, as TMA and libraries need."""
-    x = ir.ExternKernel.realize_input(x)
+    x = _realized(x)
     if x.get_layout().offset != 0 or x.get_name() in V.graph.unaligned_buffers:
         x = ir.ExternKernel.copy_input(x)
     strides = ir.FlexibleLayout.contiguous_strides(x.get_size())
@@ -65,7 +75,7 @@ def select(
     )
     running = [_winners[problem]] if problem in _winners else list(candidates)
     choices = [candidates[description]() for description in running]
-    codes = {position: _random_codes for position, x in enumerate(inputs) if x.get_dtype() == torch.int8}
+    codes = {at: _random_codes for at, x in enumerate(inputs) if x.get_dtype() in (torch.int8, torch.uint8)}
     output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, layout, codes)
     _winners[problem] = running[winner]
     return sealed(output), running[winner]
@@ -85,4 +95,5 @@ def _geometry(layout: Any) -> Hashable:
 def _random_codes(node: Any) -> torch.Tensor:
     """The autotuner would fill integers with zeros, which tensor cores multiply faster than real data."""
     codes = _torch.example_tensor(node)
-    return codes.random_(-63, 64, generator=torch.Generator(codes.device).manual_seed(0))
+    codes.view(torch.int8).random_(-63, 64, generator=torch.Generator(codes.device).manual_seed(0))
+    return codes

@@ -13,6 +13,7 @@ from qinductor import _torch
 from qinductor.ops import codes, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule
+from qinductor.ops.packing import Packing, spread
 
 # Stands for ``t0`` in a recipe of ``scaled_mm``, which is not among the op's arguments.
 PRODUCT = object()
@@ -22,6 +23,9 @@ BLOCK = 128
 
 # Up to this many rows, a layer takes the time of reading its weights, so its input need not be quantized.
 FEW_ROWS = 16
+
+# The rows of two packed operands are a multiple of this long.
+MICROSCALED_DEPTH = 128
 
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -35,11 +39,6 @@ def _op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         return op
 
     return register
-
-
-def quantize_rows(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Codes that fill their type's range, and a float32 scale for each row of a float32 ``x``."""
-    return codes.quantize(x, dtype, Rule.filling(dtype))
 
 
 def _quantize_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str = "") -> Any:
@@ -92,24 +91,34 @@ def scaled_mm(
     site: int,
     w_blocks: Tensor | None = None,
     x_groups: Tensor | None = None,
+    packing: str = "",
+    w_offsets: Tensor | None = None,
+    w_table: Tensor | None = None,
 ) -> Tensor:
     """Multiply ``x[..., K]`` by codes ``w[N, K]`` and run a recipe on the product: contiguous ``[..., N]``.
 
-    ``x`` holds codes of the same type, or floats: then the GEMM is weight-only. ``w_blocks`` has a scale for
+    ``x`` holds codes of the same kind, or floats: then the GEMM is weight-only. ``w_blocks`` has a scale for
     each ``BLOCK`` × ``BLOCK`` weights, and ``x_groups`` one for each ``BLOCK`` codes of a row.
+
+    With the text of a ``Packing``, ``w`` is packed so and ``w_blocks`` has its group scales. If there are
+    ``x_groups``, the same holds for ``x``.
 
     The product is the recipe's ``t0``, ``operands`` follow it, and the first step is ``rescale``. The result
     is rounded to ``dtype`` at the end; a library GEMM rounds after ``rescale`` as well. A weight-only kernel
     need not round the decoded weights. With ``fast_accum``, Hopper sums FP8 in fewer bits than float32.
     """
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    if x.dtype not in codes.EIGHT_BIT:
+    if packing:
+        values = Packing.parse(packing).values
+        rows = rows.float() if x_groups is None else values(rows, x_groups.reshape(-1, x_groups.shape[-1]))
+        product = rows @ values(w, w_blocks, w_offsets, w_table).t()
+    elif x.dtype not in codes.EIGHT_BIT:
         whole = recipes.decode([PRODUCT, *operands], recipe)
         _, columns, bias = recipes.rescale_operands(whole)
         product = rows @ decode(w, columns if w_blocks is None else w_blocks, x.dtype).t()
         (_, *operands), recipe = recipes.encode(recipes.without_scales(whole, bias))
     elif x_groups is not None:
-        scales = codes.spread(x_groups.reshape(rows.shape[0], x_groups.shape[-1]), BLOCK, w.shape[1])
+        scales = spread(x_groups.reshape(rows.shape[0], x_groups.shape[-1]), BLOCK, w.shape[1])
         product = (rows.float() * scales) @ decode(w, w_blocks, torch.float32).t()
     elif x.dtype == torch.int8 and x.device.type == "cpu":
         product = _torch.int_mm(rows, w.t())
@@ -124,9 +133,7 @@ def decode(w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     if scales is None:
         return w.to(dtype)
     n, k = w.shape
-    scales = (
-        scales[:, None] if scales.dim() == 1 else codes.spread(codes.spread(scales, BLOCK, n, 0), BLOCK, k)
-    )
+    scales = scales[:, None] if scales.dim() == 1 else spread(spread(scales, BLOCK, n, 0), BLOCK, k)
     # Every code is exact in a 16-bit float, and an in-place product is computed in float32.
     return w.to(dtype).mul_(scales)
 

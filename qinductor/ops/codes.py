@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qinductor.ops import steps
+from qinductor.ops.packing import spread
 
 # An all-zero row gets this scale, whose reciprocal is still finite.
 SMALLEST_SCALE = 1e-30
@@ -44,18 +45,31 @@ class Rule:
     # The columns that share a scale, a power of two; 0 for the whole row. The last group may be short.
     group: int = 0
     # With 7 or 10 bits of mantissa the scale is rounded to bfloat16 or float16 before the floor applies.
+    # With 3 it is rounded to e4m3 after the floor, and stored as that byte.
     # With none it is e8m0: rounded down to a power of two, and stored as a byte, the exponent plus 127.
     mantissa: int = 23
     # Which way an e2m1 magnitude goes from a midpoint: -1 down, 1 up, 0 to the even code like other types.
     ties: int = 0
     # What stands for the amax of a group of zeros, which some rules give a scale of 1.
     amax_of_zeros: float = 0.0
+    # Whether an e8m0 scale is stored as a float32 instead.
+    widened: bool = False
 
     @classmethod
     def filling(cls, dtype: torch.dtype, **changes: Any) -> "Rule":
         """The rule that gives the largest magnitude the largest code."""
         limit = largest_code(dtype)
         return replace(cls(-limit, limit, limit), **changes)
+
+    @classmethod
+    def shifting(cls, dtype: torch.dtype, **changes: Any) -> "Rule":
+        """The rule whose scale is the least power of two that leaves every value below the largest code."""
+        return cls.filling(dtype, divisor=largest_code(dtype) / 2, mantissa=0, **changes)
+
+    @classmethod
+    def saturating(cls, dtype: torch.dtype) -> "Rule":
+        """The rule whose scale is 1, for values that are scaled already."""
+        return cls.filling(dtype, divisor=2.0**100, floor=1.0)
 
     @classmethod
     def parse(cls, text: str, dtype: torch.dtype) -> "Rule":
@@ -68,7 +82,7 @@ class Rule:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.float32 if self.mantissa else torch.uint8
+        return torch.float32 if self.mantissa > 3 or self.widened else torch.uint8
 
     @property
     def exponent_shift(self) -> int:
@@ -103,15 +117,6 @@ def quantize(x: Tensor, dtype: torch.dtype, rule: Rule) -> tuple[Tensor, Tensor]
     return (codes[..., 0::2] | codes[..., 1::2] << 4 if dtype == FP4 else codes).contiguous(), scales
 
 
-def spread(scales: Tensor, group: int, length: int, dim: int = -1) -> Tensor:
-    """Each scale for every member of its group, or a single scale as it is."""
-    if length <= group:
-        return scales
-    # A shift, because Inductor's CPU code splits a loop whose index is divided. In torch 2.11 it then skips
-    # a short last group, and sometimes fails to compile.
-    return scales.index_select(dim, torch.arange(length, device=scales.device) >> (group.bit_length() - 1))
-
-
 def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     """The scales as they are stored, and their reciprocals."""
     if rule.amax_of_zeros:
@@ -119,7 +124,13 @@ def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     if not rule.mantissa:
         exponents = ((amax.view(torch.int32) + rule.exponent_shift) >> 23).clamp(min=rule.least_exponent)
         reciprocals = ((254 - exponents) << 23).view(torch.float32)
-        return torch.where(amax < torch.inf, exponents, 255).to(torch.uint8), reciprocals
+        exponents = torch.where(amax < torch.inf, exponents, 255)
+        return (exponents << 23).view(torch.float32) if rule.widened else exponents.to(
+            torch.uint8
+        ), reciprocals
+    if rule.mantissa == 3:
+        scales = (amax / rule.divisor).clamp(rule.floor, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+        return scales, scales.view(torch.float8_e4m3fn).float().reciprocal()
     scales = steps.rounded(amax / rule.divisor + rule.offset, mantissa=rule.mantissa).clamp(min=rule.floor)
     return scales, scales.clamp(min=SMALLEST_NORMAL).reciprocal()
 

@@ -100,7 +100,8 @@ def without_scales(recipe: Call, bias: Any = None) -> Recipe:
 def evaluate(recipe: Recipe) -> Any:
     """The value of a recipe over tensors, in float32."""
     if isinstance(recipe, Call):
-        return recipe.step(*map(evaluate, recipe.args), **recipe.constants)
+        args = recipe.args if recipe.step is steps.unpack else map(evaluate, recipe.args)
+        return recipe.step(*args, **recipe.constants)
     return None if recipe is None else recipe.float()
 
 
@@ -111,4 +112,6 @@ def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size
     if recipe.step in (steps.concat, steps.join):
         dim = int(recipe.constants.get("dim", -1))
         result[dim] = sum(shape(part, shape_of)[dim] for part in recipe.args)
+    if recipe.step is steps.unpack:
+        result[-1] = recipe.constants["width"]
     return result

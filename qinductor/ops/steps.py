@@ -1,7 +1,8 @@
 """Steps: the pieces of math that a carrier can absorb.
 
 A step takes and returns float32, unrounded. Its first argument has the shape of its result, and the
-others broadcast to it over the leading dimensions. Each step but ``concat``, ``join`` and ``keep``, which
+others broadcast to it over the leading dimensions; only ``unpack`` takes its operands as they are stored.
+Each step but ``concat``, ``join`` and ``keep``, which
 only say where values lie, has a Triton twin of the same name in ``templates/device``.
 """
 
@@ -14,6 +15,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from qinductor.ops.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,8 @@ def _interleave(even: Tensor, odd: Tensor) -> Tensor:
 
 @step("")
 def rotate(x: Tensor, *, group: int) -> Tensor:
-    """Multiply each run of ``group`` columns, a power of 4, by the regular Hadamard matrix.
+    """Multiply each run of ``group`` columns by a Hadamard matrix: the regular one for a power of 4, and
+    Sylvester's for any other power of two.
 
     The matrix is symmetric and its own inverse, so rotating both operands of ``x @ w.T`` keeps the product
     while it spreads outliers. The kernel multiplies in bfloat16, which errs by less than half an INT8 step.
@@ -142,11 +146,12 @@ def rotate(x: Tensor, *, group: int) -> Tensor:
     if group == 1:
         return x
     index = torch.arange(group, device=x.device)
-    differences = index[:, None] ^ index
     matrix = torch.full((group, group), group**-0.5, dtype=x.dtype, device=x.device)
-    for shift in range(0, group.bit_length() - 1, 2):
-        # The sign turns at each base-4 digit where row and column add up to 3.
-        matrix = torch.where((differences >> shift) & 3 == 3, -matrix, matrix)
+    # The sign turns at each base-4 digit where row and column add up to 3, or at each bit that both have.
+    digit = 2 if group.bit_length() % 2 else 1
+    pairs, ones = index[:, None] ^ index if digit == 2 else index[:, None] & index, 2**digit - 1
+    for shift in range(0, group.bit_length() - 1, digit):
+        matrix = torch.where((pairs >> shift) & ones == ones, -matrix, matrix)
     return (x.unflatten(-1, (x.shape[-1] // group, group)) @ matrix).flatten(-2)
 
 
@@ -156,6 +161,14 @@ def rescale(x: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, bi
     y = x if row_scale is None else x * row_scale
     y = y if column_scale is None else y * column_scale
     return y if bias is None else y + bias
+
+
+@step("unpack")
+def unpack(
+    codes: Tensor, group_scales: Tensor | None, offsets: Tensor | None, table: Tensor | None, **packing: Any
+) -> Tensor:
+    """The values of packed rows. The constants are the fields of a ``Packing``, in their order."""
+    return Packing(**packing).values(codes, group_scales, offsets, table)
 
 
 @step("concat")

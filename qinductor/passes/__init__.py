@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from qinductor import _torch
+from qinductor.ops import carriers
 from qinductor.options import Options
 from qinductor.passes import nodes
 from qinductor.passes.canonicalize import canonicalize
@@ -44,6 +45,10 @@ class Rewritten:
     parts: list[Tensor]  # fake tensors like the quantized parts, which are the last inputs
     context: Context
 
+    @property
+    def has_carriers(self) -> bool:
+        return any(node.target in carriers.DEFINITIONS for node in self.gm.graph.nodes)
+
 
 def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> Rewritten:
     """Run the passes on a copy of the graph, whose inputs in this call are ``values``."""
@@ -72,5 +77,8 @@ def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> R
     gm.graph.lint()
     gm.recompile()
     return Rewritten(
-        gm, inputs, [nodes.value(node) for parts in context.parts.values() for node in parts], context
+        gm,
+        inputs,
+        [nodes.value(node) for parts in context.parts.values() for node in parts.values()],
+        context,
     )

@@ -32,6 +32,6 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The new graph inputs, in their order, that stand for each stack of quantized weights.
-    parts: dict[tuple[tuple[Weight, ...], Layout], list[Node]] = field(default_factory=dict)
+    parts: dict[tuple[tuple[Weight, ...], Layout], dict[str, Node]] = field(default_factory=dict)
     was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
     sites: Iterator[int] = field(default_factory=itertools.count)

@@ -1,16 +1,14 @@
-"""Which linear layers are quantized, and why the others are not."""
-
-import re
+"""Which linear layers are quantized and by which route, and why the others are not."""
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor import _torch, hardware, layouts
-from qinductor.passes import effects, matcher, nodes
+from qinductor.ops import carriers
+from qinductor.passes import effects, matcher, nodes, routes
 from qinductor.passes.context import Context
-from qinductor.passes.linears import Linear, is_quantized
+from qinductor.passes.linears import Linear, is_quantized, stored_weight
 
-_LORA_FACTOR = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 _KEEPS_ROWS = ("linear", "add", "mul", "sub", "silu", "gelu", "tanh", "sigmoid")
 
 
@@ -23,68 +21,103 @@ class GraphFacts:
 
     def __init__(self, graph: Graph) -> None:
         self.conditioning = _find_conditioning(graph)
+        self.has_stored_weights = any(map(stored_weight, graph.nodes))
         written = filter(effects.may_be_written, graph.find_nodes(op="placeholder"))
         self.written_storages: set[int] = set().union(*map(nodes.storages, written))
 
 
-def choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> tuple[str, layouts.Layout]:
-    """The scheme and layout for a layer."""
-    options, result = context.options, nodes.value(linear.node)
+def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts.Layout, routes.Route]:
+    """Raises ``Declined`` for a layer that is left as it is."""
+    options, stored, result = context.options, linear.stored, nodes.value(linear.node)
     target = hardware.target_of(result.device)
+    layout = stored.layout if stored else _choose_layout(linear, context, facts)
+    _check_operands(linear, context)
+    if layout.blocks and not target.multiplies(layout.codes.dtype):
+        raise Declined(f"{layout.name} is decoded on each call, since {target.name} lacks its type")
+
+    static = bool(stored and stored.activations == "static")
+    route = routes.with_codes(layout, target, int(linear.in_features), static=static, rotate=options.rotate)
+    few_rows = statically_known_true(nodes.count_rows(linear.node) <= carriers.FEW_ROWS)
+    conditions = linear.node in facts.conditioning
+    if route is None or "float" in (options.activations, stored and stored.activations):
+        quantizes_input = False
+    elif route.input.scaling is routes.Scaling.STATIC:
+        quantizes_input = True
+    elif conditions or (stored and options.why_float(linear.name, *stored.matrix_shape)):
+        quantizes_input = False
+    else:  # A pinned tile is one of the GEMM of codes, and where no template runs only a library is left.
+        quantizes_input = bool(not few_rows or options.pins.of(route.input.dtype) or target.why_no_templates)
+    if route is None or not quantizes_input:
+        route = routes.weight_only(layout, target, result.dtype, few_rows=few_rows or conditions)
+    return layout, route
+
+
+def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layouts.Layout:
+    options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
     scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
     if is_quantized(linear):
         raise Declined("quantized by the model, and left as written: its format is not recognised")
     if options.scheme == "none":
         raise Declined("scheme is 'none'")
+    if options.scheme == "auto" and facts.has_stored_weights:
+        raise Declined("left in float by quantize_ or by the checkpoint")
     if scheme == "none":
         why = target.why_no_templates or f"{target.name} has no fast 8-bit GEMM"
         context.warnings.append(f"scheme 'auto' picks 'none' here: {why}")
         raise Declined(context.warnings[-1])
     _check_wanted(linear, context, facts)
-    _check_possible(linear, facts)
+    _check_weight(linear, facts)
+    _check_operands(linear, context)
+    try:
+        layout = layouts.named(scheme).fitted(int(linear.in_features), target, rotate=options.rotate)
+    except layouts.Unfit as unfit:
+        raise Declined(str(unfit)) from None
+    if layout.element == "int8" and int(linear.in_features) > routes.MAX_INT8_SUM:
+        raise Declined(f"a sum over more than {routes.MAX_INT8_SUM} inputs could overflow")
+    return layout
+
+
+def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
+    if why := context.options.why_float(linear.name):
+        raise Declined(why)
+    if linear.node in facts.conditioning and not context.options.modulation:
+        raise Declined("modulation layer: its error would reach every token alike")
+    if not (is_concrete_int(linear.in_features) and is_concrete_int(linear.out_features)):
+        raise Declined("the weight's size is dynamic")
+    if why := context.options.why_float(linear.name, int(linear.in_features), int(linear.out_features)):
+        raise Declined(why)
+
+
+def _check_weight(linear: Linear, facts: GraphFacts) -> None:
+    if linear.weight is None and _torch.inductor_config.freezing:
+        raise Declined("the weight is a constant, since Inductor's `freezing` is on")
+    if linear.weight is None:
+        raise Declined("the weight is computed, or is not a module's parameter or buffer")
+    _check_floats(linear.weight.placeholder)
+    if nodes.storages(linear.weight.placeholder) & facts.written_storages:
+        raise Declined("the graph may write to the weight")
+
+
+def _check_operands(linear: Linear, context: Context) -> None:
+    _check_floats(linear.x, linear.bias)
+    if any(map(effects.may_be_written, linear.path)):
+        raise Declined("the graph may write to the weight")
     if nodes.needs_gradient(linear.node):
         context.warnings.append(
             "the model was called with gradients enabled, so the layers that gradients pass through stay "
             "in float. For inference, call it under `torch.no_grad()`."
         )
         raise Declined("gradients are enabled; use torch.no_grad()")
-    layout = layouts.for_scheme(scheme, target, int(linear.in_features), rotate=options.rotate)
-    if int(linear.in_features) > layout.max_in_features:
-        raise Declined(f"a sum over more than {layout.max_in_features} inputs could overflow")
-    return scheme, layout
 
 
-def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
-    if _LORA_FACTOR.search(linear.name):
-        raise Declined("LoRA factor")
-    if glob := context.options.skipped_by(linear.name):
-        raise Declined(f"matches {glob!r} in skip")
-    if linear.node in facts.conditioning and not context.options.modulation:
-        raise Declined("modulation layer: its error would reach every token alike")
-    if not (is_concrete_int(linear.in_features) and is_concrete_int(linear.out_features)):
-        raise Declined("the weight's size is dynamic")
-    narrowest = min(int(linear.in_features), int(linear.out_features))
-    if narrowest == 0:
-        raise Declined("the weight is empty")
-    if narrowest < context.options.min_features:
-        raise Declined(f"narrower than min_features={context.options.min_features}")
-
-
-def _check_possible(linear: Linear, facts: GraphFacts) -> None:
-    if linear.weight is None and _torch.inductor_config.freezing:
-        raise Declined("the weight is a constant, since Inductor's `freezing` is on")
-    if linear.weight is None:
-        raise Declined("the weight is computed, or is not a module's parameter or buffer")
-    weight = linear.weight.placeholder
-    for node in filter(None, (weight, linear.x, linear.bias)):
+def _check_floats(*operands: Node | None) -> None:
+    for node in filter(None, operands):
         if _torch.is_subclass(nodes.value(node)):
             raise Declined("an operand is a tensor subclass, sparse, or inside a torch.func transform")
         if node.meta.get("reshaped_in_place"):
             raise Declined("an operand's shape is changed in place")
         if not nodes.is_float(node):
             raise Declined(f"an operand is {nodes.value(node).dtype}")
-    if nodes.storages(weight) & facts.written_storages or any(map(effects.may_be_written, linear.path)):
-        raise Declined("the graph may write to the weight")
 
 
 def _find_conditioning(graph: Graph) -> set[Node]:

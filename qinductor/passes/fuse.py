@@ -21,11 +21,11 @@ _PRODUCERS = (*_NORMS, *_ACTIVATIONS, steps.multiply, steps.modulate, steps.conc
 def absorb_producers(graph: Graph, context: Context) -> None:
     """Let each ``quantize``, and each pass that stands for one, compute its own input."""
     for node in [n for n in graph.nodes if n.target is carriers.quantize or n.meta.get("feeds_gemm")]:
-        (x,), text, *rest = node.args
+        (x, *others), text, *rest = node.args
         producer, absorption = Absorption(node).grow(x, _PRODUCERS.__contains__)
         if not _has_static_rows(producer):
             producer, absorption = x, Absorption(node)
-        recipe, total = recipes.decode([producer], text), None
+        recipe, total = recipes.decode([producer, *others], text), None
         if node.target is carriers.quantize:
             recipe, absorption, total = _with_residual(recipe, absorption)
         elif not isinstance(recipe, Call):  # the GEMM reads the floats itself

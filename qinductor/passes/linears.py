@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qinductor import _torch
+from qinductor.layouts.weight import EFFECTIVE_WEIGHT, QuantizedWeight
 from qinductor.ops import codes
 from qinductor.passes import matcher, nodes
 from qinductor.passes.context import Weight
@@ -21,7 +22,10 @@ _DECODING_NODES = 128
 
 @dataclass(frozen=True)
 class Linear:
-    """``node = x @ W.T + bias``. If a module holds ``W``, that is ``weight``, and ``path`` leads to it."""
+    """``node = x @ W.T + bias``. If a module holds ``W``, ``path`` leads to it.
+
+    It is then ``weight`` if it is in float, and ``stored`` if it is quantized; its parts are nodes.
+    """
 
     node: Node
     name: str
@@ -29,6 +33,7 @@ class Linear:
     out_features: Any
     weight: Weight | None
     path: tuple[Node, ...]
+    stored: QuantizedWeight | None = None
 
     @property
     def x(self) -> Node:
@@ -65,8 +70,21 @@ def find_linears(graph: Graph) -> Iterator[Linear]:
             continue  # a product of two activations
         name = name_for(source, node)
         out_features, in_features = traced.shape[::-1] if k_by_n else traced.shape
-        weight = Weight(name, source, k_by_n != flipped) if held else None
-        yield Linear(node, name, in_features, out_features, weight, path)
+        transposed = k_by_n != flipped
+        stored = stored_weight(source)
+        if stored and stored.order == ((1, 0) if transposed else (0, 1)):
+            yield Linear(node, name, in_features, out_features, None, (*path, source), stored)
+        else:
+            weight = Weight(name, source, transposed) if held else None
+            yield Linear(node, name, in_features, out_features, weight, path)
+
+
+def stored_weight(node: Node) -> QuantizedWeight | None:
+    """What a node decodes, if it is the weight of a module that ``quantize_`` or ``load_`` has been at."""
+    if node.target is not EFFECTIVE_WEIGHT or any(part.op != "placeholder" for part in node.all_input_nodes):
+        return None
+    parts: Any = node.args[0]
+    return QuantizedWeight.parse(str(node.args[1]), parts)
 
 
 def _is_held(node: Node) -> bool:

@@ -47,6 +47,8 @@ def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | 
         return reasons or "there is no linear layer"
     if model is None:
         return None if any(layer.scheme for layer in reporting.current().layers) else reasons
+    if any(name.endswith("weight_codes") for name, _ in model.named_buffers()):
+        return None
     width = context.options.min_features
     plain = (p for p in model.parameters() if type(p) is torch.nn.Parameter and p.dtype in nodes.FLOATS)
     if any(p.dim() == 2 and min(p.shape) >= width for p in plain):

@@ -11,58 +11,64 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qinductor import _torch, hardware
+from qinductor import _torch
 from qinductor.layouts import Layout
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule
 from qinductor.ops.recipe import Call
-from qinductor.passes import effects, eligibility, matcher, nodes
-from qinductor.passes.context import Context, Weight
+from qinductor.passes import effects, eligibility, matcher, nodes, operands
+from qinductor.passes.context import Context
 from qinductor.passes.linears import Linear, find_linears, find_other_products
 from qinductor.passes.names import layer_name
+from qinductor.passes.operands import Operand
+from qinductor.passes.routes import Route, Weights
 from qinductor.reporting import Layer
 
 
 @dataclass(frozen=True)
 class _Chosen:
     linear: Linear
-    weight: Weight
-    scheme: str
     layout: Layout
+    route: Route
     row: int  # in the report
+
+    @property
+    def stored_parts(self) -> dict[str, Any]:
+        return dict(self.linear.stored.parts) if self.linear.stored else {}
 
 
 def quantize_linears(graph: Graph, context: Context) -> None:
     linears = list(find_linears(graph))
     facts = eligibility.GraphFacts(graph)
-    by_input: dict[tuple[Any, ...], list[_Chosen]] = {}
+    context.was_quantized |= facts.has_stored_weights
+    by_input: dict[Hashable, list[_Chosen]] = {}
     for linear in linears:
         try:
-            scheme, layout = eligibility.choose_layout(linear, context, facts)
+            layout, route = eligibility.choose(linear, context, facts)
         except eligibility.Declined as declined:
             context.layers.append((_layer(linear, reason=str(declined)), None))
             continue
-        assert linear.weight is not None
-        # Without quantizing, the input keeps the type that the layer computes in.
-        floats = nodes.value(linear.node).dtype if _is_weight_only(linear, layout, context, facts) else None
-        key = (_input(linear)[0], linear.node.meta["segment"], layout, floats)
-        by_input.setdefault(key, []).append(
-            _Chosen(linear, linear.weight, scheme, layout, len(context.layers))
+        chosen = _Chosen(linear, layout, route, len(context.layers))
+        key = (
+            _input(linear)[0],
+            linear.node.meta["segment"],
+            route.input,
+            chosen.stored_parts.get("smoothing"),
+            "input_scale" in chosen.stored_parts,
         )
-        context.layers.append((_layer(linear, scheme=scheme, rotation=layout.rotation), None))
+        by_input.setdefault(key, []).append(chosen)
+        context.layers.append((_layer(linear, scheme=layout.name, rotation=route.input.rotation), None))
     for placeholder, call in find_other_products(graph, linears):
         rows, columns = map(nodes.static_size, nodes.value(placeholder).shape)
         reason = f"used by {call}, which is not matched as a linear layer"
         context.layers.append((Layer(layer_name(placeholder), columns, rows, reason=reason), None))
 
     replaced: list[Node] = []
-    for (*_, floats), group in by_input.items():
+    for group in by_input.values():
         for chosen in group:
             replaced += [chosen.linear.node, *chosen.linear.path, *_input(chosen.linear)[1]]
-        _rewrite(group, floats, context)
+        _rewrite(group, context)
     nodes.erase_unused(replaced)
 
 
@@ -81,51 +87,29 @@ def _input(linear: Linear) -> tuple[Node, list[Node]]:
     return matcher.unwrap(linear.x, linear.node, may_round=False)
 
 
-def _is_weight_only(linear: Linear, layout: Layout, context: Context, facts: eligibility.GraphFacts) -> bool:
-    if context.options.activations == "float" or linear.node in facts.conditioning:
-        return True
-    # A pinned tile is one of the GEMM of codes, and where no template runs only a library is left.
-    target = hardware.target_of(nodes.value(linear.node).device)
-    possible = not context.options.pins.of(layout.dtype) and not target.why_no_templates
-    return possible and statically_known_true(nodes.count_rows(linear.node) <= carriers.FEW_ROWS)
-
-
-def _prepare_input(
-    x: Node, at: Node, layout: Layout, floats: torch.dtype | None, site: int
-) -> tuple[Node, Node | None]:
-    """A GEMM's input and its scales: codes, or floats of the given type."""
-    recipe = recipes.encode(
-        Call(steps.rotate, (x,), {"group": layout.rotation}) if layout.rotation > 1 else x
+def _rewrite(group: list[_Chosen], context: Context) -> None:
+    first, stored = group[0].linear, [chosen.stored_parts for chosen in group]
+    x = operands.prepare_input(
+        _input(first)[0], first.node, group[0].route.input, stored, next(context.sites)
     )
-    if floats:
-        values = nodes.emit(at, carriers.map_rows, *recipe, floats, [*range(nodes.value(x).dim())], site)
-        values.meta["feeds_gemm"] = True
-        return values, None
-    rule = [Rule.filling(layout.dtype, group=layout.group).text] if layout.group else []
-    both = nodes.emit(at, carriers.quantize, *recipe, layout.dtype, site, *rule)
-    return nodes.emit(at, operator.getitem, both, 0), nodes.emit(at, operator.getitem, both, 1)
-
-
-def _rewrite(group: list[_Chosen], floats: torch.dtype | None, context: Context) -> None:
-    first, layout = group[0].linear, group[0].layout
-    codes, scales = _prepare_input(_input(first)[0], first.node, layout, floats, next(context.sites))
     stacks: dict[Hashable, list[_Chosen]] = {}
     for chosen in group:
-        stacks.setdefault(_stack_key(chosen.linear, layout, first.node), []).append(chosen)
+        stacks.setdefault(_stack_key(chosen, first.node), []).append(chosen)
     for stack in stacks.values():
-        _multiply(stack, codes, scales, context)
+        _multiply(stack, x, context)
     if len(group) > 1:
         context.fusions["shared quantize"] += 1
 
 
-def _stack_key(linear: Linear, layout: Layout, first: Node) -> Hashable:
-    """Layers with equal keys become one GEMM."""
-    bias = linear.bias
+def _stack_key(chosen: _Chosen, first: Node) -> Hashable:
+    """Layers with equal keys become one GEMM. Stored weights lie apart, and copying them would cost more."""
+    linear, bias = chosen.linear, chosen.linear.bias
     bias_ready = bias is None or (_is_row(bias, linear) and _bias_source(bias, first) < first)
     # Attention kernels need the 16-byte alignment that a layer's own output has, and a block one layer.
-    if not bias_ready or int(linear.out_features) % max(8, layout.group):
+    multiple = max(8, chosen.layout.rows_together)
+    if linear.stored or not bias_ready or int(linear.out_features) % multiple:
         return linear.node
-    return nodes.value(linear.node).dtype
+    return nodes.value(linear.node).dtype, chosen.layout, chosen.route
 
 
 def _bias_source(bias: Node, at: Node) -> Node:
@@ -136,17 +120,26 @@ def _is_row(bias: Node, linear: Linear) -> bool:
     return nodes.equal(nodes.value(bias).shape, [linear.out_features])
 
 
-def _multiply(stack: list[_Chosen], codes: Node, scales: Node | None, context: Context) -> None:
-    linears = [chosen.linear for chosen in stack]
-    at = linears[0].node
+def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
+    first, linears = stack[0], [chosen.linear for chosen in stack]
+    at = first.linear.node
     dtype = nodes.value(at).dtype
-    w, w_scales = _parts(stack, context)
-    # Scales that change along the sum are applied within it, and the others after it.
-    within, after = ((w_scales, scales), (None, None)) if stack[0].layout.group else ((), (scales, w_scales))
-    operands, text = recipes.encode(Call(steps.rescale, (carriers.PRODUCT, *after, _bias(linears, w_scales))))
-    site = next(context.sites)
-    arguments = (codes, w, operands[1:], text, dtype, context.options.fast_accum, site, *within)
-    product = nodes.emit(at, carriers.scaled_mm, *arguments)
+    parts = first.stored_parts or _parts(stack, context)
+    w = operands.prepare_weight(
+        parts, at, first.layout, int(first.linear.in_features), first.route, context.sites
+    )
+    bias = _bias(linears, parts["scales"])
+    if first.route.weights is Weights.DECODED:
+        site, product = w.site, nodes.emit(at, torch.nn.functional.linear, x.values, w.values, bias)
+    else:
+        (_, *scales), text = recipes.encode(Call(steps.rescale, (carriers.PRODUCT, x.after, w.after, bias)))
+        site = next(context.sites)
+        within = (w.within, x.within, *w.packing) if w.within or w.packing else ()
+        arguments = (x.values, w.values, scales, text, dtype, context.options.fast_accum, site, *within)
+        product = nodes.emit(at, carriers.scaled_mm, *arguments)
+    if "up" in parts:
+        term = operands.low_rank_term(first.linear.x, at, parts, first.layout, context.sites)
+        product = nodes.emit(at, operator.add, product, term)
     stops = accumulate(int(linear.out_features) for linear in linears)
     for linear, stop in zip(linears, stops, strict=True):
         y = product
@@ -181,20 +174,21 @@ def _bias(linears: list[Linear], like: Node) -> Node | None:
     return parts[0] if len(parts) == 1 else nodes.emit(at, torch.cat, parts)
 
 
-def _parts(stack: list[_Chosen], context: Context) -> list[Node]:
+def _parts(stack: list[_Chosen], context: Context) -> dict[str, Node]:
     """The graph inputs for a stack's quantized weights, added after all others at their first use."""
     first = stack[0]
-    key = (tuple(chosen.weight for chosen in stack), first.layout)
+    weights = tuple(chosen.linear.weight for chosen in stack if chosen.linear.weight)
+    key = (weights, first.layout)
     if key not in context.parts:
-        graph, traced = first.linear.node.graph, nodes.value(first.weight.placeholder)
+        graph, traced = first.linear.node.graph, nodes.value(weights[0].placeholder)
         rows = sum(int(chosen.linear.out_features) for chosen in stack)
         with _torch.tracing(traced):
             fakes = first.layout.empty(rows, int(first.linear.in_features), traced.device)
-        context.parts[key] = []
-        for index, fake in enumerate(fakes):
+        context.parts[key] = {}
+        for name, fake in fakes.items():
             with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-                placeholder = graph.placeholder(f"quantized_{len(context.parts)}_part_{index}")
+                placeholder = graph.placeholder(f"quantized_{len(context.parts)}_{name}")
             placeholder.meta.update(example_value=fake, segment=0)
             _torch.mark_static(placeholder)
-            context.parts[key].append(placeholder)
+            context.parts[key][name] = placeholder
     return context.parts[key]

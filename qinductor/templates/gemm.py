@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from qinductor.hardware import Target
-from qinductor.ops.carriers import BLOCK, FEW_ROWS
+from qinductor.ops.carriers import BLOCK, FEW_ROWS, MICROSCALED_DEPTH
 from qinductor.reporting import QinductorError
 from qinductor.templates.template import Template
 from qinductor.tiles import Pin, Tile
@@ -39,7 +39,10 @@ def _resident_programs(
 
 PORTABLE = Template("gemm", _a_program_a_tile)
 PERSISTENT = Template("gemm_tma", _resident_programs)
+UNPACKING = Template("gemm_unpack", _a_program_a_tile)
+MICROSCALED = Template("gemm_microscaled", _a_program_a_tile)
 EPILOGUE = Template("epilogue", _a_program_a_tile)
+_FORMS = {PORTABLE: "portable", PERSISTENT: "tma", UNPACKING: "unpacking", MICROSCALED: "microscaled"}
 
 EPILOGUE_TILE = {"BLOCK_M": 4, "BLOCK_N": 1024, "num_warps": 4, "num_stages": 1}
 
@@ -75,6 +78,13 @@ _FEW_ROWS = (
 )
 _DOZENS_OF_ROWS = (_FEW_ROWS[0], Tile(64, 64, 128, num_warps=4, num_stages=4), _FEW_ROWS[2])
 
+_UNPACKING = (
+    Tile(16, 32, 256, num_warps=4, num_stages=3),
+    Tile(16, 16, 512, num_warps=4, num_stages=3),
+    Tile(16, 16, 256, num_warps=2, num_stages=3),
+)
+_MICROSCALED = Tile(128, 128, MICROSCALED_DEPTH, num_warps=8, num_stages=3)
+
 # Unaligned rows are loaded a byte at a time, each through a pointer of its own.
 _UNALIGNED = (
     Tile(64, 64, 32, num_warps=4, num_stages=2),
@@ -97,6 +107,7 @@ class Problem:
     residual_bytes: int = 0  # the size of an element that the epilogue loads for each output
     x_bytes: int = 1  # more if it is weight-only
     blocks: bool = False  # whether the sums are scaled after each block of weights
+    packed: bool = False  # whether the weights have a packing
 
     @property
     def aligned(self) -> bool:
@@ -113,8 +124,7 @@ class Candidate:
     specialized: bool = False
 
     def __str__(self) -> str:
-        form = "portable" if self.template is PORTABLE else "tma specialized" if self.specialized else "tma"
-        return f"triton {form} {self.tile}"
+        return f"triton {_FORMS[self.template]}{' specialized' * self.specialized} {self.tile}"
 
     def constants(self) -> dict[str, int]:
         tile = self.tile
@@ -133,6 +143,11 @@ class Candidate:
 
 def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
+    if problem.packed and problem.x_bytes == 1:
+        return [Candidate(MICROSCALED, _MICROSCALED, _parts(target, _MICROSCALED))]
+    if problem.packed:
+        fitting = (tile for tile in _UNPACKING if _unpacking_bytes(problem, tile) <= target.shared_memory)
+        return [Candidate(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
     for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin))):
@@ -167,6 +182,11 @@ def _operand_bytes(target: Target, problem: Problem, tile: Tile) -> int:
     stages = tile.num_stages if 90 <= target.sm < 120 else max(tile.num_stages - 1, 1)
     stage = (tile.block_m * problem.x_bytes + tile.block_n) * tile.block_k
     return stages * stage + _BOOKKEEPING_BYTES * bool(target.sm)
+
+
+def _unpacking_bytes(problem: Problem, tile: Tile) -> int:
+    """The input's stages, and the weights both as codes and on their way to the matrix instruction."""
+    return (tile.block_m * problem.x_bytes * max(tile.num_stages - 1, 1) + tile.block_n * 6) * tile.block_k
 
 
 def _why_impossible(target: Target, problem: Problem, tile: Tile) -> str | None:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from qinductor.hardware import Target
-from qinductor.ops import codes, steps
 from qinductor.ops import recipe as recipes
+from qinductor.ops import steps
 from qinductor.ops.codes import Rule
+from qinductor.ops.packing import ELEMENTS
 from qinductor.ops.recipe import Recipe
 from qinductor.templates.template import Template
 
@@ -16,14 +17,8 @@ from qinductor.templates.template import Template
 MAX_WIDTH = 32768
 
 # `rotate` works on squares of 16 × 16 columns, which must not hold parts of two rows.
-_SQUARE = 256
-# Bits in all, bits of mantissa, the exponent's bias, and whether there is a negative zero.
-_SMALL_FLOATS = {
-    codes.FP4: (4, 1, 1, True),
-    torch.float8_e4m3fn: (8, 3, 7, True),
-    torch.float8_e4m3fnuz: (8, 3, 8, False),
-    torch.float8_e5m2: (8, 2, 15, True),
-}
+MAX_ROTATION = 256
+_NARROWEST = {steps.rotate: MAX_ROTATION, steps.unpack: 8}
 
 
 def _grid(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
@@ -59,16 +54,19 @@ class RowTile:
 
 def storage_for(target: Target, dtype: torch.dtype) -> torch.dtype:
     """Codes that the card cannot convert to are put together bit by bit, and stored as bytes."""
-    return dtype if dtype in (torch.int8, target.fp8) else torch.uint8
+    return dtype if target.multiplies(dtype) else torch.uint8
 
 
 def rule_constants(target: Target, dtype: torch.dtype, rule: Rule, width: int) -> dict[str, Any]:
-    by_hand = _SMALL_FLOATS[dtype] if storage_for(target, dtype) == torch.uint8 else (0, 0, 0, False)
+    element = next(element for element in ELEMENTS.values() if element.dtype == dtype)
     return {
-        **dict(zip(("BITS", "MANTISSA", "BIAS", "SIGNED_ZERO"), by_hand, strict=True)),
+        "BY_HAND": storage_for(target, dtype) == torch.uint8,
+        **dict(zip(("BITS", "MANTISSA", "BIAS"), element, strict=False)),
+        "SIGNED_ZERO": dtype != torch.float8_e4m3fnuz,
         "TIES": rule.ties,
         "GROUP": shared_columns(rule, width) % width,
         "SCALE_MANTISSA": rule.mantissa,
+        "WIDENED": rule.widened,
         "DIVISOR": rule.divisor,
         "AMAX_OF_ZEROS": rule.amax_of_zeros,
         "OFFSET": rule.offset,
@@ -95,8 +93,8 @@ def held_columns(recipe: Recipe, rule: Rule | None, width: int) -> int:
 
 def candidates(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:
     """Tiles for ``rows`` neighbouring rows. Each thread loads 8 columns at a time: 16 bytes of bfloat16."""
-    rotates = any(call.step is steps.rotate for call in recipes.calls(recipe))
-    narrowest = max(_SQUARE if rotates else 2, shared_columns(rule, width) % width)
+    least = (_NARROWEST.get(call.step, 2) for call in recipes.calls(recipe))
+    narrowest = max(2, *least, shared_columns(rule, width) % width)
     per_warp = 8 * target.warp_size
     if held_columns(recipe, rule, width) < width:
         return list(dict.fromkeys(_stretch(target, loads, narrowest, width) for loads in (2, 4, 1)))

@@ -165,6 +165,8 @@ class Splice:
             return self._emit(first.args, span, _Branches(dim, list(starts)))
         if first.step is steps.concat:
             return self._concat(first.args, span)
+        if first.step is steps.unpack:
+            return self._unpack(first, span)
         args = [self._emit(arg, span, branches) for arg in zip(*(call.args for call in alike), strict=True)]
         if first.step is steps.keep:
             self._steps.append(self.store_rows(self.argument("KEPT"), _tuple(args[0])))
@@ -186,6 +188,22 @@ class Splice:
                 tiles[tile] = self._let(self._steps, f"{tiles[tile]} + {value}") if tile in tiles else value
             start = stop
         return tiles
+
+    def _unpack(self, call: Call, span: _Span) -> dict[int, str]:
+        """The one step that loads for itself: its operands are narrower than its result."""
+        *packed, table = call.args
+        rows = [
+            name and self._let(self._loads, self.row_start(self.argument(name)) + span.spread)
+            for name in packed
+        ]
+        constants = [repr(value) for value in call.constants.values()]
+        return {
+            tile: self._let(
+                self._loads,
+                _call("unpack", *rows, table, f"(stretch + {tile}) * BLOCK_N", "BLOCK_N", *constants),
+            )
+            for tile in span.columns
+        }
 
     def _load(self, names: Sequence[str], span: _Span, branches: _Branches) -> dict[int, str]:
         arrays = [self.argument(name) for name in names]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -32,7 +32,7 @@ class Pack:
 
 @dataclass
 class _Copy:
-    parts: tuple[Tensor, ...]
+    parts: dict[str, Tensor]
     stamps: list[Hashable] = field(default_factory=list)
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
@@ -44,7 +44,7 @@ _copies: dict[Hashable, _Copy] = {}
 _misses: Counter[Hashable] = Counter()
 
 
-def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor, ...]:
+def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Tensor]:
     """The quantized parts of the weights as they are now."""
     weights = [inputs[source.position] for source in pack.sources]
     key = (pack.layout, *map(_identity, pack.sources, weights))
@@ -53,7 +53,7 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
     if copy is not None and copy.stamps == stamps:
         if _misses:
             _misses.pop(layer, None)
-        return copy.parts
+        return copy.parts.values()
     if any(map(watch.is_blind, weights)):
         reporting.warn(
             "writes to some weights cannot be seen, because torch does not own their memory, so they are "
@@ -75,7 +75,7 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> tuple[Tensor
             "a tied embedding beyond a graph break. Name those layers in `skip`.",
             strict=strict,
         )
-    return copy.parts
+    return copy.parts.values()
 
 
 def clear() -> None:
@@ -117,10 +117,16 @@ def _drop(key: Hashable) -> None:
 
 
 def _out_of_memory(pack: Pack, device: torch.device) -> str:
-    held = sum(part.nbytes for copy in list(_copies.values()) for part in copy.parts if part.device == device)
+    held = sum(
+        part.nbytes
+        for copy in list(_copies.values())
+        for part in copy.parts.values()
+        if part.device == device
+    )
     return (
         f"qinductor: out of memory on {device} while quantizing {pack.sources[0].name!r}. The quantized "
         f"copies are kept beside the float weights and take one more byte a weight ({held / 2**30:.2f} GiB "
-        "so far). Move other models off the device, leave some layers in float with the `skip` option, or "
+        "so far). Use `qinductor.quantize_`, which frees the float weights. Or move other models off the "
+        "device, leave some layers in float with the `skip` option, or "
         "set `scheme` to 'none'. The model is unchanged, and `torch.compiler.reset()` frees the copies."
     )

@@ -41,6 +41,14 @@ def e8m0_scale(amax: tl.tensor, EXPONENT_SHIFT: tl.constexpr, LEAST_EXPONENT: tl
 
 
 @triton.jit
+def e4m3_scale(amax: tl.tensor, DIVISOR: tl.constexpr, FLOOR: tl.constexpr) -> tl.tuple:
+    """The scale's byte and its reciprocal. The conversion saturates."""
+    scale = amax * (1.0 / DIVISOR)
+    scale = tl.where(scale < FLOOR, FLOOR, scale).to(tl.float8e4nv)
+    return scale.to(tl.uint8, bitcast=True), 1 / scale.to(tl.float32)
+
+
+@triton.jit
 def to_codes(scaled: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Round to nearest, ties to even. The values are already within the type's range."""
     if tl.int8 == DTYPE:

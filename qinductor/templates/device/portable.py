@@ -18,3 +18,9 @@ def tanh(x: tl.tensor) -> tl.tensor:
 def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Eight-bit codes as 16-bit floats, which hold every one of them exactly."""
     return codes.to(tl.float32).to(DTYPE)
+
+
+@triton.jit
+def look_up(entries: tl.tensor) -> tl.tensor:
+    """Load from a small table of float32."""
+    return tl.load(entries)

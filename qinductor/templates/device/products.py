@@ -36,3 +36,46 @@ def block_scales(
     if x_groups is not None:
         scales *= tl.load(x_groups + rows * GROUPS + k // 128)
     return scales
+
+
+@triton.jit
+def load_depth(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    K: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> tl.tensor:
+    """The elements for ``BLOCK_K`` columns from ``k`` on, if ``SHARE`` columns have one."""
+    first = tl.multiple_of(k // SHARE, BLOCK_K // SHARE)
+    return tl.load(matrix + rows * (K // SHARE) + first + tl.arange(0, BLOCK_K // SHARE)[None, :])
+
+
+@triton.jit
+def dot_microscaled(
+    x: tl.tensor,
+    x_groups: tl.tensor,
+    x_rows: tl.tensor,
+    w: tl.tensor,
+    w_groups: tl.tensor,
+    w_rows: tl.tensor,
+    k: tl.tensor,
+    total: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    width: tl.constexpr,
+    bits: tl.constexpr,
+    mantissa: tl.constexpr,
+    bias: tl.constexpr,
+    group: tl.constexpr,
+    scale_mantissa: tl.constexpr,
+    rounds: tl.constexpr,
+) -> tl.tensor:
+    """Add the products at depth ``k`` of two operands with one packing."""
+    ELEMENT: tl.constexpr = "e2m1" if bits == 4 else "e4m3"
+    SCALE: tl.constexpr = tl.float8e4nv if scale_mantissa else tl.uint8
+    xs = load_depth(x, x_rows, k, BLOCK_K, width, 8 // bits)
+    ws = load_depth(w, w_rows, k, BLOCK_K, width, 8 // bits)
+    x_scales = load_depth(x_groups, x_rows, k, BLOCK_K, width, group).to(SCALE, bitcast=True)
+    w_scales = load_depth(w_groups, w_rows, k, BLOCK_K, width, group).to(SCALE, bitcast=True)
+    return tl.dot_scaled(xs, x_scales, tl.constexpr(ELEMENT), ws.T, w_scales, tl.constexpr(ELEMENT), total)

@@ -42,3 +42,9 @@ def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     else:
         wide = codes.to(DTYPE)
     return wide
+
+
+@triton.jit
+def look_up(entries: tl.tensor) -> tl.tensor:
+    """Triton would give a load a register layout of its own, and move the whole tile there and back."""
+    return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [entries], tl.float32, True, 1)

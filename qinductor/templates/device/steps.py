@@ -117,11 +117,18 @@ def rope_matrix(x: tl.tensor, on_even: tl.tensor, on_odd: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def hadamard(SQUARES: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    """Copies of the 16 × 16 matrix that has Hadamard matrices of ``SIZE``, 1, 4 or 16, on its diagonal."""
-    differences = tl.arange(0, 16)[:, None] ^ tl.arange(0, 16)[None, :]
-    negative = ((differences & 3) == 3) ^ ((differences >> 2) == 3)
-    NORM: tl.constexpr = SIZE**-0.5
+def hadamard(SQUARES: tl.constexpr, SIZE: tl.constexpr, REGULAR: tl.constexpr) -> tl.tensor:
+    """Copies of the 16 × 16 matrix that has Hadamard matrices of ``SIZE`` on its diagonal.
+
+    Sylvester's are not normalised, since bfloat16 cannot hold the square root of 2.
+    """
+    rows, columns = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    differences = rows ^ columns
+    if REGULAR:
+        negative = ((differences & 3) == 3) ^ ((differences >> 2) == 3)
+    else:  # bit n of this number is the parity of n
+        negative = (tl.full((16, 16), 0x6996, tl.int32) >> (rows & columns & (SIZE - 1))) & 1 == 1
+    NORM: tl.constexpr = SIZE**-0.5 if REGULAR else 1.0
     matrix = tl.where(differences < SIZE, tl.where(negative, -NORM, NORM), 0.0)
     return tl.broadcast_to(matrix.to(tl.bfloat16)[None, :, :], (SQUARES, 16, 16))
 
@@ -133,10 +140,15 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
     A tile must be at least 256 wide, so that no square holds two rows: a NaN would spread between them.
     """
     SQUARES: tl.constexpr = x.shape[0] * x.shape[1] // 256
+    REGULAR: tl.constexpr = group % 3 == 1  # a power of 4
     squares = tl.reshape(x.to(tl.bfloat16), (SQUARES, 16, 16))
     # A product's transpose is laid out in registers as the next product's right operand.
-    squares = tl.dot(hadamard(SQUARES, min(group, 16)), tl.trans(squares, 0, 2, 1))
-    squares = tl.dot(hadamard(SQUARES, max(group // 16, 1)), tl.trans(squares.to(tl.bfloat16), 0, 2, 1))
+    squares = tl.dot(hadamard(SQUARES, min(group, 16), REGULAR), tl.trans(squares, 0, 2, 1))
+    squares = tl.dot(
+        hadamard(SQUARES, max(group // 16, 1), REGULAR), tl.trans(squares.to(tl.bfloat16), 0, 2, 1)
+    )
+    if not REGULAR:
+        squares *= group**-0.5
     return tl.reshape(squares, x.shape)
 
 

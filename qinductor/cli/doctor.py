@@ -1,4 +1,4 @@
-"""The ``qinductor`` command."""
+"""Show versions, devices, the scheme that 'auto' picks, and what is missing."""
 
 import argparse
 import os
@@ -15,17 +15,11 @@ from qinductor.options import Options
 _SUPPORTED_TORCH = ((2, 11), (2, 16))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="qinductor", description="A torch.compile backend for FP8 and INT8."
-    )
-    commands = parser.add_subparsers(required=True, metavar="command")
-    summary = "show versions, devices, the scheme that 'auto' picks, and what is missing"
-    commands.add_parser("doctor", help=summary, description=summary).set_defaults(run=doctor)
-    return parser.parse_args(argv).run()
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
 
 
-def doctor() -> int:
+def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 if the backend cannot run on this machine's best device."""
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] + [
         torch.device("cpu")

@@ -1,0 +1,170 @@
+"""How ComfyUI's files describe a layer, and our own format for the layouts that ComfyUI lacks."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qinductor import layouts
+from qinductor.checkpoints.container import Entry, parse_object
+from qinductor.layouts import Unfit
+from qinductor.layouts.filed import FLOATS, Filed, round_up
+from qinductor.layouts.swizzle import swizzled_shape
+from qinductor.layouts.weight import QuantizedWeight
+from qinductor.reporting import CheckpointError
+
+FORMATS = (
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "mxfp8",
+    "nvfp4",
+    "int8_tensorwise",
+    "convrot_w4a4",
+    "asym_w4a8_int8",
+)
+FP8_FORMATS = {torch.float8_e4m3fn: FORMATS[0], torch.float8_e5m2: FORMATS[1]}
+HEADER_KEY, MARKER, LEGACY_FLAG = "_quantization_metadata", "comfy_quant", "scaled_fp8"
+LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
+
+_OWN_FORMAT, _OWN_VERSION = "qinductor", 1
+_WEIGHT_ONLY = "full_precision_matrix_mult"
+# Our own field. ComfyUI ignores it, and scales an FP8 input by `input_scale`, or else by 1.
+_RECALCULATED = "recalculate_input_scale"
+_MAX_MARKER_BYTES = 1 << 16
+
+
+def header_descriptions(
+    metadata: Sequence[Mapping[str, str]], entries: Mapping[str, Entry]
+) -> Iterator[tuple[str, Any]]:
+    """Each listed layer's weight and description. The list and the tensors need not agree in their prefix."""
+    by_ending: dict[str, list[str]] = {}
+    for name, entry in entries.items():
+        for ending in _endings(name) if name.endswith("weight") and entry.dtype not in FLOATS else ():
+            by_ending.setdefault(ending, []).append(name)
+    for text in (own[HEADER_KEY] for own in metadata if HEADER_KEY in own):
+        layers = parse_object(text, HEADER_KEY).get("layers")
+        if not isinstance(layers, dict):
+            raise CheckpointError(f"qinductor: {HEADER_KEY} lists no layers")
+        for layer, description in layers.items():
+            name = f"{layer}.weight"
+            shorter = [ending for ending in _endings(name) if ending in entries]
+            found = [name] if name in entries else by_ending.get(name) or shorter[:1]
+            if len(found) > 1:
+                raise CheckpointError(f"qinductor: {layer} in {HEADER_KEY} could be {' or '.join(found[:4])}")
+            yield from ((weight, description) for weight in found)
+
+
+def _endings(name: str) -> list[str]:
+    words = name.split(".")
+    return [".".join(words[start:]) for start in range(len(words) - 1)]
+
+
+def read_marker(entry: Entry) -> Any:
+    if entry.dtype != torch.uint8 or entry.nbytes > _MAX_MARKER_BYTES:
+        raise Unfit(f"its {MARKER} is not a short JSON text")
+    text = bytes(entry.load().flatten().tolist())
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise Unfit(f"its {MARKER} is not valid JSON") from None
+
+
+def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None) -> dict[str, Any]:
+    """For a layer that the file does not describe, what its tensors leave no doubt about."""
+    weight, scale = entries["weight"], entries.get("weight_scale")
+    # ComfyUI runs such a layer in float, unless the file is a legacy one.
+    recalculated = legacy_flag is None and "input_scale" not in entries
+    if weight.dtype in FP8_FORMATS and scale is None:
+        return {
+            "format": FP8_FORMATS[weight.dtype],
+            "unscaled": True,
+            _RECALCULATED: "input_scale" not in entries,
+        }
+    if scale is not None and scale.dtype in FLOATS:
+        weight_only = legacy_flag is not None and legacy_flag.shape == (2,)
+        if weight.dtype in FP8_FORMATS:
+            return {
+                "format": FP8_FORMATS[weight.dtype],
+                _WEIGHT_ONLY: weight_only,
+                _RECALCULATED: recalculated,
+            }
+        if weight.dtype == torch.int8 and scale.shape[1:] in ((), (1,)) and len(scale.shape) != 1:
+            return {"format": "int8_tensorwise"}
+    elif scale is not None and "weight_scale_2" in entries and len(weight.shape) == 2:
+        n, groups = weight.shape[0], weight.shape[1] // 8
+        modelopt, comfy = (
+            scale.shape == (n, groups),
+            scale.shape == swizzled_shape(n, groups) and n == round_up(n, 16),
+        )
+        if modelopt and comfy:
+            raise Unfit(
+                "it is nvfp4 without a description, and its shapes fit both ComfyUI's layout and ModelOpt's"
+            )
+        return {"format": "nvfp4", "modelopt": modelopt}
+    others = ", ".join(name for name in entries if name != "weight") or "no scale"
+    raise Unfit(f"it has no description, and a weight of {weight.dtype} with {others} tells no format")
+
+
+def read(filed: Filed) -> QuantizedWeight:
+    name = filed.description.get("format")
+    if name == _OWN_FORMAT:
+        return _read_own(filed)
+    if name not in FORMATS:
+        raise Unfit(f"its format {name!r} is unknown. The formats are {', '.join(FORMATS)}")
+    if name in FP8_FORMATS.values():  # ComfyUI calls every legacy layer e4m3, and may have saved it so
+        name = FP8_FORMATS.get(filed.tensors["weight"].dtype, name)
+    if "num_experts" in filed.description:
+        raise Unfit("banks of experts are not supported")
+    layout, shape, parts = layouts.named(name).read(filed)
+    activations = (
+        "static" if name in FP8_FORMATS.values() and not filed.setting(_RECALCULATED, False) else "dynamic"
+    )
+    return QuantizedWeight(
+        layout, shape, parts, activations="float" if filed.setting(_WEIGHT_ONLY, False) else activations
+    )
+
+
+def _read_own(filed: Filed) -> QuantizedWeight:
+    form = filed.description
+    if form.get("version") != _OWN_VERSION:
+        raise Unfit(f"it was saved by a newer qinductor, in format version {form.get('version')}")
+    try:
+        weight = QuantizedWeight.parse(json.dumps(form), [None] * len(form["parts"]))
+        n, k = weight.matrix_shape
+        assert sorted(weight.order) == [*range(len(weight.shape))]
+        assert min(n, k) > 0 == k % weight.layout.rotation
+    except (KeyError, TypeError, IndexError, AssertionError) as error:
+        raise Unfit(f"its description is damaged ({error!r})") from None
+    if filed.shape not in (None, weight.shape):
+        raise Unfit(f"its weight has the shape {list(weight.shape)}, and must have {list(filed.shape or ())}")
+    rank = filed.tensors["weight_up"].numel() // n if "weight_up" in filed.tensors else 0
+    optional = {"input_scale": [1], "smoothing": [k], "up": [n, rank], "down": [rank, k]}
+    types: dict[str, Any] = {
+        name: (shape, [dtype]) for name, (shape, dtype) in weight.layout.part_types(n, k).items()
+    }
+    types |= {name: (shape, FLOATS) for name, shape in optional.items() if name in weight.parts}
+    parts = {name: filed.take(_own_name(name), dtypes, shape) for name, (shape, dtypes) in types.items()}
+    return QuantizedWeight(weight.layout, weight.shape, parts, weight.order, weight.activations)
+
+
+def _own_name(part: str) -> str:
+    return "weight" if part == "codes" else f"weight_{part}"
+
+
+def write(weight: QuantizedWeight) -> tuple[dict[str, Tensor], bool]:
+    """The layer's tensors, by the names that follow its own, and whether ComfyUI reads them."""
+    written = weight.layout.write(weight.parts, *weight.matrix_shape) if weight.order == (0, 1) else None
+    if written:
+        description, tensors = written
+        description["orig_shape"] = weight.shape
+        if weight.activations == "float":
+            description[_WEIGHT_ONLY] = True
+        elif weight.activations == "dynamic" and description["format"] in FP8_FORMATS.values():
+            description[_RECALCULATED] = True
+    else:
+        description = {"format": _OWN_FORMAT, "version": _OWN_VERSION, **json.loads(weight.text)}
+        tensors = {_own_name(name): part for name, part in weight.parts.items()}
+    marker = torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8, device="cpu")
+    return {**tensors, MARKER: marker}, bool(written)

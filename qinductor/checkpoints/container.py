@@ -1,0 +1,208 @@
+"""The safetensors container.
+
+The safetensors package can neither read part of a tensor without mapping the file, which crashes on Windows
+with large ones, nor write a file that is not wholly in memory.
+"""
+
+import ctypes
+import json
+import math
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from qinductor.reporting import CheckpointError
+
+MAX_HEADER_BYTES = 32 << 20
+_CHUNK_BYTES = 32 << 20
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "BF16": torch.bfloat16,
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`, or download the file itself",
+    b"PK\x03\x04": "a zip archive, such as torch.save writes. Pickles are not opened, since they can run code",
+    **{
+        bytes([0x80, protocol]): "a pickle. Pickles are not opened, since they can run code"
+        for protocol in range(2, 6)
+    },
+    b"GGUF": "a GGUF file",
+    b"<": "a web page",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor in a file."""
+
+    path: Path
+    stamp: tuple[int, ...]  # of the file when its header was read
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def load(self, device: torch.device | str = "cpu") -> Tensor:
+        """On the ``meta`` device nothing is read."""
+        if torch.device(device).type == "meta":
+            return torch.empty(self.shape, dtype=self.dtype, device=device)
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if _stamp(file) != self.stamp or file.readinto(_memory(tensor)) != self.nbytes:
+                raise CheckpointError(f"qinductor: {self.path} has changed since it was opened")
+        return tensor.to(device)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset).load()
+
+    def chunks(self) -> Iterator[Tensor]:
+        raw = replace(self, dtype=torch.uint8, shape=(self.nbytes,))
+        return (raw[start : start + _CHUNK_BYTES] for start in range(0, self.nbytes, _CHUNK_BYTES))
+
+
+def _memory(tensor: Tensor) -> Any:
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+
+
+def _stamp(file: BinaryIO) -> tuple[int, ...]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"qinductor: {what} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise CheckpointError(f"qinductor: {what} is not a JSON object")
+    return parsed
+
+
+def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The tensors and the metadata of a file that is whole."""
+    with path.open("rb") as file:
+        stamp, start = _stamp(file), file.read(32)
+        length = int.from_bytes(start[:8], "little")
+        if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+            for magic, kind in _LOOKALIKES.items():
+                if start.startswith(magic):
+                    raise CheckpointError(f"qinductor: {path} is not a safetensors file but {kind}.")
+        if length > MAX_HEADER_BYTES:
+            raise CheckpointError(
+                f"qinductor: {path} claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES >> 20} "
+                "MiB. It may not be a safetensors file."
+            )
+        if 8 + length > stamp[0]:
+            raise CheckpointError(f"qinductor: {path} is cut off within its header, at {stamp[0]} bytes")
+        file.seek(8)
+        header = parse_object(file.read(length), f"the header of {path}")
+    metadata, entries = header.pop("__metadata__", None) or {}, {}
+    if not isinstance(metadata, dict):
+        raise CheckpointError(f"qinductor: the metadata of {path} is not a JSON object")
+    for name, fields in header.items():
+        try:
+            shape, (first, last) = tuple(fields["shape"]), fields["data_offsets"]
+            entry = entries[name] = Entry(path, stamp, _DTYPES[fields["dtype"]], shape, 8 + length + first)
+            sound = (
+                all(type(n) is int and 0 <= n < 2**62 for n in (*shape, first))
+                and last - first == entry.nbytes
+            )
+        except (KeyError, TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise CheckpointError(
+                f"qinductor: {path}: {name} has an unknown type or a wrong size: {fields!s:.200}"
+            )
+    end = 8 + length
+    for name, entry in sorted(entries.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
+        if entry.offset < end:
+            raise CheckpointError(f"qinductor: {path}: {name} overlaps another tensor")
+        end = entry.offset + entry.nbytes
+    if end > stamp[0]:
+        raise CheckpointError(
+            f"qinductor: {path} is cut off: it has {stamp[0]} of {end} bytes. Download it again."
+        )
+    return entries, metadata
+
+
+class Writer:
+    """Takes the planned tensors in any order."""
+
+    def __init__(
+        self, file: BinaryIO, planned: Mapping[str, Tensor | Entry], metadata: Mapping[str, str]
+    ) -> None:
+        header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+        self._file, self._places, end = file, {}, 0
+        # The widest types come first, so that every tensor is aligned for readers that map the file.
+        for name, like in sorted(planned.items(), key=lambda item: -item[1].dtype.itemsize):
+            if like.dtype not in _DTYPE_NAMES:
+                raise CheckpointError(f"qinductor: {name} is {like.dtype}, which safetensors cannot hold")
+            self._places[name] = [end, end := end + like.nbytes]
+            header[name] = {
+                "dtype": _DTYPE_NAMES[like.dtype],
+                "shape": [*like.shape],
+                "data_offsets": self._places[name],
+            }
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        if len(text) > MAX_HEADER_BYTES:
+            raise CheckpointError(
+                f"qinductor: the header would be over the limit of {MAX_HEADER_BYTES >> 20} MiB"
+            )
+        file.write(len(text).to_bytes(8, "little") + text)
+        self._start = file.tell()
+
+    def put(self, name: str, tensor: Tensor | Entry) -> None:
+        first, last = self._places.pop(name)
+        assert last - first == tensor.nbytes, f"{name} is not as it was planned"
+        self._file.seek(self._start + first)
+        for chunk in tensor.chunks() if isinstance(tensor, Entry) else [tensor]:
+            dense = chunk.detach().to("cpu").resolve_conj().contiguous()
+            self._file.write(_memory(dense))
+
+    def finish(self) -> None:
+        assert not self._places, f"{list(self._places)} were not written"
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+@contextmanager
+def writing(
+    path: Path, planned: Mapping[str, Tensor | Entry], metadata: Mapping[str, str]
+) -> Iterator[Writer]:
+    """``path`` is replaced when the file is whole, and not before. Of ``planned``, only shapes and types count."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise CheckpointError(f"qinductor: cannot write {path}: it must be a file in a folder that exists")
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            writer = Writer(file, planned, metadata)
+            yield writer
+            writer.finish()
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,70 @@
+"""The places in a model that a checkpoint fills."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from qinductor.inplace import plain_name
+from qinductor.layouts.weight import QuantizedWeight
+from qinductor.modules.holder import Holder
+
+Value = Tensor | QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Slot:
+    module: nn.Module
+    attribute: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    tie: int  # the same for slots that hold one tensor
+    persistent: bool = True
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.attribute == "weight" and isinstance(self.module, Holder)
+
+    @property
+    def value(self) -> Value:
+        return getattr(self.module, "stored_weight" if self.is_quantized else self.attribute)
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    """By the names of the float model's ``state_dict``. They keep no tensor alive."""
+    slots = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        tensors: dict[str, Tensor | None] = {**module._parameters, **module._buffers}
+        ties = {attribute: id(tensor) for attribute, tensor in tensors.items()}
+        if isinstance(module, Holder):
+            tensors = {"weight": module.weight} | {
+                a: t for a, t in tensors.items() if a not in module.weight_buffers
+            }
+            ties["weight"] = ties["weight_codes"]
+        for attribute, tensor in tensors.items():
+            if tensor is not None:
+                persistent = attribute not in module._non_persistent_buffers_set
+                slot = Slot(
+                    module,
+                    attribute,
+                    tuple(tensor.shape),
+                    tensor.dtype,
+                    tensor.device,
+                    ties[attribute],
+                    persistent,
+                )
+                slots[plain_name(f"{prefix}.{attribute}").removeprefix(".")] = slot
+    return slots
+
+
+def rows_of(value: Value, *spans: slice) -> Value:
+    """Some rows, one span after the other, in memory of their own."""
+    if isinstance(value, QuantizedWeight):
+        return value.rows(*spans)
+    return torch.cat([value[span].view(torch.uint8) for span in spans]).view(value.dtype)
+
+
+def with_halves_swapped(value: Value) -> Value:
+    n = value.shape[0]
+    return rows_of(value, slice(n // 2, n), slice(0, n // 2))

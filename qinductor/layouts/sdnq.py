@@ -1,0 +1,191 @@
+"""SDNQ's weights, in the layout of sdnq 0.2 and in that of SD.Next in mid-2025."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qinductor.layouts.base import Layout, Parts
+from qinductor.layouts.filed import FLOATS, Filed, Unfit, resized
+from qinductor.ops import packing, steps
+from qinductor.ops.packing import ELEMENTS
+
+PREFIX = "sdnq_"
+
+# SDNQ packs the flattened weight, a few codes to a few bytes. For each code of a pack, the pieces that make
+# it from the lowest bits up: a byte, the first bit in it, and the number of bits.
+_Pack = list[list[tuple[int, int, int]]]
+_THREE_BIT_ENDS = [[(0, 6, 2), (2, 6, 1)], [(1, 6, 2), (2, 7, 1)]]
+_PACKS: dict[int, _Pack] = {
+    **{bits: [[(0, bit, bits)] for bit in range(0, 8, bits)] for bits in (1, 2, 4)},
+    3: [*([(code % 3, code // 3 * 3, 3)] for code in range(6)), *_THREE_BIT_ENDS],
+    5: [
+        *([(byte, 0, 5)] for byte in range(5)),
+        *([(0, 5, 3), (3, 5, 2)], [(1, 5, 3), (4, 5, 2)], [(2, 5, 3), (4, 7, 1), (3, 7, 1)]),
+    ],
+    6: [*([(byte, 0, 6)] for byte in range(3)), [(byte, 6, 2) for byte in (2, 1, 0)]],
+    7: [*([(byte, 0, 7)] for byte in range(7)), [(byte, 7, 1) for byte in range(6, -1, -1)]],
+}
+_THREE_BITS_IN_2025: _Pack = [*([(code // 2, code % 2 * 3, 3)] for code in range(6)), *_THREE_BIT_ENDS]
+
+
+@dataclass(frozen=True)
+class Sdnq(Layout):
+    def decode_as_its_tools(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
+        return steps.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
+
+
+def read(filed: Filed) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]:
+    """The layout, the weight's shape, the order of its dimensions in the matrix, and the parts.
+
+    The description has ``element`` if the config tells it, ``hadamard`` (the largest group, or 0) and ``old``.
+    """
+    stored, scale = filed.tensors.pop("weight"), filed.take("scale", FLOATS)
+    zero = filed.take("zero_point", FLOATS, scale.shape) if "zero_point" in filed.tensors else None
+    element = _element(filed, stored, unsigned=zero is not None)
+    bits = ELEMENTS[element].bits
+    count = stored.numel() if bits == 8 or stored.dtype == torch.bool else stored.numel() * 8 // bits
+    shape = filed.shape or _shape(stored, scale, count, bits)
+    if count != math.prod(shape):
+        raise Unfit(f"its weight holds {count} codes, and {list(shape)} has {math.prod(shape)}")
+
+    for_matmul = scale.dim() == 2 and scale.shape[0] == 1 < scale.shape[1]
+    order, groups = _arrangement(shape, scale, for_matmul)
+    n = shape[order[0]]
+    k = count // n
+    if bits == 8 and stored.dim() == 2 and stored.shape != ((k, n) if for_matmul else (n, k)):
+        raise Unfit(f"its weight has the shape {list(stored.shape)}, which is not one for {list(shape)}")
+
+    def by_group(values: Tensor) -> Tensor:
+        if len(shape) == 2 or values.dim() == 2:
+            return values.reshape(-1, groups).expand(n, groups).contiguous()
+        spread = [groups if dim == order[-1] else size for dim, size in enumerate(shape)]
+        return values.reshape(spread).permute(order).reshape(n, -1).contiguous()
+
+    if bits in (2, 4) and len(shape) == 2 and k * bits % 8 == 0:
+        codes = resized(stored.view(n, -1), n, packing.row_bytes(k, bits))
+    else:
+        fields = _unpacked(stored, bits, filed.setting("old", False))
+        fields = (
+            fields.t() if for_matmul and bits == 8 else fields.reshape(shape).permute(order).reshape(n, k)
+        )
+        codes = packing.pack(fields.contiguous(), bits)
+    scales = by_group(scale)
+    if zero is None and scales.shape[1] == 1:
+        group, parts = 0, {"codes": codes, "scales": scales[:, 0].float()}
+    else:
+        group = k // scales.shape[1]
+        parts = {"codes": codes, "scales": scales.new_ones(n, dtype=torch.float32), "group_scales": scales}
+    if zero is not None:
+        parts["offsets"] = by_group(zero).to(scales.dtype)
+    parts |= _low_rank(filed, shape)
+    layout = Sdnq(
+        PREFIX + element,
+        element,
+        group=group,
+        group_scale=str(scale.dtype if group else torch.float32).removeprefix("torch."),
+        offsets=zero is not None,
+        rotation=_rotation(filed.setting("hadamard", 0), shape),
+    )
+    return layout, shape, order, parts
+
+
+def _element(filed: Filed, stored: Tensor, *, unsigned: bool) -> str:
+    """The type of the codes, which the tensors must bear out if the config names it."""
+    named, sign = filed.setting("element", ""), "u" * unsigned
+    if stored.dtype not in (torch.uint8, torch.int64, torch.bool):
+        found = [name for name, element in ELEMENTS.items() if element.dtype == stored.dtype and not unsigned]
+    elif stored.dtype != torch.uint8:
+        found = [f"{sign}int1"]
+    else:
+        sizes = [bits for bits in range(1, 9) if _may_hold(stored, bits, filed.shape)]
+        found = [f"{sign}int{bits}" for bits in sizes]
+    found = [name for name in found if ELEMENTS.get(name) and (named or name) == name]
+    if not found:
+        wanted = f"{named or 'any type'}{f' for a weight {list(filed.shape)}' if filed.shape else ''}"
+        raise Unfit(f"its weight, {stored.dtype} {list(stored.shape)}, is not {wanted}")
+    if len(found) > 1:
+        raise Unfit(
+            f"only the model or a quantization_config.json can tell whether it is {' or '.join(found)}"
+        )
+    return found[0]
+
+
+def _may_hold(stored: Tensor, bits: int, shape: tuple[int, ...] | None) -> bool:
+    if shape and stored.numel() * 8 != math.prod(shape) * bits:
+        return False
+    if bits == 8:
+        return stored.dim() > 1 and bool(shape or stored.shape[1:] not in ((3,), (5,), (7,)))
+    pack_bytes = len(_PACKS[bits]) * bits // 8
+    return stored.shape[1:] == ((pack_bytes,) if pack_bytes > 1 else ())
+
+
+def _shape(stored: Tensor, scale: Tensor, count: int, bits: int) -> tuple[int, ...]:
+    """The weight's shape where no module tells it. A convolution in matmul mode passes for a matrix."""
+    if (
+        bits == 8
+        and stored.dim() > 3
+        and all(s in (1, size) for s, size in zip(scale.shape, stored.shape, strict=False))
+    ):
+        if scale.shape[2] > 1 or stored.shape[2] == 1:
+            return tuple(stored.shape)
+    if scale.numel() == 1 and bits == 8 and stored.dim() == 2:
+        return tuple(stored.shape)
+    n = scale.shape[1] if scale.dim() == 2 and len(scale) == 1 else len(scale) if scale.dim() else 1
+    if scale.numel() == 1 or scale.shape[2:] not in ((), (1,)) or count % n:
+        raise Unfit("only the model can tell the shape of its weight")
+    return n, count // n
+
+
+def _arrangement(shape: tuple[int, ...], scale: Tensor, for_matmul: bool) -> tuple[tuple[int, ...], int]:
+    """The order of dimensions in which the outputs come first and each group is a run, and the groups of inputs.
+
+    A convolution has a scale for each tap, so its inputs come last.
+    """
+    natural, (first, second, *taps), sizes = tuple(range(len(shape))), shape, list(scale.shape)
+    if sizes in ([1, 1], [first, 1]) or (for_matmul and sizes[1] == first):
+        return natural, 1
+    groups = math.prod(sizes[1:2])
+    if sizes in ([first, 1, *taps], [first, groups, 1, *taps]) and second % groups == 0:
+        return (0, *natural[2:], 1), groups
+    groups = math.prod(sizes[:1])
+    if taps and sizes in ([1, second, *taps], [groups, 1, second, *taps]) and first % groups == 0:
+        return (1, *natural[2:], 0), groups
+    raise Unfit(f"its scale has the shape {sizes}, which is not one for a weight {list(shape)}")
+
+
+def _unpacked(stored: Tensor, bits: int, old: bool) -> Tensor:
+    if bits == 8 or stored.dtype == torch.bool:
+        return stored if bits == 8 else stored.to(torch.uint8)
+    packs = stored.to(torch.uint8).reshape(len(stored), -1)
+    codes = []
+    for pieces in _THREE_BITS_IN_2025 if old and bits == 3 else _PACKS[bits]:
+        code, filled = packs.new_zeros(len(packs)), 0
+        for byte, bit, length in pieces:
+            code |= ((packs[:, byte] >> bit) & (2**length - 1)) << filled
+            filled += length
+        codes.append(code)
+    return torch.stack(codes, dim=1)
+
+
+def _low_rank(filed: Filed, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    if "svd_up" not in filed.tensors:
+        return {}
+    if len(shape) != 2:
+        raise Unfit("SDNQ's use_svd is not supported on convolutions")
+    (n, k), rank = shape, filed.tensors["svd_up"].numel() // shape[0]
+    up = filed.take("svd_up", FLOATS, [n, rank], [rank, n])
+    down = filed.take("svd_down", FLOATS, [rank, k], [k, rank])
+    if rank == n == k:
+        raise Unfit("its SVD has full rank, so it cannot be told whether the factors are transposed")
+    if (up.shape, down.shape) != ((n, rank), (rank, k)):
+        up, down = up.t(), down.t()
+    return {"up": up.contiguous(), "down": down.contiguous()}
+
+
+def _rotation(largest: int, shape: tuple[int, ...]) -> int:
+    if largest and len(shape) != 2:
+        raise Unfit("SDNQ's use_hadamard is not supported on convolutions")
+    group = math.gcd(1 << (min(shape[1], largest) - 1).bit_length(), shape[1]) if largest else 1
+    return group if group >= 4 else 1

@@ -1,0 +1,48 @@
+"""ComfyUI's ``convrot_w4a4``: rotated INT4 with a scale for each row."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from qinductor.hardware import Target
+from qinductor.layouts.base import Layout, Parts, Written
+from qinductor.layouts.filed import Filed, Unfit, resized
+from qinductor.ops.packing import row_bytes
+
+# The file's nibbles are in two's complement, and ours have a bias of 8.
+_SIGNS = 0x88
+
+
+@dataclass(frozen=True)
+class W4A4(Layout):
+    linear_dtype: str = "int4"  # the activations that ComfyUI would choose. Ours are INT8 either way.
+
+    def fitted(self, in_features: int, target: Target, *, rotate: bool) -> Layout:
+        if in_features % 64:
+            raise Unfit(f"{self.name} needs a multiple of 64 inputs")
+        return super().fitted(in_features, target, rotate=True)
+
+    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = filed.matrix_shape(per_byte=2)
+        codes = filed.take("weight", [torch.int8], [n, k // 2]).view(torch.uint8) ^ _SIGNS
+        parts = {
+            "codes": resized(codes, n, row_bytes(k, 4)),
+            "scales": filed.take_row_scales("weight_scale", n)[0],
+        }
+        return (
+            replace(self, rotation=filed.rotation(k), linear_dtype=filed.setting("linear_dtype", "int4")),
+            (n, k),
+            parts,
+        )
+
+    def write(self, parts: Parts, n: int, k: int) -> Written:
+        description = {
+            "format": self.name,
+            "convrot_groupsize": self.rotation,
+            "linear_dtype": self.linear_dtype,
+        }
+        codes = (parts["codes"][:, : k // 2] ^ _SIGNS).view(torch.int8)
+        return description, {"weight": codes, "weight_scale": parts["scales"]}
+
+
+CONVROT_W4A4 = W4A4("convrot_w4a4", "int4", rotation=256)

@@ -1,0 +1,163 @@
+"""A weight that exists only in quantized form, and the op that stands for it in a graph."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qinductor import hardware, layouts
+from qinductor.layouts.base import BY_ROW, Layout, Parts
+from qinductor.layouts.slices import Matrix, row_slices
+from qinductor.ops import steps
+
+# With this many slices, the temporaries of quantizing take less memory than the codes.
+_FRUGAL = 64
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A weight of ``shape``. With its dimensions in ``order``, and all but the first merged, it is the matrix
+    that the parts hold. Only ``shape``, ``layout.name`` and ``dequantize`` are public.
+    """
+
+    layout: Layout
+    shape: tuple[int, ...]
+    parts: Parts = field(repr=False)
+    order: tuple[int, ...] = (0, 1)
+    # How the layer's input is quantized: "dynamic" (by its rows' own scales), "float" (not at all), or
+    # "static" (to the weight's type, with the `input_scale` part or else with a scale of 1).
+    activations: str = "dynamic"
+
+    @classmethod
+    def of(cls, matrix: Matrix, layout: Layout, device: torch.device, seed: int = 0) -> "QuantizedWeight":
+        n, k = matrix.shape
+        # Parts made under inference mode could not be written again outside it.
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            parts = layout.empty(n, k, device)
+            layout.quantize([matrix], parts, seed=seed, slices=_FRUGAL)
+        return cls(layout, (n, k), parts)
+
+    @classmethod
+    def parse(cls, text: str, parts: Sequence[Any]) -> "QuantizedWeight":
+        layout, shape, names, order, activations = _parse(text)
+        return cls(layout, shape, dict(zip(names, parts, strict=True)), order, activations)
+
+    @property
+    def text(self) -> str:
+        """All but the tensors, as JSON."""
+        form = {"shape": self.shape, "order": self.order, "activations": self.activations}
+        return json.dumps({"layout": layouts.description(self.layout), "parts": list(self.parts), **form})
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return self.shape[self.order[0]], math.prod(self.shape[dim] for dim in self.order[1:])
+
+    @property
+    def device(self) -> torch.device:
+        return self.parts["codes"].device
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        return replace(self, parts={name: part.to(device) for name, part in self.parts.items()})
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The float weight, rounded as the format's own tools round it. ``pre_quant_scale`` is not in it."""
+        return self._shaped(self._in_slices(self.layout.decode_as_its_tools, dtype))
+
+    def effective(self, dtype: torch.dtype) -> Tensor:
+        """The float weight that has this one's effect."""
+        return self._shaped(self._in_slices(self._decode_smoothed, dtype))
+
+    def linear(self, x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """``F.linear`` without kernels of ours. Rotating the input costs less than rotating the weight."""
+        if "smoothing" in self.parts:
+            x = x * self.parts["smoothing"].to(x.dtype)
+        if self.activations == "static" and not (x.requires_grad and torch.is_grad_enabled()):
+            scale, codes = self.parts.get("input_scale", 1), self.layout.codes
+            rounded = (x.float() / scale).clamp(-codes.largest, codes.largest).to(codes.dtype).float() * scale
+            x = torch.where(x.isfinite(), rounded.to(x.dtype), x)
+        at_once = self.layout.is_plain  # it has no temporaries
+        with torch.autocast(self.device.type, enabled=False):
+            decode = self.layout.decode_rotated
+            matrix = decode(self.parts, self.shape[1], dtype) if at_once else self._in_slices(decode, dtype)
+        return F.linear(steps.rotate(x, group=self.layout.rotation), matrix, bias)
+
+    def rewritten(self, weight: Tensor, seed: int) -> "QuantizedWeight":
+        """Another effective weight in the same layout."""
+        matrix = weight.detach().permute(self.order).flatten(1)
+        if "smoothing" in self.parts:
+            smoothing = self.parts["smoothing"].float()
+            matrix = torch.where(smoothing == 0, 0, matrix / smoothing)
+        if "up" in self.parts:
+            low_rank = self.parts["up"].float() @ self.parts["down"].float()
+            matrix = matrix - steps.rotate(low_rank, group=self.layout.rotation)
+        return replace(self, parts={**self.parts, **self.of(matrix, self.layout, self.device, seed).parts})
+
+    def rows(self, *spans: slice) -> "QuantizedWeight":
+        """Some rows of a matrix, one span after the other, in memory of their own."""
+        return self.stacked(
+            [
+                replace(self, shape=(s.stop - s.start, self.shape[1]), parts=self.layout.rows(self.parts, s))
+                for s in spans
+            ]
+        )
+
+    @staticmethod
+    def stacked(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """Matrices of one layout, one below the other. They must agree in the parts that serve all rows."""
+        first = weights[0]
+        parts = {
+            name: _cat([weight.parts[name] for weight in weights]) if name in BY_ROW else part.clone()
+            for name, part in first.parts.items()
+        }
+        return replace(first, shape=(sum(weight.shape[0] for weight in weights), first.shape[1]), parts=parts)
+
+    def _decode_smoothed(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
+        if "smoothing" not in parts:
+            return self.layout.decode(parts, width, dtype)
+        return (self.layout.decode(parts, width, torch.float32) * parts["smoothing"]).to(dtype)
+
+    def _in_slices(self, decode: Any, dtype: torch.dtype) -> Tensor:
+        n, k = self.matrix_shape
+        matrix = torch.empty(n, k, dtype=dtype, device=self.device)
+        with torch.autocast(self.device.type, enabled=False):
+            for rows in row_slices(n, k, self.device, self.layout.rows_together):
+                matrix[rows] = decode(self.layout.rows(self.parts, rows), k, dtype)
+        return matrix
+
+    def _shaped(self, matrix: Tensor) -> Tensor:
+        permuted = matrix.view([self.shape[dim] for dim in self.order])
+        return permuted.permute([self.order.index(dim) for dim in range(len(self.order))])
+
+
+@cache
+def _parse(text: str) -> tuple[Any, ...]:
+    form = json.loads(text)
+    shape, names, order = (tuple(form[key]) for key in ("shape", "parts", "order"))
+    return layouts.described(form["layout"]), shape, names, order, form["activations"]
+
+
+def _cat(parts: list[Tensor]) -> Tensor:
+    """Not every device concatenates FP8."""
+    return torch.cat([part.view(torch.uint8) for part in parts]).view(parts[0].dtype)
+
+
+def _effective_weight(parts: list[Tensor], text: str, dtype: torch.dtype) -> Tensor:
+    weight = QuantizedWeight.parse(text, parts)
+    named, device = dict(weight.parts), weight.device
+    if not hardware.target_of(device).multiplies(named["codes"].dtype):
+        named["codes"] = named["codes"].view(torch.uint8)
+    with torch.autocast(device.type, enabled=False):
+        return weight._shaped(weight._decode_smoothed(named, weight.matrix_shape[1], dtype))
+
+
+# One node in Dynamo's graph, which the passes look for. If it stays, AOTAutograd traces its definition, so it
+# needs nothing from the backend that runs it.
+torch.library.define("qinductor::effective_weight", "(Tensor[] parts, str text, ScalarType dtype) -> Tensor")
+torch.library.impl("qinductor::effective_weight", "CompositeImplicitAutograd", _effective_weight)
+EFFECTIVE_WEIGHT = torch.ops.qinductor.effective_weight.default

@@ -1,0 +1,120 @@
+"""Emit what a route asks for: the input's codes, and the weight as the GEMM takes it."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qinductor import hardware
+from qinductor.layouts import Layout
+from qinductor.ops import carriers, steps
+from qinductor.ops import recipe as recipes
+from qinductor.ops.codes import SMALLEST_SCALE, Rule, largest_code
+from qinductor.ops.recipe import Call, Recipe
+from qinductor.passes import nodes
+from qinductor.passes.routes import Input, Route, Scaling, Weights
+
+Parts = Mapping[str, Node]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One side of a GEMM. Scales that change along the sum are applied within it, and the others after it."""
+
+    values: Node
+    after: Node | None = None
+    within: Node | None = None
+    packing: tuple[Any, ...] = ()  # the last arguments of `scaled_mm`
+    site: int | None = None  # of the pass that wrote the values
+
+
+def prepare_input(x: Node, at: Node, how: Input, weights: Sequence[Parts], site: int) -> Operand:
+    """``weights`` are those of the layers that share the result, and so their smoothing."""
+    emit, smoothing = partial(nodes.emit, at), weights[0].get("smoothing")
+    divisor = None
+    if how.scaling is Scaling.STATIC and "input_scale" in weights[0]:
+        # They were calibrated on this one input. Should they differ, the largest saturates least.
+        divisor = reduce(partial(emit, torch.maximum), (parts["input_scale"] for parts in weights))
+    elif how.scaling is Scaling.BY_ROW:
+        smoothed = emit("mul", emit("float", x), smoothing) if smoothing else emit("float", x)
+        amax = emit("amax", emit("abs", smoothed), -1, keepdim=True)
+        reach = largest_code(how.dtype) * largest_code(torch.float8_e4m3fn) / how.rotation**0.5
+        divisor = emit("clamp", emit("div", amax, reach), min=SMALLEST_SCALE)
+    recipe: Recipe = x
+    if divisor or smoothing:
+        recipe = Call(steps.rescale, (x, divisor and emit("reciprocal", divisor), smoothing, None))
+    recipe = _rotated(recipe, how.rotation)
+
+    if how.rule is None:
+        values = _map_rows(at, recipe, how.dtype, site)
+        values.meta["feeds_gemm"] = True
+        return Operand(values)
+    codes, scales = _quantize(at, recipe, how.dtype, how.rule, site)
+    if how.rule.group:
+        return Operand(codes, after=divisor, within=scales)
+    return Operand(codes, after=emit("mul", scales, divisor) if divisor else scales)
+
+
+def prepare_weight(
+    parts: Parts, at: Node, layout: Layout, width: int, route: Route, sites: Iterator[int]
+) -> Operand:
+    emit, codes, scales = partial(nodes.emit, at), parts["codes"], parts["scales"]
+    if route.weights is Weights.PLAIN:
+        return Operand(codes, within=scales) if layout.blocks else Operand(codes, after=scales)
+    traced = nodes.value(codes)
+    if traced.dtype != torch.uint8 and not hardware.target_of(traced.device).multiplies(traced.dtype):
+        codes = emit("view", codes, torch.uint8)
+    packing, (group_scales, offsets, table) = (
+        layout.packing(width),
+        map(parts.get, ("group_scales", "offsets", "table")),
+    )
+    if route.weights is Weights.PACKED:
+        return Operand(codes, scales, group_scales, (packing.text, offsets, table))
+
+    recipe, dtype, site = (
+        Call(steps.unpack, (codes, group_scales, offsets, table), asdict(packing)),
+        route.input.dtype,
+        next(sites),
+    )
+    if route.weights is Weights.WIDENED:
+        return Operand(_map_rows(at, recipe, dtype, site), after=scales)
+    if route.weights is Weights.DECODED:
+        scaled = Call(steps.rescale, (recipe, emit("unsqueeze", scales, 1), None, None))
+        return Operand(_map_rows(at, scaled, dtype, site), site=site)
+    # A power of two leaves the mantissas as they are, so MX weights stay exact, and many of NVFP4's.
+    rule = Rule.shifting(dtype, widened=True) if dtype.is_floating_point else Rule.filling(dtype)
+    codes, factors = _quantize(
+        at, _rotated(recipe, route.input.rotation // layout.rotation), dtype, rule, site
+    )
+    return Operand(codes, after=emit("mul", emit("flatten", factors), scales))
+
+
+def low_rank_term(x: Node, at: Node, parts: Parts, layout: Layout, sites: Iterator[int]) -> Node:
+    emit, dtype = partial(nodes.emit, at), nodes.value(at).dtype
+    down = parts["down"]
+    if layout.rotation > 1:
+        down = _map_rows(at, _rotated(down, layout.rotation), dtype, next(sites))
+    for factor in (down, parts["up"]):
+        x = emit(torch.nn.functional.linear, emit("to", x, dtype), emit("to", factor, dtype))
+    return x
+
+
+def _rotated(recipe: Recipe, group: int) -> Recipe:
+    return Call(steps.rotate, (recipe,), {"group": group}) if group > 1 else recipe
+
+
+def _map_rows(at: Node, recipe: Recipe, dtype: torch.dtype, site: int) -> Node:
+    operands, text = recipes.encode(recipe)
+    return nodes.emit(
+        at, carriers.map_rows, operands, text, dtype, [*range(nodes.value(operands[0]).dim())], site
+    )
+
+
+def _quantize(at: Node, recipe: Recipe, dtype: torch.dtype, rule: Rule, site: int) -> tuple[Node, Node]:
+    text = [] if rule == Rule.filling(dtype) else [rule.text]
+    both = nodes.emit(at, carriers.quantize, *recipes.encode(recipe), dtype, site, *text)
+    return nodes.emit(at, operator.getitem, both, 0), nodes.emit(at, operator.getitem, both, 1)
