@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedTensor
-from harness import kernel_times, machine, microseconds, print_table, sqnr
+from harness import kernel_times, machine, microseconds, print_table, sqnr, sustained
 
 import qinductor
 
@@ -48,7 +48,7 @@ def kitchen(layer: torch.nn.Linear, scheme: str, quantizes_input: bool) -> Layer
 
 
 def contenders(scheme: str) -> dict[str, Callable[[torch.nn.Linear], Layer]]:
-    """comfy-kitchen's integer layouts quantize their input themselves. The others race with and without that."""
+    """comfy-kitchen's integer layouts quantize their input themselves. The others race both ways."""
     ways = (False, True) if "fp" in scheme else (False,)
     return {
         "bf16": lambda layer: layer,
@@ -70,7 +70,10 @@ def measure(make: Callable[[torch.nn.Linear], Layer], layers: list[torch.nn.Line
         for run in runs:
             run(x)
 
-    return {"us": microseconds(step, 4) / len(runs), "sqnr_db": decibels, "kernels": kernel_times(step)}
+    step()
+    # One row takes less time than its launches, so it runs in a CUDA graph.
+    time = microseconds(step, 4) if len(x) == 1 else sustained(step, 100, 100)["median"] * 1000
+    return {"us": time / len(runs), "sqnr_db": decibels, "kernels": kernel_times(step)}
 
 
 def row(scheme: str, shape: str, results: dict[str, Any]) -> list[str]:

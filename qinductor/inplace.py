@@ -89,7 +89,7 @@ class Quantizer:
         if len(orders) > 1 or not (order := orders.pop()):
             raise layouts.Unfit("the weight is tied to a layer of another kind")
         matrix = weight.detach().permute(order)
-        layout, *_ = [self.layout_for(name, *matrix.shape, weight.device) for name in owners]  # type: ignore[call-arg]
+        layout, *_ = [self.layout_for(name, len(matrix), matrix.shape[1], weight.device) for name in owners]
         stored = replace(
             self.quantize(name, matrix, layout, weight.device), shape=tuple(weight.shape), order=order
         )
@@ -98,7 +98,7 @@ class Quantizer:
 
 
 def matrix_order(module: nn.Module) -> tuple[int, int] | None:
-    """The order of dimensions that makes a linear layer's weight ``[N, K]``. transformers' ``Conv1D`` is one."""
+    """The order of dimensions that makes a linear layer's weight ``[N, K]``. GPT-2's ``Conv1D`` is one."""
     if isinstance(module, nn.Linear):
         return 0, 1
     return (1, 0) if type(module).__name__ == "Conv1D" and hasattr(module, "nf") else None
@@ -130,7 +130,7 @@ def quantize_(model: Model, **options: Any) -> Model:
     """
     quantizer, layers = Quantizer.read(options), linear_layers(model)
     for name, module in (owner for owners in layers for owner in owners.items()):
-        if matrix_order(module) and module.weight.is_meta:  # type: ignore[union-attr]
+        if matrix_order(module) and module.weight.is_meta:
             raise ValueError(
                 f"qinductor: {name or 'the layer'} is on the meta device. Use load_ with a scheme."
             )

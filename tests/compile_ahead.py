@@ -105,7 +105,8 @@ def spilled_bytes(binary):
 
 def describe(choice, binary, target):
     assembly = binary.asm.get("ptx") or binary.asm["amdgcn"]
-    instructions = r"\b(wgmma\.mma_async|tcgen05\.mma|block_scale|mma\.sync|cp\.async\.bulk\.tensor|tanh\.approx|v_mfma|v_wmma)"
+    matrix = r"wgmma\.mma_async|tcgen05\.mma|mma\.sync|block_scale|v_mfma|v_wmma"
+    instructions = rf"\b({matrix}|cp\.async\.bulk\.tensor|tanh\.approx)"
     return {
         "kernel": choice.bmreq.kernel_name.removeprefix("triton_qinductor_"),
         "fits": binary.metadata.shared <= target.shared_memory,

@@ -24,7 +24,7 @@ def install():
 
 
 def _round_like_the_hardware():
-    """The interpreter truncates to bfloat16, misrounds FP8, multiplies bfloat16 as integers, and lacks ``dot_scaled``."""
+    """The interpreter truncates to bfloat16, multiplies it wrongly, misrounds FP8, and lacks a dot."""
     import triton.language as tl
     from triton.runtime import interpreter
 

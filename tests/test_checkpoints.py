@@ -47,7 +47,7 @@ def test_whole_checkpoints_give_upstreams_output(name):
     exact = qinductor.load_(vectors.stack_for(name), path, activations="float")
     assert sqnr(exact(x), reference["y_dequant_f32"]) > 90
     assert sqnr(Rewriter(exact)(x), reference["y_dequant_f32"]) > 90
-    # Upstream's own two precisions are 18 dB apart on the mixed file, whose 4-bit layers we run on 8-bit inputs.
+    # On the mixed file, upstream's own two precisions are 18 dB apart.
     model = qinductor.load_(vectors.stack_for(name), path)
     assert sqnr(model(x), reference["y_f32"]) > (14 if "mixed" in name else 26)
     run = Rewriter(model)

@@ -123,7 +123,7 @@ def test_gradients_pass_through_and_any_backend_runs_it():
     floats = Stack([256, 64, 32])
     floats.load_state_dict(
         {
-            **{name: p for name, p in model.named_parameters()},
+            **dict(model.named_parameters()),
             **{f"layers.{i}.weight": model.layers[i].weight for i in (0, 1)},
         }
     )

@@ -154,6 +154,8 @@ def test_quantize_keeps_each_rows_trouble_to_itself(kernels, row_kernels, dtype,
     [
         (steps.rope, 24, 128, [0, 1, 2, 3], BF16),
         (steps.rope, 5, 72, [0, 2, 1, 3], FP16),
+        (steps.rope_halves, 8, 128, [0, 1, 2, 3], BF16),
+        (steps.rope_halves, 3, 16, [0, 2, 1, 3], FP32),
         (steps.rope_matrix, 1, 6, [0, 1, 2, 3], FP32),
         (steps.rope_matrix, 9, 64, [0, 2, 1, 3], BF16),
     ],

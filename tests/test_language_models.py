@@ -7,6 +7,7 @@ import transformers
 from helpers import Rewriter, assert_ran_on_kernels, compiled, sqnr
 from models import randomize, tiny_llama
 from torch import nn
+from transformers.models.llama.modeling_llama import rotate_half
 
 import qinductor
 
@@ -131,6 +132,33 @@ def test_decoders(family):
     assert run.fusions["gelu+mul+quantize" if gemma else "silu+mul+quantize"] == 2
     assert run.fusions["residual+norm+quantize"] == 3
     assert [op for op, _ in run.ops].count("scaled_mm") == 8
+
+
+def turned(x, first, second):
+    return torch.cat((-x[..., second], x[..., first]), dim=-1)
+
+
+@pytest.mark.parametrize(
+    ("turn", "head_dim", "tokens", "fused"),
+    [
+        (rotate_half, 64, 2100, True),
+        (rotate_half, 64, 1, False),
+        (rotate_half, 80, 2100, False),
+        (lambda x: turned(x, slice(32, None), slice(32)), 64, 2100, False),
+        (lambda x: turned(x, slice(16), slice(16, None)), 64, 2100, False),
+    ],
+)
+def test_rope_of_halves(turn, head_dim, tokens, fused):
+    layer, x = nn.Linear(16, 2 * head_dim), torch.randn(1, tokens, 16)
+    cos, sin = torch.randn(2, 1, 1, tokens, head_dim)
+
+    def model(x):
+        q = layer(x).view(1, tokens, 2, head_dim).transpose(1, 2)
+        return q * cos + turn(q) * sin
+
+    run = Rewriter(model, scheme="none")
+    torch.testing.assert_close(run(x), model(x), check_stride=True)
+    assert run.fusions == ({"rope": 1} if fused else {})
 
 
 def test_the_feed_forward_layers_of_diffusers():

@@ -33,7 +33,7 @@ def _users_layouts(monkeypatch):
 
 
 def least_decibels(scheme):
-    """What the codes leave of normal noise: 6 dB for each bit that tells magnitudes apart, or a little less."""
+    """What the codes leave of normal noise: about 6 dB for each bit that tells magnitudes apart."""
     codes = layouts.named(scheme).codes
     if codes.bits == 4:
         return 15.5
@@ -185,7 +185,7 @@ def test_upstreams_layers_run_and_are_written_back_byte_for_byte(file, case, tmp
     ],
 )
 def test_our_codes_are_as_near_as_upstreams(file, case):
-    stored, reference = vectors.case(file, case)
+    _, reference = vectors.case(file, case)
     scheme, weight = vectors.metadata(file, "cases")[case]["format"], reference["w"].float()
     assert (
         sqnr(quantized(weight, scheme).weight.clone(), weight) > sqnr(reference["dequant_f32"], weight) - 0.3

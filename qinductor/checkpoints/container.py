@@ -38,7 +38,7 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`, or download the file itself",
-    b"PK\x03\x04": "a zip archive, such as torch.save writes. Pickles are not opened, since they can run code",
+    b"PK\x03\x04": "a zip archive, as torch.save writes. Its pickle is not opened, since it can run code",
     **{
         bytes([0x80, protocol]): "a pickle. Pickles are not opened, since they can run code"
         for protocol in range(2, 6)
@@ -113,8 +113,8 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
                     raise CheckpointError(f"qinductor: {path} is not a safetensors file but {kind}.")
         if length > MAX_HEADER_BYTES:
             raise CheckpointError(
-                f"qinductor: {path} claims a header of {length} bytes, and the limit is {MAX_HEADER_BYTES >> 20} "
-                "MiB. It may not be a safetensors file."
+                f"qinductor: {path} claims a header of {length} bytes, and the limit is "
+                f"{MAX_HEADER_BYTES >> 20} MiB. It may not be a safetensors file."
             )
         if 8 + length > stamp[0]:
             raise CheckpointError(f"qinductor: {path} is cut off within its header, at {stamp[0]} bytes")
@@ -194,7 +194,7 @@ class Writer:
 def writing(
     path: Path, planned: Mapping[str, Tensor | Entry], metadata: Mapping[str, str]
 ) -> Iterator[Writer]:
-    """``path`` is replaced when the file is whole, and not before. Of ``planned``, only shapes and types count."""
+    """``path`` is replaced only once the file is whole. Of ``planned``, only shapes and types count."""
     if path.is_dir() or not path.parent.is_dir():
         raise CheckpointError(f"qinductor: cannot write {path}: it must be a file in a folder that exists")
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")

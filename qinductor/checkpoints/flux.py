@@ -51,7 +51,7 @@ _BLOCKS = {
 
 
 def file_names(model_names: Iterable[str]) -> dict[str, list[str]] | None:
-    """For each tensor of a BFL file, the model's tensors in it. None unless the model is diffusers' FLUX.1."""
+    """For each tensor of a BFL file, the model's tensors in it. None for any model but FLUX.1."""
     names = set(model_names)
     layers = {own: [name] for own, name in _OUTSIDE_BLOCKS.items()}
     blocks = {
@@ -62,9 +62,9 @@ def file_names(model_names: Iterable[str]) -> dict[str, list[str]] | None:
         for own, parts in table.items():
             layers[f"{own_kind}.{index}.{own}"] = [f"{kind}.{index}.{part}" for part in parts.split()]
     found_names = {}
-    for own, parts in layers.items():
+    for own, held in layers.items():
         for ending in ("weight", "bias"):
-            if names.issuperset(tensors := [f"{part}.{ending}" for part in parts]):
+            if names.issuperset(tensors := [f"{part}.{ending}" for part in held]):
                 found_names[f"{own}.{'scale' if own.endswith('_norm') else ending}"] = tensors
     return found_names if blocks and sum(map(len, found_names.values())) == len(names) else None
 

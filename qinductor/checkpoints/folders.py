@@ -24,7 +24,8 @@ def shards(path: Path) -> list[Path]:
         indices = sorted(path.glob("*.safetensors.index*.json"))
         if len(indices) > 1:
             raise CheckpointError(
-                f"qinductor: {path} has several checkpoints. Give the path of one: {', '.join(i.name for i in indices)}"
+                f"qinductor: {path} has several checkpoints. Give the path of one: "
+                + ", ".join(index.name for index in indices)
             )
         files = (
             shards(indices[0])

@@ -89,7 +89,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     def read(
         self, name: str, shape: tuple[int, ...] | None = None, device: torch.device | str = "cpu"
     ) -> Tensor | QuantizedWeight:
-        """``shape`` is the one that the model wants. On the ``meta`` device this checks, and reads no weight."""
+        """``shape`` is the model's. On the ``meta`` device this only checks, and reads no weight."""
         entry = self.entries[name]
         try:
             if name in self.layers:
@@ -155,7 +155,7 @@ def _recorded_shape(description: Mapping[str, Any]) -> tuple[int, ...] | None:
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Mapping[str, Tensor | QuantizedWeight]:
-    """A lazy mapping from each name in a file or folder to a tensor, or to a weight with ``dequantize(dtype)``.
+    """A lazy mapping from each name in a checkpoint to a tensor, or to a weight with ``dequantize(dtype)``.
 
     A layer that cannot be read raises ``CheckpointError`` here, unless all it lacks is the model's shapes.
     """

@@ -43,10 +43,11 @@ def write(
         if isinstance(item.like, QuantizedWeight) and not comfy_reads:
             foreign[name] = item.like.layout.name
     if foreign:
+        name, layout = next(iter(foreign.items()))
         reporting.warn_now(
             f"ComfyUI will not load {path}, since it has no format for {len(foreign)} of its layers, such as "
-            f"{next(iter(foreign))} in {next(iter(foreign.values()))!r}. qinductor.load_ reads the file. For ComfyUI, "
-            f"quantize linear layers with one of the schemes {', '.join(comfy.FORMATS)}."
+            f"{name} in {layout!r}. qinductor.load_ reads the file. For ComfyUI, quantize linear layers with "
+            f"one of the schemes {', '.join(comfy.FORMATS)}."
         )
     with container.writing(Path(path).expanduser(), planned, metadata) as writer:
         for name, item in items.items():
@@ -79,10 +80,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             (held for held in bfl.values() if not _can_stack([slots[name].value for name in held])), None
         ):
             reporting.warn_now(
-                f"{path} keeps diffusers' names, under which ComfyUI does not load a quantized FLUX: it needs "
-                f"{', '.join(apart)} as one weight, and they differ in their layouts or scales. qinductor.load_ "
-                "reads the file. For ComfyUI, use a scheme with no scale for the whole weight, such as int8, or "
-                "run `qinductor convert` on the original file."
+                f"{path} keeps diffusers' names, under which ComfyUI does not load a quantized FLUX: it "
+                f"needs {', '.join(apart)} as one weight, and they differ in their layouts or scales. "
+                "qinductor.load_ reads the file. For ComfyUI, use a scheme with no scale for the whole "
+                "weight, such as int8, or run `qinductor convert` on the original file."
             )
         else:
             names = bfl

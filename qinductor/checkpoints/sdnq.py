@@ -33,8 +33,8 @@ def describe(weight: str, tensors: Iterable[str], config: Mapping[str, Any] | No
     old = f"{OLD_PREFIX}scale" in tensors
     if config is None and not old:
         raise Unfit(
-            "it looks like SDNQ's, but no quantization_config.json is beside the file. Without that, a rotated "
-            "or minifloat weight cannot be told from a plain one"
+            "it looks like SDNQ's, but no quantization_config.json is beside the file. Without that, a "
+            "rotated or minifloat weight cannot be told from a plain one"
         )
     if config is None:
         return {"old": True}

@@ -57,9 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         warnings.simplefilter("always", QinductorWarning)
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
         quantized, reasons = convert(arguments.source, arguments.target, quantizer, device, _Progress())
-    print(
-        f"{arguments.target}: {quantized} layers in {arguments.scheme}, {size(arguments.target.stat().st_size)}"
-    )
+    written = size(arguments.target.stat().st_size)
+    print(f"{arguments.target}: {quantized} layers in {arguments.scheme}, {written}")
     for reason, count in reasons.most_common():
         print(f"{count} left as they were: {reason}")
     return 0

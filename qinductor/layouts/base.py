@@ -120,7 +120,7 @@ class Layout:
             types["offsets"] = (n, -(-k // self.group)), dtype if mantissa == 23 else torch.float32
         if self.levels:
             types["table"] = (len(self.levels),), torch.float32
-        return types  # type: ignore[return-value]
+        return types
 
     def empty(self, n: int, k: int, device: torch.device) -> dict[str, Tensor]:
         return {
@@ -140,7 +140,8 @@ class Layout:
         device, start = out["codes"].device, 0
         rounding = Rounding.seeded(seed, device)
         for weight in weights:
-            spans = list(row_slices(*weight.shape, device, self.rows_together, at_least=slices))  # type: ignore[call-arg]
+            n, k = weight.shape
+            spans = list(row_slices(n, k, device, self.rows_together, at_least=slices))
             amax = None
             if self.per_tensor:
                 amax = torch.stack([self._rotated(weight[s], device).abs().amax() for s in spans]).amax()
@@ -148,7 +149,7 @@ class Layout:
                 views = self.rows(out, slice(start + span.start, start + span.stop))
                 for name, part in self.encode(self._rotated(weight[span], device), amax, rounding).items():
                     views[name].copy_(part)
-            start += weight.shape[0]
+            start += n
 
     def _rotated(self, rows: Tensor, device: torch.device) -> Tensor:
         return steps.rotate(rows.to(device, torch.float32).contiguous(), group=self.rotation)

@@ -39,7 +39,7 @@ class Sdnq(Layout):
 def read(filed: Filed) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]:
     """The layout, the weight's shape, the order of its dimensions in the matrix, and the parts.
 
-    The description has ``element`` if the config tells it, ``hadamard`` (the largest group, or 0) and ``old``.
+    The description has ``element`` if it is known, ``hadamard`` (the largest group, or 0) and ``old``.
     """
     stored, scale = filed.tensors.pop("weight"), filed.take("scale", FLOATS)
     zero = filed.take("zero_point", FLOATS, scale.shape) if "zero_point" in filed.tensors else None
@@ -123,13 +123,9 @@ def _may_hold(stored: Tensor, bits: int, shape: tuple[int, ...] | None) -> bool:
 
 def _shape(stored: Tensor, scale: Tensor, count: int, bits: int) -> tuple[int, ...]:
     """The weight's shape where no module tells it. A convolution in matmul mode passes for a matrix."""
-    if (
-        bits == 8
-        and stored.dim() > 3
-        and all(s in (1, size) for s, size in zip(scale.shape, stored.shape, strict=False))
-    ):
-        if scale.shape[2] > 1 or stored.shape[2] == 1:
-            return tuple(stored.shape)
+    # One byte a code shows the shape, unless the third dimension may be a group's.
+    if bits == 8 and stored.dim() == scale.dim() > 3 and scale.shape[2] == stored.shape[2]:
+        return tuple(stored.shape)
     if scale.numel() == 1 and bits == 8 and stored.dim() == 2:
         return tuple(stored.shape)
     n = scale.shape[1] if scale.dim() == 2 and len(scale) == 1 else len(scale) if scale.dim() else 1
@@ -139,7 +135,7 @@ def _shape(stored: Tensor, scale: Tensor, count: int, bits: int) -> tuple[int, .
 
 
 def _arrangement(shape: tuple[int, ...], scale: Tensor, for_matmul: bool) -> tuple[tuple[int, ...], int]:
-    """The order of dimensions in which the outputs come first and each group is a run, and the groups of inputs.
+    """The order of dimensions with the outputs first and each group as a run, and the number of groups.
 
     A convolution has a scale for each tap, so its inputs come last.
     """

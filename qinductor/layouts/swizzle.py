@@ -1,4 +1,4 @@
-"""The order in which ComfyUI's files hold group scales: tiles of 128 × 4, as Blackwell's libraries read them."""
+"""The order in which ComfyUI's files hold group scales: tiles of 128 × 4, as cuBLAS reads them."""
 
 from torch import Tensor
 

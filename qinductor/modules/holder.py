@@ -83,11 +83,11 @@ class Holder(nn.Module):
 
 
 @cache
-def _holder_class(float_class: type[nn.Module]) -> type[Holder]:
+def _holder_class(float_class: type) -> type[Holder]:
     return type(f"Quantized{float_class.__name__}", (Holder, float_class), {"float_class": float_class})
 
 
-def _new_holder(float_class: type[nn.Module]) -> Holder:
+def _new_holder(float_class: type) -> Holder:
     return object.__new__(_holder_class(float_class))
 
 
@@ -95,7 +95,7 @@ def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None
     """Replace the module's weight with one that is decoded to ``dtype``."""
     release(module)
     del module.weight
-    module.__class__ = _holder_class(type(module))
+    module.__class__ = type(_new_holder(type(module)))
     for name, part in weight.parts.items():
         module.register_buffer(f"weight_{name}", part)
     names = tuple(f"weight_{name}" for name in weight.parts)

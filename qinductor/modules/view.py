@@ -47,9 +47,9 @@ class WeightView(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) > 1 and isinstance(args[1], cls) and args[1].is_whole:
-            x, weight, bias = (*args, (kwargs or {}).get("bias"))[:3]
-            if (stored := weight.holder.stored_weight).order == (0, 1):
-                return stored.linear(x, bias, weight.dtype)
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            if (stored := args[1].holder.stored_weight).order == (0, 1):
+                return stored.linear(args[0], bias, args[1].dtype)
         if func == _SET_DATA and isinstance(args[0], cls) and args[0].is_whole:
             args[0].holder.weight = args[1]
             return None

@@ -131,6 +131,13 @@ def rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor) -> Tensor:
     return on_even * _interleave(even, even) + on_odd * _interleave(odd, odd)
 
 
+@step("rope", whole_row=True)
+def rope_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn each column with the one that is half a row away. The width is a power of two, up to 256."""
+    first, second = x.chunk(2, dim=-1)
+    return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+
 def _interleave(even: Tensor, odd: Tensor) -> Tensor:
     return torch.stack([even, odd], dim=-1).flatten(-2)
 

@@ -3,7 +3,7 @@
 import operator
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor.ops import act_mul, carriers, steps
 from qinductor.ops import recipe as recipes
@@ -13,9 +13,11 @@ from qinductor.passes.absorb import Absorption, emit_operands, traced_operands
 from qinductor.passes.context import Context
 
 _NORMS = (steps.layer_norm, steps.rms_norm)
-_ROPES = (steps.rope, steps.rope_matrix)
+_ROPES = (steps.rope, steps.rope_matrix, steps.rope_halves)
 _ACTIVATIONS = (steps.gelu, steps.gelu_tanh, steps.silu)
 _PRODUCERS = (*_NORMS, *_ACTIVATIONS, steps.multiply, steps.modulate, steps.concat, steps.join)
+# Up to this many values a pass takes the time of its launch, and Inductor can join it with its neighbours.
+_FEW_VALUES = 1 << 18
 
 
 def absorb_producers(graph: Graph, context: Context) -> None:
@@ -132,7 +134,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
         for call, absorption in Absorption(node).readings(node, _ROPES.__contains__):
             normed, absorption = absorption.grow(call.args[0], (*_NORMS, steps.join).__contains__)
             recipe = Call(call.step, (normed, *call.args[1:]), call.constants)
-            if "norm" in recipes.labels(recipe) and _has_static_rows(recipe):
+            if ("norm" in recipes.labels(recipe) or _is_slow_alone(recipe)) and _has_static_rows(recipe):
                 traced = nodes.value(node)
                 arguments = (traced.dtype, nodes.memory_order(traced), next(context.sites))
                 fused = nodes.emit(node, carriers.map_rows, *emit_operands(recipe, node), *arguments)
@@ -140,6 +142,16 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
                 erased |= absorption.taken
                 _count(context, recipe, "{}")
                 break
+
+
+def _is_slow_alone(rope: Call) -> bool:
+    """Whether a RoPE of halves reads a layer's output, which Inductor does well below memory's speed."""
+    x = rope.args[0]
+    if rope.step is not steps.rope_halves or not isinstance(x, Node):
+        return False
+    while base := nodes.viewed(x):
+        x = base
+    return nodes.name_of(x) == "linear" and not statically_known_true(nodes.value(x).numel() <= _FEW_VALUES)
 
 
 def _is_inference(node: Node) -> bool:

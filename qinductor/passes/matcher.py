@@ -194,7 +194,8 @@ class Test(Pattern):
 
 @dataclass
 class Lane(Pattern):
-    """``whole[..., parity::2]``, followed by ``trailing`` dimensions of size 1.
+    """``whole[..., parity::2]``, followed by ``trailing`` dimensions of size 1. With ``halves``, it is
+    the first or the second half of each row.
 
     Views are compared by their strides, so any chain of ``reshape``, ``unbind`` and indexing will do.
     """
@@ -202,6 +203,7 @@ class Lane(Pattern):
     whole: Pattern
     parity: int
     trailing: int = 0
+    halves: bool = False
 
     def match(self, value: Any, found: Found) -> Iterator[Found]:
         if not nodes.is_float(value):
@@ -223,10 +225,11 @@ class Lane(Pattern):
         *row_strides, step = whole.stride()
         sizes = list(lane.shape)
         sizes[len(rows)] *= 2
-        strides = zip(lane.shape, lane.stride(), [*row_strides, 2 * step], strict=False)
+        apart, start = (1, width // 2 * self.parity) if self.halves else (2, self.parity)
+        strides = zip(lane.shape, lane.stride(), [*row_strides, apart * step], strict=False)
         return (
             nodes.equal(sizes, [*rows, width, *[1] * self.trailing])
-            and nodes.equal([lane.storage_offset()], [whole.storage_offset() + self.parity * step])
+            and nodes.equal([lane.storage_offset()], [whole.storage_offset() + start * step])
             and all(nodes.equal([n], [1]) or nodes.equal([got], [want]) for n, got, want in strides)
         )
 

@@ -109,6 +109,16 @@ def _rope(x: Pattern, cos: Pattern, sin: Pattern) -> Pattern:
     return x * cos + MergedPairs(Op("stack", tensors=[-odd, even], dim=NEW_LAST_DIM)) * sin
 
 
+def _is_one_tile(node: Node) -> bool:
+    return nodes.static_size(nodes.value(node).shape[-1]) in (16, 32, 64, 128, 256)
+
+
+@pattern(becomes=steps.rope_halves)
+def _rope_halves(x: Pattern, cos: Pattern, sin: Pattern) -> Pattern:
+    first, second = Lane(x, 0, halves=True), Lane(x, 1, halves=True)
+    return x * cos + Op("cat", _is_one_tile, tensors=[-second, first], dim=LAST_DIM) * sin
+
+
 @pattern(becomes=steps.rope_matrix)
 def _rope_matrix(x: Pattern, on_even: Pattern, on_odd: Pattern) -> Pattern:
     even, odd = Lane(x, 0, trailing=1), Lane(x, 1, trailing=1)

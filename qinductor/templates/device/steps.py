@@ -117,6 +117,15 @@ def rope_matrix(x: tl.tensor, on_even: tl.tensor, on_odd: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def rope_halves(x: tl.tuple, cos: tl.tuple, sin: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
+    """The row is one tile."""
+    ROWS: tl.constexpr = x[0].shape[0]
+    swapped = tl.reshape(tl.flip(tl.reshape(x[0], (ROWS, 2, WIDTH // 2)), 1), (ROWS, WIDTH))
+    turned = tl.where(tl.arange(0, WIDTH)[None, :] < WIDTH // 2, -swapped, swapped)
+    return (x[0] * cos[0] + turned * sin[0],)
+
+
+@triton.jit
 def hadamard(SQUARES: tl.constexpr, SIZE: tl.constexpr, REGULAR: tl.constexpr) -> tl.tensor:
     """Copies of the 16 × 16 matrix that has Hadamard matrices of ``SIZE`` on its diagonal.
 
