@@ -2,18 +2,19 @@
 
 import os
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qinductor import hardware, layouts, reporting
 from qinductor.layouts.filed import FLOATS
 from qinductor.layouts.slices import Matrix
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules import holder
+from qinductor.modules.slots import Slot, slots_of
 from qinductor.options import Options, matches
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -59,68 +60,93 @@ class Quantizer:
         """Raises ``Unfit``, with the reason, for a layer that stays in float."""
         options, target = self.options, hardware.target_of(device)
         scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
-        if (
-            why := f"the scheme is 'none' on {target.name}"
-            if scheme == "none"
-            else options.why_float(layer, n, k)
-        ):
+        if scheme == "none":
+            raise layouts.Unfit(f"the scheme is 'none' on {target.name}")
+        if why := options.why_float(layer, n, k):
             raise layouts.Unfit(why)
         layout = layouts.named(scheme).fitted(k, target, rotate=options.rotate)
-        if not layout.is_plain and not options.own_skips and any(matches(glob, layer) for glob in _MEASURED):
+        if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
             raise layouts.Unfit("ComfyUI measures the model by this weight")
         return layout
 
+    def plan(
+        self, slots: Mapping[str, Slot], devices: Mapping[str, torch.device]
+    ) -> dict[str, layouts.Layout]:
+        """The layout for each weight that is to be quantized, of those whose ``devices`` are given."""
+        if self.options.scheme == "none":
+            return {}
+        ties: dict[int, dict[str, Slot]] = {}
+        for name, slot in slots.items():
+            ties.setdefault(slot.tie, {})[name] = slot
+        planned, reasons = {}, []
+        for name, device in devices.items():
+            if _order(slots[name]):
+                try:
+                    planned[name] = self._layout_for_all(ties[slots[name].tie], device)
+                except layouts.Unfit as unfit:
+                    reasons.append(str(unfit))
+        if not planned:
+            why = "; ".join(dict.fromkeys(reasons)) or "there is no float linear layer"
+            reporting.warn_now(f"no layer is quantized ({why})", strict=self.options.strict)
+        self.check_skips(slots)
+        return planned
+
+    def _layout_for_all(self, tied: Mapping[str, Slot], device: torch.device) -> layouts.Layout:
+        order, *others = {_order(slot) for slot in tied.values()}
+        if others or not order:
+            raise layouts.Unfit("the weight is tied to a layer of another kind")
+        found = [
+            self.layout_for(layer_of(name), slot.shape[order[0]], slot.shape[order[1]], device)
+            for name, slot in tied.items()
+        ]
+        return found[0]
+
+    def check_skips(self, names: Collection[str]) -> None:
+        for glob in self.options.own_skips:
+            if not any(matches(glob, name) for name in names):
+                reporting.warn_now(f"{glob!r} in skip matches no layer")
+
     def quantize(
-        self, layer: str, matrix: Matrix, layout: layouts.Layout, device: torch.device
+        self, name: str, matrix: Matrix, layout: layouts.Layout, device: torch.device
     ) -> QuantizedWeight:
-        """Each layer has noise of its own."""
+        """Each weight has noise of its own."""
         weight = QuantizedWeight.of(
-            matrix, layout, device, self.seed and self.seed + zlib.crc32(layer.encode())
+            matrix, layout, device, self.seed and self.seed + zlib.crc32(name.encode())
         )
         return replace(weight, activations=self.options.activations)
 
-    def replace_weight(self, owners: Mapping[str, nn.Module]) -> None:
-        """Quantize the one weight that these modules have, given by their names."""
-        name, module = next(iter(owners.items()))
-        weight: Any = module.weight
-        if type(weight) is not nn.Parameter or weight.dtype not in FLOATS:
-            raise layouts.Unfit("the weight is not a plain float parameter")
-        orders = set(map(matrix_order, owners.values()))
-        if len(orders) > 1 or not (order := orders.pop()):
-            raise layouts.Unfit("the weight is tied to a layer of another kind")
-        matrix = weight.detach().permute(order)
-        layout, *_ = [self.layout_for(name, len(matrix), matrix.shape[1], weight.device) for name in owners]
-        stored = replace(
-            self.quantize(name, matrix, layout, weight.device), shape=tuple(weight.shape), order=order
-        )
-        for module in owners.values():
-            holder.hold(module, stored, weight.dtype)
+    def quantize_weight(
+        self, name: str, module: nn.Module, weight: Tensor, layout: layouts.Layout
+    ) -> QuantizedWeight:
+        order = matrix_order(module) or (0, 1)
+        stored = self.quantize(name, weight.detach().permute(order), layout, weight.device)
+        return replace(stored, shape=tuple(weight.shape), order=order)
+
+
+def layer_of(weight: str) -> str:
+    return weight.rpartition(".")[0]
 
 
 def matrix_order(module: nn.Module) -> tuple[int, int] | None:
     """The order of dimensions that makes a linear layer's weight ``[N, K]``. GPT-2's ``Conv1D`` is one."""
     if isinstance(module, nn.Linear):
         return 0, 1
-    return (1, 0) if type(module).__name__ == "Conv1D" and hasattr(module, "nf") else None
+    return (1, 0) if type(module).__name__.endswith("Conv1D") and hasattr(module, "nf") else None
 
 
-def linear_layers(model: nn.Module) -> list[dict[str, nn.Module]]:
-    """For each float weight of a linear layer, all the modules that have it, by name."""
-    owners: dict[int, dict[str, nn.Module]] = {}
-    for name, module in model.named_modules():
-        for parameter in module.parameters(recurse=False):
-            is_weight = parameter is module._parameters.get("weight")
-            owners.setdefault(id(parameter), {})[plain_name(name)] = module if is_weight else nn.Module()
-    return [
-        dict(sorted(group.items(), key=lambda item: not matrix_order(item[1])))
-        for group in owners.values()
-        if any(map(matrix_order, group.values()))
-    ]
+def _order(slot: Slot) -> tuple[int, int] | None:
+    return matrix_order(slot.module) if slot.attribute == "weight" and len(slot.shape) == 2 else None
 
 
-def plain_name(name: str) -> str:
-    """A name without the wrappers of ``torch.compile``."""
-    return ".".join(word for word in name.split(".") if word != "_orig_mod")
+def refuse_offloaded(model: nn.Module) -> None:
+    """These hooks keep the weights elsewhere, and would put them back over ours."""
+    for module in model.modules():
+        hook = vars(module).get("_hf_hook")
+        accelerate = any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
+        if accelerate or "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ()):
+            raise ValueError(
+                "qinductor: the model is offloaded. Load or quantize it first, and offload it then."
+            )
 
 
 def quantize_(model: Model, **options: Any) -> Model:
@@ -128,23 +154,22 @@ def quantize_(model: Model, **options: Any) -> Model:
 
     It then runs eagerly as well as compiled. ``docs/checkpoints.md`` lists the options.
     """
-    quantizer, layers = Quantizer.read(options), linear_layers(model)
-    for name, module in (owner for owners in layers for owner in owners.items()):
-        if matrix_order(module) and module.weight.is_meta:
-            raise ValueError(
-                f"qinductor: {name or 'the layer'} is on the meta device. Use load_ with a scheme."
+    quantizer, slots = Quantizer.read(options), slots_of(model)
+    refuse_offloaded(model)
+    devices = {
+        name: slot.device
+        for name, slot in slots.items()
+        if type(slot.value) is nn.Parameter and slot.dtype in FLOATS
+    }
+    for name, device in devices.items():
+        if device.type == "meta" and _order(slots[name]):
+            raise ValueError(f"qinductor: {name} is on the meta device. Use load_ with a scheme.")
+    done: dict[int, QuantizedWeight] = {}
+    for name, layout in quantizer.plan(slots, devices).items():
+        slot = slots[name]
+        if slot.tie not in done:
+            done[slot.tie] = quantizer.quantize_weight(
+                name, slot.module, slot.module.get_parameter("weight"), layout
             )
-    reasons, quantized = [], 0
-    for owners in layers:
-        try:
-            quantizer.replace_weight(owners)
-            quantized += 1
-        except layouts.Unfit as unfit:
-            reasons.append(str(unfit))
-    if not quantized and quantizer.options.scheme != "none":
-        why = "; ".join(dict.fromkeys(reasons)) or "there is no float linear layer"
-        reporting.warn_now(f"quantize_ quantized no layer ({why})", strict=quantizer.options.strict)
-    for glob in quantizer.options.own_skips:
-        if not any(matches(glob, plain_name(name)) for name, _ in model.named_modules()):
-            reporting.warn_now(f"{glob!r} in skip matches no layer", strict=False)
+        holder.hold(slot.module, done[slot.tie], slot.dtype)
     return model

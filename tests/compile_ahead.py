@@ -161,7 +161,7 @@ def stored_candidates(target, schemes):
     layers = [torch.nn.Linear(3072, 256, dtype=torch.bfloat16) for _ in schemes.split(",")]
     for layer, scheme in zip(layers, schemes.split(","), strict=True):
         quantize_(layer, scheme=scheme, min_features=0)
-    arguments = [torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (1, 4096)]
+    arguments = [torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (2, 4096)]
     found = candidates(target, lambda *xs: [layer(x) for layer in layers for x in xs], arguments)
     return [
         choice

@@ -9,6 +9,7 @@ import pytest
 import torch
 import vectors
 from helpers import Rewriter, sqnr
+from models import tiny_llama
 from safetensors.torch import load_file, save_file
 from torch import nn
 from vectors import Stack, marker
@@ -16,6 +17,7 @@ from vectors import Stack, marker
 import qinductor
 from qinductor import CheckpointError, QinductorWarning
 from qinductor.checkpoints import container
+from qinductor.hardware import Target
 
 FP8 = torch.float8_e4m3fn
 
@@ -80,7 +82,7 @@ def test_a_bfl_file_goes_into_diffusers_flux_and_back_without_new_codes(tmp_path
 
 def test_diffusers_flux_keeps_its_names_if_its_layers_cannot_be_joined(tmp_path):
     model = qinductor.quantize_(vectors.tiny_flux("cpu"), scheme="float8_e4m3fn", min_features=0)
-    with pytest.warns(QinductorWarning, match="keeps diffusers' names.*attn.to_q"):
+    with pytest.warns(QinductorWarning, match="keeps diffusers' names"):
         qinductor.save(model, tmp_path / "flux.safetensors")
     assert snapshot(qinductor.load_(vectors.tiny_flux(), tmp_path / "flux.safetensors")) == snapshot(model)
 
@@ -154,6 +156,8 @@ BAD_LAYERS = {
         "weight_scale_2": ONE,
     },
     "no use for its weight_scale_inv": {"weight": codes(128, 64), "weight_scale_inv": torch.ones(1, 1)},
+    "no use for its scales": {"weight": codes(128, 64), "scales": ONE},
+    "no use for its weight.scale": {"weight": codes(128, 64), "weight.scale": ONE},
     "no use for its scale_weight": {"weight": codes(128, 64), "weight_scale": ONE, "scale_weight": ONE},
     "torch.float32 with weight_scale tells no format": {"weight": torch.ones(128, 64), "weight_scale": ONE},
     "must be torch.float8_e4m3fn": {
@@ -235,6 +239,36 @@ def test_a_model_that_does_not_fit_is_left_alone(change, message):
     with pytest.raises(CheckpointError, match=message):
         qinductor.load_(model, vectors.path("ckpt_mixed"))
     assert snapshot(model) == before
+
+
+def test_a_header_for_other_names_is_not_passed_over(file):
+    tensors = {"ours.a.weight": codes(8, 16, dtype=torch.int8), "ours.a.weight_scale": torch.ones(8, 1)}
+    layers = {"theirs.a": {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 16}}
+    with pytest.raises(CheckpointError, match=r"describes theirs\.a\.weight, which is not in the file"):
+        qinductor.read_checkpoint(file(tensors, _quantization_metadata=json.dumps({"layers": layers})))
+
+
+def test_a_scheme_that_cannot_apply_changes_nothing(file, pretend):
+    model, path = Stack([32, 32]), file(Stack([32, 32]).state_dict())
+    before = snapshot(model)
+    with pytest.raises(qinductor.QinductorError, match="no layer is quantized"):
+        qinductor.load_(model, path, scheme="int8", strict=True)
+    pretend(Target("sm_86"))
+    with pytest.raises(qinductor.QinductorError, match="sm_86 has none"):
+        qinductor.load_(model, path, scheme="fp8", min_features=0)
+    assert snapshot(model) == before
+
+
+def test_a_tied_language_model_loads_into_empty_weights(tmp_path):
+    from accelerate import init_empty_weights
+
+    model, tokens = tiny_llama(tie_word_embeddings=True, vocab_size=50), torch.randint(50, (1, 5))
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    with init_empty_weights():
+        empty = tiny_llama(tie_word_embeddings=True, vocab_size=50)
+    qinductor.load_(empty, tmp_path, scheme="int8", min_features=0)
+    assert empty.lm_head.weight is empty.model.embed_tokens.weight
+    assert torch.equal(empty(tokens).logits, qinductor.quantize_(model, min_features=0)(tokens).logits)
 
 
 def test_codes_without_a_scale_are_not_taken_for_floats(file):

@@ -119,6 +119,8 @@ def test_convert_never_harms_a_file(floats, tmp_path, capsys, monkeypatch):
     link.hardlink_to(source)
     assert convert(source, link, "int8") == 1
     assert "is the input" in capsys.readouterr().err
+    (config := tmp_path / "config.json").write_text("{}")
+    assert convert(source, config, "int8") == 1
     assert convert(source, target, "int8", "--min-features", "9999") == 1
     assert "no layer" in capsys.readouterr().err
 
@@ -127,5 +129,5 @@ def test_convert_never_harms_a_file(floats, tmp_path, capsys, monkeypatch):
 
     monkeypatch.setattr(Layout, "encode", interrupted)
     assert convert(source, target, "int8") == 130
-    assert sorted(tmp_path.iterdir()) == [source, link]
+    assert sorted(tmp_path.iterdir()) == [config, source, link]
     assert source.read_bytes() == before

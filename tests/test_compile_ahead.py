@@ -51,6 +51,24 @@ def test_decoding_and_act_mul_kernels_compile(target, scheme):
     assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
 
 
+@pytest.mark.parametrize(
+    ("target", "schemes"),
+    [
+        ("sm_80", "nvfp4,float8_e4m3fn"),
+        ("sm_90", "nvfp4,asym_w4a8_int8"),
+        ("sm_100", "nvfp4,mxfp4,mxfp8"),
+        ("sm_120", "nvfp4,mxfp4,mxfp8"),
+        ("gfx942", "asym_w4a8_int8"),
+    ],
+)
+def test_kernels_for_stored_layouts_compile(target, schemes):
+    kernels = compile_ahead(target, schemes, "stored")
+    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
+    native = [kernel for kernel in kernels if "block_scale" in kernel["instructions"]]
+    assert len(native) == (3 if target in ("sm_100", "sm_120") else 0)
+    assert "gemm_unpack" in {kernel["kernel"] for kernel in kernels}
+
+
 @pytest.mark.parametrize("scheme", ["fp8", "int8"])
 def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers(scheme):
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Rewriter, compiled, schemes, sqnr
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -45,7 +46,7 @@ def test_only_the_wanted_linear_layers_change_and_they_keep_their_identity():
 
 
 def test_doing_nothing_is_said():
-    with pytest.warns(QinductorWarning, match="quantized no layer .narrower than min_features=1024"):
+    with pytest.warns(QinductorWarning, match="no layer is quantized .narrower than min_features=1024"):
         qinductor.quantize_(Stack([8, 8]))
     with pytest.raises(qinductor.QinductorError, match="multiple of 64 inputs"):
         quantized("convrot_w4a4", [48, 8], strict=True)
@@ -100,6 +101,45 @@ def test_a_write_of_a_tenth_of_a_step_takes_effect(write, scheme, step):
     with torch.inference_mode():
         WRITES[write](layer, change)
     assert 0.95 < ((layer.weight - before) * change).sum() / change.square().sum() < 1.05
+
+
+@pytest.mark.parametrize("scheme", ["asym_w4a8_int8", "nvfp4"])
+def test_a_weight_can_be_restored_and_a_write_that_changes_nothing_costs_nothing(scheme):
+    layer = quantized(scheme).layers[0]
+    before, kept = layer.weight.clone(), layer.weight.data
+    layer.weight.mul_(1)
+    assert torch.equal(layer.weight, before)
+    layer.weight.data = kept + 1
+    assert layer.weight.mean() > 0.9
+    layer.weight.data = kept
+    assert torch.equal(layer.weight, before)
+    layer.weight[3] = 0
+    assert not layer.weight[3].any()
+    assert sqnr(layer.weight[4:].clone(), before[4:]) > (100 if "w4a8" in scheme else 25)
+
+
+def test_a_write_in_compiled_code_is_refused():
+    layer = quantized().layers[0]
+    with pytest.raises(Exception, match="the write would be lost"):
+        Rewriter(lambda x: F.linear(x, layer.weight.mul_(2)))(torch.randn(2, 256))
+
+
+def test_a_state_dict_brings_its_layout_and_opens_as_a_checkpoint(tmp_path):
+    model, x = quantized("nvfp4"), torch.randn(4, 256)
+    other = quantized("int8")
+    other.load_state_dict(model.state_dict())
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert torch.equal(other(x), model(x))
+    assert torch.equal(qinductor.load_(Stack([256, 64, 32]), tmp_path)(x), model(x))
+
+
+def test_an_offloaded_model_is_refused():
+    import accelerate
+
+    model = accelerate.cpu_offload(Stack([8, 8]), "cpu")
+    for call in (qinductor.quantize_, lambda model: qinductor.load_(model, "any")):
+        with pytest.raises(ValueError, match="the model is offloaded"):
+            call(model)
 
 
 def test_a_float_state_dict_is_quantized_on_its_way_in():

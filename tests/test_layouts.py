@@ -91,6 +91,13 @@ def test_zeros_stay_zeros(scheme, seed):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_nan_does_not_vanish(scheme):
+    weight = torch.randn(4, 64)
+    weight[1, 7] = torch.nan
+    assert not quantized(weight, scheme).weight[1, 7].isfinite()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_stochastic_rounding_is_seeded_and_unbiased(scheme):
     weight = torch.randn(1, 256).expand(2048, -1)  # rows of one value round independently
     first, again, other = (quantized(weight, scheme, stochastic_rounding=s).weight.clone() for s in (1, 1, 2))

@@ -83,9 +83,10 @@ def test_unpacking_kernels_give_the_definitions_values_and_read_no_padding(
         rest = (group_scales, None, packed, offsets, table)
         return carriers.scaled_mm(x, w, [], "rescale(t0, None, None, None)", torch.float32, True, site, *rest)
 
-    x = surrounded(torch.randn(1 if k % 32 else 33, k).to(BF16), kernels)
+    x = surrounded(torch.randn({96: 1, 160: 33}.get(k, 2), k).to(BF16), kernels)
+    exact = torch.equal(values, values.to(BF16).float())  # the matrix instruction takes bfloat16
     for result in tile_kernels.compile(gemm)(x, *parts):
-        assert sqnr(result, x.float() @ values.to(BF16).float().t(), -1) > 70
+        assert sqnr(result, x.float() @ values.t(), -1) > (100 if exact else 48)
 
 
 @pytest.mark.parametrize("group", [8, 32, 128])

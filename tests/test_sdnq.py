@@ -80,7 +80,7 @@ def test_a_whole_checkpoint_gives_upstreams_output():
         {"weights_dtype": "uint3", "modules_dtype_dict": {"minimum_6bit": ["layers.1.weight"]}},
         {
             "weights_dtype": "int5",
-            "modules_quant_config": {"layers.1*": {"use_hadamard": True, "group_size": 32}},
+            "modules_quant_config": {"layers.[1-9].*": {"use_hadamard": True, "group_size": 32}},
         },
     ],
     ids=str,

@@ -12,7 +12,7 @@ from qinductor.checkpoints.container import Entry, parse_object
 from qinductor.layouts import Unfit
 from qinductor.layouts.filed import FLOATS, Filed, round_up
 from qinductor.layouts.swizzle import swizzled_shape
-from qinductor.layouts.weight import QuantizedWeight
+from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, text_as_tensor
 from qinductor.reporting import CheckpointError
 
 FORMATS = (
@@ -28,7 +28,6 @@ FP8_FORMATS = {torch.float8_e4m3fn: FORMATS[0], torch.float8_e5m2: FORMATS[1]}
 HEADER_KEY, MARKER, LEGACY_FLAG = "_quantization_metadata", "comfy_quant", "scaled_fp8"
 LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
 
-_OWN_FORMAT, _OWN_VERSION = "qinductor", 1
 _WEIGHT_ONLY = "full_precision_matrix_mult"
 # Our own field. ComfyUI ignores it, and scales an FP8 input by `input_scale`, or else by 1.
 _RECALCULATED = "recalculate_input_scale"
@@ -38,7 +37,7 @@ _MAX_MARKER_BYTES = 1 << 16
 def header_descriptions(
     metadata: Sequence[Mapping[str, str]], entries: Mapping[str, Entry]
 ) -> Iterator[tuple[str, Any]]:
-    """Each listed layer's weight and description. The list and the tensors need not agree in their prefix."""
+    """Each listed layer's weight and description. Either name may have a prefix that the other lacks."""
     by_ending: dict[str, list[str]] = {}
     for name, entry in entries.items():
         for ending in _endings(name) if name.endswith("weight") and entry.dtype not in FLOATS else ():
@@ -53,7 +52,7 @@ def header_descriptions(
             found = [name] if name in entries else by_ending.get(name) or shorter[:1]
             if len(found) > 1:
                 raise CheckpointError(f"qinductor: {layer} in {HEADER_KEY} could be {' or '.join(found[:4])}")
-            yield from ((weight, description) for weight in found)
+            yield found[0] if found else name, description
 
 
 def _endings(name: str) -> list[str]:
@@ -109,7 +108,7 @@ def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None)
 
 def read(filed: Filed) -> QuantizedWeight:
     name = filed.description.get("format")
-    if name == _OWN_FORMAT:
+    if name == OWN_FORMAT:
         return _read_own(filed)
     if name not in FORMATS:
         raise Unfit(f"its format {name!r} is unknown. The formats are {', '.join(FORMATS)}")
@@ -128,7 +127,7 @@ def read(filed: Filed) -> QuantizedWeight:
 
 def _read_own(filed: Filed) -> QuantizedWeight:
     form = filed.description
-    if form.get("version") != _OWN_VERSION:
+    if form.get("version") != OWN_VERSION:
         raise Unfit(f"it was saved by a newer qinductor, in format version {form.get('version')}")
     try:
         weight = QuantizedWeight.parse(json.dumps(form), [None] * len(form["parts"]))
@@ -164,7 +163,6 @@ def write(weight: QuantizedWeight) -> tuple[dict[str, Tensor], bool]:
         elif weight.activations == "dynamic" and description["format"] in FP8_FORMATS.values():
             description[_RECALCULATED] = True
     else:
-        description = {"format": _OWN_FORMAT, "version": _OWN_VERSION, **json.loads(weight.text)}
+        description = json.loads(weight.text)
         tensors = {_own_name(name): part for name, part in weight.parts.items()}
-    marker = torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8, device="cpu")
-    return {**tensors, MARKER: marker}, bool(written)
+    return {**tensors, MARKER: text_as_tensor(json.dumps(description))}, bool(written)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from qinductor.checkpoints import comfy, save
+from qinductor.checkpoints.matching import NEIGHBOURS
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.save import Item
-from qinductor.inplace import Quantizer
+from qinductor.inplace import Quantizer, layer_of
 from qinductor.layouts import Layout, Unfit
 from qinductor.layouts.filed import FLOATS
 from qinductor.layouts.weight import QuantizedWeight
@@ -21,7 +22,7 @@ from qinductor.options import matches
 from qinductor.reporting import CheckpointError
 
 # A file does not tell a table of embeddings from a linear layer.
-_EMBEDDINGS = ("*.embed_tokens", "*embedding*", "*.embed", "*.wte", "*.wpe", "*.shared", "*_emb", "*.emb")
+_EMBEDDINGS = ("embed", "embed_*", "*embedding*", "*_emb", "emb", "wte", "wpe", "shared", "*attention_bias")
 _PADDED = ("nvfp4", "mxfp8")
 
 
@@ -43,8 +44,10 @@ def convert(
 ) -> tuple[int, Counter[str]]:
     """Returns how many layers were quantized, and how many stay as they were for each reason."""
     checkpoint = Checkpoint(source)
-    if target.exists() and any(target.samefile(file) for file in (*checkpoint.files, checkpoint.path)):
-        raise CheckpointError(f"qinductor: {target} is the input, which is never overwritten")
+    inputs = [*checkpoint.files, checkpoint.path, *checkpoint.files[0].parent.glob("*.json")]
+    if target.exists() and any(file.exists() and target.samefile(file) for file in inputs):
+        raise CheckpointError(f"qinductor: {target} is the input or part of it, and is never overwritten")
+    quantizer.check_skips(checkpoint)
     items, quantized, reasons = {}, 0, Counter[str]()
     for name, entry in checkpoint.entries.items():
         like = checkpoint.read(name, device="meta")
@@ -94,9 +97,11 @@ def _layout_for(
     quantizer: Quantizer,
     device: torch.device,
 ) -> Layout:
-    layer, (n, k) = name.removesuffix(".weight"), like.shape
+    layer, (n, k) = layer_of(name), like.shape
     if any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
         raise Unfit("named like an embedding")
+    if any(matches(glob, layer) for glob in NEIGHBOURS):
+        raise Unfit("part of a VAE or a text encoder")
     layout = quantizer.layout_for(layer, n, k, device)
     if isinstance(like, QuantizedWeight):
         if like.order != (0, 1):
@@ -119,4 +124,4 @@ def _quantize(
 ) -> QuantizedWeight:
     stored = checkpoint.read(name, device=device) if name in checkpoint.layers else None
     matrix = _Decoded(stored) if isinstance(stored, QuantizedWeight) else checkpoint.entries[name]
-    return quantizer.quantize(name.removesuffix(".weight"), matrix, layout, device)
+    return quantizer.quantize(name, matrix, layout, device)

@@ -69,6 +69,10 @@ def file_names(model_names: Iterable[str]) -> dict[str, list[str]] | None:
     return found_names if blocks and sum(map(len, found_names.values())) == len(names) else None
 
 
+def is_diffusers_name(name: str) -> bool:
+    return "single_transformer_blocks." in name
+
+
 def spellings(file_name: str) -> tuple[str, ...]:
     """ComfyUI also writes a norm's ``scale`` as ``weight``."""
     return (file_name, file_name.replace("_norm.scale", "_norm.weight"))

@@ -1,6 +1,7 @@
 """A checkpoint as a lazy mapping, in which all the tensors of a quantized layer are one value."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         self.path = Path(path).expanduser().absolute()
         self.files = folders.shards(self.path)
         entries, self.metadata = folders.read_headers(self.files)
+        entries = _with_file_names(entries)
         self._described = dict(comfy.header_descriptions(self.metadata, entries))
         self._config = (
             sdnq.find_config(self.path) if any(n.split(".")[-1] == "scale" for n in entries) else None
@@ -45,7 +47,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
 
         by_layer: dict[str, dict[str, Entry]] = {}
         for name, entry in entries.items():
-            own = name.replace(sdnq.OLD_PREFIX, "")
+            own = re.sub(rf"(?<=\bweight)\.(?=\w+$)|{re.escape(sdnq.OLD_PREFIX)}", "", name)
             stem = own[: own.rfind(".") + 1]
             by_layer.setdefault(stem, {})[name[len(stem) :]] = entry
         # The quantized layers by the name of their weight, each with its tensors by the rest of their names.
@@ -122,6 +124,10 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
             if not isinstance(description, dict):
                 raise Unfit("its description is not a JSON object")
             return {key: value for key, value in description.items() if key != "sdnq"}, entries
+        if len(entries) > 1 and (lost := self._described.keys() - self.entries.keys()):
+            raise Unfit(
+                f"it has no description, and the header describes {min(lost)}, which is not in the file"
+            )
         flag = next((flag for prefix, flag in self._legacy_flags.items() if name.startswith(prefix)), None)
         return comfy.implied_description(entries, flag), entries
 
@@ -146,7 +152,17 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
 
 
 def _belongs_to_weight(name: str) -> bool:
-    return name in (*_SIGNS, *_SDNQ, "weight") or name.startswith(("weight_", sdnq.OLD_PREFIX))
+    """Unknown scales do too, so that they are not passed over."""
+    return name in (*_SIGNS, *_SDNQ) or name.startswith(("weight", sdnq.OLD_PREFIX)) or "scale" in name
+
+
+def _with_file_names(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """A quantized model's ``state_dict``, as in ``save_pretrained``, is our own format under other names."""
+    for stem in [name.removesuffix("weight_form") for name in entries if name.endswith("weight_form")]:
+        if f"{stem}weight_codes" in entries:
+            entries[f"{stem}weight"] = entries.pop(f"{stem}weight_codes")
+            entries[stem + comfy.MARKER] = entries.pop(f"{stem}weight_form")
+    return entries
 
 
 def _recorded_shape(description: Mapping[str, Any]) -> tuple[int, ...] | None:

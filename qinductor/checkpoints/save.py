@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from qinductor import reporting
 from qinductor.checkpoints import comfy, container, flux
 from qinductor.checkpoints.container import Entry
-from qinductor.checkpoints.slots import Slot, Value, slots_of, with_halves_swapped
 from qinductor.layouts.base import BY_ROW
-from qinductor.layouts.weight import QuantizedWeight
+from qinductor.layouts.weight import QuantizedWeight, Value, with_halves_swapped
+from qinductor.modules.slots import Slot, slots_of
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,16 @@ def write(
             f"{name} in {layout!r}. qinductor.load_ reads the file. For ComfyUI, quantize linear layers with "
             f"one of the schemes {', '.join(comfy.FORMATS)}."
         )
+    elif any(
+        flux.is_diffusers_name(name) and isinstance(item.like, QuantizedWeight)
+        for name, item in items.items()
+    ):
+        reporting.warn_now(
+            f"{path} keeps diffusers' names, under which ComfyUI does not load a quantized FLUX. It needs q, "
+            "k and v as one weight, which takes a plain FLUX.1 whose layers have no scale for the whole "
+            "weight. qinductor.load_ reads the file. For ComfyUI, run `qinductor convert` on a file with "
+            "BFL's names."
+        )
     with container.writing(Path(path).expanduser(), planned, metadata) as writer:
         for name, item in items.items():
             for own, tensor in _tensors(name, item.make())[0].items():
@@ -74,19 +84,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise ValueError(f"qinductor: {name} is on the meta device, and has no values to save")
         if isinstance(slot.value, Tensor) and type(slot.value) not in (Tensor, nn.Parameter):
             raise ValueError(f"qinductor: {name} is a {type(slot.value).__name__}, which cannot be saved")
-    names = {name: [name] for name in slots}
-    if bfl := flux.file_names(slots):
-        if apart := next(
-            (held for held in bfl.values() if not _can_stack([slots[name].value for name in held])), None
-        ):
-            reporting.warn_now(
-                f"{path} keeps diffusers' names, under which ComfyUI does not load a quantized FLUX: it "
-                f"needs {', '.join(apart)} as one weight, and they differ in their layouts or scales. "
-                "qinductor.load_ reads the file. For ComfyUI, use a scheme with no scale for the whole "
-                "weight, such as int8, or run `qinductor convert` on the original file."
-            )
-        else:
-            names = bfl
+    bfl = flux.file_names(slots)
+    if bfl and not all(_can_stack([slots[name].value for name in held]) for held in bfl.values()):
+        bfl = None
+    names = bfl or {name: [name] for name in slots}
     items = {}
     for name, held in names.items():
         make = partial(_gather, [slots[own] for own in held], names is bfl and flux.has_swapped_halves(name))

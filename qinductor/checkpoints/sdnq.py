@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +39,7 @@ def describe(weight: str, tensors: Iterable[str], config: Mapping[str, Any] | No
         return {"old": True}
     try:
         return {"old": old, **_settings(weight, tensors, config)}
-    except (AttributeError, TypeError) as error:
+    except (AttributeError, TypeError, re.error) as error:
         raise Unfit(f"SDNQ's config is damaged ({error})") from None
 
 
@@ -80,8 +79,8 @@ def _matches(weight: str, names: Iterable[str]) -> bool:
     def matches(name: str) -> bool:
         if name.startswith("."):
             return weight.startswith(name[1:])
-        return (
-            name == weight or name in weight.split(".") or ("*" in name and fnmatchcase(weight, f"{name}*"))
-        )
+        # With a star it is a regular expression, in which the star takes anything and a dot before it a dot.
+        pattern = re.sub(r"\.?\*", lambda star: re.escape(star[0][:-1]) + ".*", name)
+        return name == weight or name in weight.split(".") or bool("*" in name and re.match(pattern, weight))
 
     return any(map(matches, names))

@@ -24,6 +24,8 @@ def register_layout(layout: Layout) -> Layout:
         or name.startswith(sdnq.PREFIX)
     ):
         raise ValueError(f"qinductor: {name!r} cannot name a layout. Use a new word in lower case.")
+    if layout.rotation not in (1, 4, 16, 64, 256):
+        raise ValueError(f"qinductor: the rotation of {name!r} must be 1, 4, 16, 64 or 256")
     if _registry.setdefault(name, layout) != layout:
         raise ValueError(f"qinductor: another layout is already named {name!r}")
     return layout

@@ -144,7 +144,8 @@ class Layout:
             spans = list(row_slices(n, k, device, self.rows_together, at_least=slices))
             amax = None
             if self.per_tensor:
-                amax = torch.stack([self._rotated(weight[s], device).abs().amax() for s in spans]).amax()
+                largest = [self._rotated(weight[span], device).abs().amax() for span in spans]
+                amax = torch.stack(largest).amax()
             for span in spans:
                 views = self.rows(out, slice(start + span.start, start + span.stop))
                 for name, part in self.encode(self._rotated(weight[span], device), amax, rounding).items():
@@ -189,7 +190,9 @@ class Layout:
     def store_scales(self, scales: Tensor, *, up: bool) -> Tensor:
         """Float32 group scales as they are stored. A power of two is always rounded up."""
         if self.group_scale == "e8m0":
-            return ((scales.view(torch.int32) + 0x7FFFFF) >> 23).clamp(max=255).to(torch.uint8)
+            return ((scales.view(torch.int32) & 0x7FFFFFFF).clamp(max=0x7F800000).add(0x7FFFFF) >> 23).to(
+                torch.uint8
+            )
         if self.group_scale == "e4m3":
             step = step_at(scales, ELEMENTS["e4m3"])
             scales = (scales / step).ceil() * step if up else scales

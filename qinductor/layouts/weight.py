@@ -16,6 +16,7 @@ from qinductor.layouts.base import BY_ROW, Layout, Parts
 from qinductor.layouts.slices import Matrix, row_slices
 from qinductor.ops import steps
 
+OWN_FORMAT, OWN_VERSION = "qinductor", 1
 # With this many slices, the temporaries of quantizing take less memory than the codes.
 _FRUGAL = 64
 
@@ -50,9 +51,10 @@ class QuantizedWeight:
 
     @property
     def text(self) -> str:
-        """All but the tensors, as JSON."""
-        form = {"shape": self.shape, "order": self.order, "activations": self.activations}
-        return json.dumps({"layout": layouts.description(self.layout), "parts": list(self.parts), **form})
+        """All but the tensors, as JSON. It is also the description of a layer in our own file format."""
+        form = {"layout": layouts.description(self.layout), "parts": list(self.parts), "shape": self.shape}
+        rest = {"order": self.order, "activations": self.activations}
+        return json.dumps({"format": OWN_FORMAT, "version": OWN_VERSION, **form, **rest})
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -87,16 +89,31 @@ class QuantizedWeight:
             matrix = decode(self.parts, self.shape[1], dtype) if at_once else self._in_slices(decode, dtype)
         return F.linear(steps.rotate(x, group=self.layout.rotation), matrix, bias)
 
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if tuple(shape) != self.shape:
+            raise ValueError(f"qinductor: the quantized weight is {list(self.shape)}, not {list(shape)}")
+
     def rewritten(self, weight: Tensor, seed: int) -> "QuantizedWeight":
-        """Another effective weight in the same layout."""
-        matrix = weight.detach().permute(self.order).flatten(1)
+        """Another effective weight in the same layout. Unchanged rows keep their codes if they can."""
+        self.check_shape(weight.shape)
+        matrix = weight.detach().to(self.device).permute(self.order).flatten(1)
+        same = (matrix == self._in_slices(self._decode_smoothed, matrix.dtype)).all(1)
+        if same.all():
+            return self
         if "smoothing" in self.parts:
             smoothing = self.parts["smoothing"].float()
             matrix = torch.where(smoothing == 0, 0, matrix / smoothing)
         if "up" in self.parts:
             low_rank = self.parts["up"].float() @ self.parts["down"].float()
             matrix = matrix - steps.rotate(low_rank, group=self.layout.rotation)
-        return replace(self, parts={**self.parts, **self.of(matrix, self.layout, self.device, seed).parts})
+        parts = dict(self.of(matrix, self.layout, self.device, seed).parts)
+        shared = [name for name in parts if name not in BY_ROW]
+        rows_apart = not self.layout.per_tensor and not self.layout.blocks
+        if rows_apart and all(torch.equal(parts[name], self.parts[name]) for name in shared):
+            for name in parts.keys() - shared:
+                new, old = (x[name].view(torch.uint8).view(len(same), -1) for x in (parts, self.parts))
+                new[same] = old[same]
+        return replace(self, parts={**self.parts, **parts})
 
     def rows(self, *spans: slice) -> "QuantizedWeight":
         """Some rows of a matrix, one span after the other, in memory of their own."""
@@ -133,6 +150,25 @@ class QuantizedWeight:
     def _shaped(self, matrix: Tensor) -> Tensor:
         permuted = matrix.view([self.shape[dim] for dim in self.order])
         return permuted.permute([self.order.index(dim) for dim in range(len(self.order))])
+
+
+Value = Tensor | QuantizedWeight
+
+
+def rows_of(value: Value, *spans: slice) -> Value:
+    """Some rows, one span after the other, in memory of their own."""
+    if isinstance(value, QuantizedWeight):
+        return value.rows(*spans)
+    return torch.cat([value[span].view(torch.uint8) for span in spans]).view(value.dtype)
+
+
+def with_halves_swapped(value: Value) -> Value:
+    n = value.shape[0]
+    return rows_of(value, slice(n // 2, n), slice(0, n // 2))
+
+
+def text_as_tensor(text: str) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
 
 @cache

@@ -1,5 +1,6 @@
 """A module keeps its identity and its ``forward``. Only ``weight`` becomes a property, over plain buffers."""
 
+import json
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qinductor.layouts.weight import EFFECTIVE_WEIGHT, QuantizedWeight
+from qinductor.layouts.weight import EFFECTIVE_WEIGHT, QuantizedWeight, text_as_tensor
 from qinductor.modules.view import WeightView
 
 
@@ -18,38 +19,32 @@ class Holder(nn.Module):
     weight_form: str
     weight_buffers: tuple[str, ...]
     weight_dtype: torch.dtype
-    weight_writes = 0  # seeds the rounding: the same noise twice would be a bias
+    weight_writes = 0
 
     @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
             parts = [getattr(self, name) for name in self.weight_buffers]
             return EFFECTIVE_WEIGHT(parts, self.weight_form, self.weight_dtype)
-        return WeightView(self)
+        return WeightView(self, self.stored_weight, self.weight_dtype)
 
     @property
     def stored_weight(self) -> QuantizedWeight:
         return QuantizedWeight.parse(self.weight_form, [getattr(self, name) for name in self.weight_buffers])
 
-    def write_weight(self, weight: Tensor, *, stochastic: bool = True) -> None:
-        """Quantize other values into the same buffers. Nearest rounding would lose a small change."""
-        stored = self.stored_weight
-        if weight.shape != stored.shape:
-            raise ValueError(
-                f"qinductor: the quantized weight is {list(stored.shape)}, not {list(weight.shape)}"
-            )
+    def next_seed(self) -> int:
+        """Nearest rounding would lose a small change, and the same noise twice would be a bias."""
         self.weight_writes += 1
-        with torch.no_grad():
-            for name, part in stored.rewritten(weight, self.weight_writes * stochastic).parts.items():
-                stored.parts[name].copy_(part)
+        return self.weight_writes
 
     def __setattr__(self, name: str, value: Any) -> None:
+        """A new ``weight`` gets new buffers, so a view of the old one can be assigned to restore it."""
         if name != "weight":
             super().__setattr__(name, value)
         elif not isinstance(value, WeightView) or not value.is_whole:
-            self.write_weight(value)
-        elif value.holder is not self:  # tying
-            hold(self, value.holder.stored_weight, value.dtype)
+            hold(self, self.stored_weight.rewritten(value, self.next_seed()), self.weight_dtype)
+        elif value.stored.parts["codes"] is not self.weight_codes:
+            hold(self, value.stored, value.dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Holder":
         """Parts move with the module, but a cast changes only the type that they are decoded to."""
@@ -67,11 +62,23 @@ class Holder(nn.Module):
         self.weight_dtype = fn(parts[0].new_empty(0, dtype=self.weight_dtype)).dtype
         return super()._apply(without_casting, recurse)
 
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}weight_form"] = text_as_tensor(self.weight_form)
+
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        """A float weight is quantized on its way in."""
+        """A float weight is quantized on its way in, and a quantized one brings its layout."""
+        stored, form = self.stored_weight, state_dict.pop(f"{prefix}weight_form", None)
         if f"{prefix}weight" in state_dict:
-            self.write_weight(state_dict.pop(f"{prefix}weight"), stochastic=False)
-            state_dict.update({prefix + name: getattr(self, name) for name in self.weight_buffers})
+            parts = stored.rewritten(state_dict.pop(f"{prefix}weight"), seed=0).parts
+            state_dict.update({f"{prefix}weight_{name}": part for name, part in parts.items()})
+        elif form is not None and (text := bytes(form.tolist()).decode()) != self.weight_form:
+            given = (state_dict[f"{prefix}weight_{name}"] for name in json.loads(text)["parts"])
+            other = QuantizedWeight.parse(
+                text, [torch.empty_like(part, device=stored.device) for part in given]
+            )
+            stored.check_shape(other.shape)
+            hold(self, other, self.weight_dtype)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -95,7 +102,7 @@ def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None
     """Replace the module's weight with one that is decoded to ``dtype``."""
     release(module)
     del module.weight
-    module.__class__ = type(_new_holder(type(module)))
+    module.__class__ = _holder_class(module.__class__)  # type: ignore[arg-type]
     for name, part in weight.parts.items():
         module.register_buffer(f"weight_{name}", part)
     names = tuple(f"weight_{name}" for name in weight.parts)

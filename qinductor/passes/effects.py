@@ -78,6 +78,13 @@ def may_be_written(node: Node) -> bool:
     return any(_may_write(user, alias) for alias in nodes.aliases(node) for user in alias.users)
 
 
+def is_surely_written(node: Node) -> bool:
+    """Unknown code does not count."""
+    uses = ((nodes.name_of(user), user, alias) for alias in nodes.aliases(node) for user in alias.users)
+    writes = ((user, alias) for name, user, alias in uses if name.endswith("_") or name in _WRITING_OPERATORS)
+    return any(has_effect(user) and user.args[0] is alias for user, alias in writes)
+
+
 def _may_write(user: Node, alias: Node) -> bool:
     if not has_effect(user):
         return False

@@ -19,11 +19,11 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 from qinductor.passes import effects, eligibility, matcher, nodes, operands
 from qinductor.passes.context import Context
-from qinductor.passes.linears import Linear, find_linears, find_other_products
+from qinductor.passes.linears import Linear, find_linears, find_other_products, name_for, stored_weight
 from qinductor.passes.names import layer_name
 from qinductor.passes.operands import Operand
 from qinductor.passes.routes import Route, Weights
-from qinductor.reporting import Layer
+from qinductor.reporting import Layer, QinductorError
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,11 @@ def quantize_linears(graph: Graph, context: Context) -> None:
     linears = list(find_linears(graph))
     facts = eligibility.GraphFacts(graph)
     context.was_quantized |= facts.has_stored_weights
+    for node in filter(effects.is_surely_written, filter(stored_weight, graph.nodes)):
+        raise QinductorError(
+            f"qinductor: compiled code writes to the quantized weight of {name_for(node, node)}, and the "
+            "write would be lost. Make it outside the compiled code."
+        )
     by_input: dict[Hashable, list[_Chosen]] = {}
     for linear in linears:
         try:

@@ -78,10 +78,13 @@ _FEW_ROWS = (
 )
 _DOZENS_OF_ROWS = (_FEW_ROWS[0], Tile(64, 64, 128, num_warps=4, num_stages=4), _FEW_ROWS[2])
 
+_UNPACKING_A_ROW = (
+    Tile(1, 8, 1024, num_warps=4, num_stages=1),
+    Tile(1, 4, 2048, num_warps=2, num_stages=1),
+)
 _UNPACKING = (
-    Tile(16, 32, 256, num_warps=4, num_stages=3),
-    Tile(16, 16, 512, num_warps=4, num_stages=3),
-    Tile(16, 16, 256, num_warps=2, num_stages=3),
+    Tile(16, 32, 256, num_warps=2, num_stages=3),
+    Tile(16, 32, 128, num_warps=2, num_stages=4),
 )
 _MICROSCALED = Tile(128, 128, MICROSCALED_DEPTH, num_warps=8, num_stages=3)
 
@@ -146,7 +149,8 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     if problem.packed and problem.x_bytes == 1:
         return [Candidate(MICROSCALED, _MICROSCALED, _parts(target, _MICROSCALED))]
     if problem.packed:
-        fitting = (tile for tile in _UNPACKING if _unpacking_bytes(problem, tile) <= target.shared_memory)
+        tiles = {1: _UNPACKING_A_ROW, 2: (_UNPACKING_A_ROW[0], *_UNPACKING)}.get(problem.m, _UNPACKING)
+        fitting = (tile for tile in tiles if _unpacking_bytes(problem, tile) <= target.shared_memory)
         return [Candidate(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
@@ -185,8 +189,9 @@ def _operand_bytes(target: Target, problem: Problem, tile: Tile) -> int:
 
 
 def _unpacking_bytes(problem: Problem, tile: Tile) -> int:
-    """The input's stages, and the weights both as codes and on their way to the matrix instruction."""
-    return (tile.block_m * problem.x_bytes * max(tile.num_stages - 1, 1) + tile.block_n * 6) * tile.block_k
+    """The input's stages, and the weights on their way to the matrix instruction."""
+    weights = tile.block_n * 4 if tile.block_m > 1 else 0
+    return (tile.block_m * problem.x_bytes * max(tile.num_stages - 1, 1) + weights) * tile.block_k
 
 
 def _why_impossible(target: Target, problem: Problem, tile: Tile) -> str | None:

@@ -1,7 +1,7 @@
 """The twin of ``ops/packing.py``.
 
-Codes and scales are loaded for eight columns at a time, and repeated within the thread that loaded them. Any
-other grain would send them through shared memory, or load them a byte at a time.
+Codes are loaded as words of eight, and repeated within the thread that loaded them. Any other grain would
+send them through shared memory, or load them a byte at a time.
 """
 
 import triton
@@ -11,37 +11,36 @@ from qinductor.templates.device.portable import look_up
 
 
 @triton.jit
-def eightfold(x: tl.tensor) -> tl.tensor:
-    for _ in tl.static_range(3):
-        x = tl.interleave(x, x)
-    return x
-
-
-@triton.jit
-def load_fields(
-    codes: tl.tensor, firsts: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, BITS: tl.constexpr
+def load_shared_by(
+    rows: tl.tensor, start: tl.tensor, BLOCK: tl.constexpr, WIDTH: tl.constexpr, SHARE: tl.constexpr
 ) -> tl.tensor:
-    """The unsigned codes at ``columns``, of which ``firsts`` has every eighth."""
-    fields = 0
-    for rank in tl.static_range(3):
-        if BITS & (4 >> rank):
-            fields |= load_plane(codes, firsts, columns, WIDTH, 4 >> rank, BITS & -(8 >> rank))
-    return fields
+    """The elements for ``BLOCK`` columns from ``start`` on, if each serves ``SHARE`` columns."""
+    COUNT: tl.constexpr = (BLOCK + SHARE - 1) // SHARE
+    places = tl.multiple_of(start // SHARE, COUNT) + tl.arange(0, COUNT)[None, :]
+    if WIDTH % BLOCK:
+        elements = tl.load(rows + places, mask=places < (WIDTH + SHARE - 1) // SHARE, other=0.0)
+    else:
+        elements = tl.load(rows + places)
+    return elements
 
 
 @triton.jit
 def load_plane(
     codes: tl.tensor,
-    firsts: tl.tensor,
-    columns: tl.tensor,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     PLANE: tl.constexpr,
     LOWER: tl.constexpr,
 ) -> tl.tensor:
+    """``PLANE`` bits of each code, in their place above the ``LOWER`` ones."""
     WORD: tl.constexpr = tl.uint32 if PLANE == 4 else tl.uint16 if PLANE == 2 else tl.uint8
-    words = (codes + (WIDTH + 31) // 32 * 4 * LOWER).to(tl.pointer_type(WORD))
-    words = eightfold(tl.load(words + firsts // 8, mask=firsts < WIDTH, other=0).to(tl.int32))
-    return ((words >> (columns & 7) * PLANE) & ((1 << PLANE) - 1)) << LOWER
+    rows = (codes + (WIDTH + 31) // 32 * 4 * LOWER).to(tl.pointer_type(WORD))
+    words = load_shared_by(rows, start, BLOCK, WIDTH, 8).to(tl.uint32)
+    for _ in tl.static_range(3):
+        words = tl.interleave(words, words)
+    shifts = (tl.arange(0, BLOCK)[None, :] & 7) * PLANE
+    return (((words >> shifts.to(tl.uint32)) & ((1 << PLANE) - 1)) << LOWER).to(tl.int32)
 
 
 @triton.jit
@@ -56,26 +55,26 @@ def from_small_floats(
 
 @triton.jit
 def load_for_groups(
-    scales: tl.tensor,
-    firsts: tl.tensor,
-    columns: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     MANTISSA: tl.constexpr,
 ) -> tl.tensor:
     """Each column's scale or offset."""
-    BY_EIGHTS: tl.constexpr = GROUP % 8 == 0 or GROUP >= WIDTH
-    if BY_EIGHTS:
-        columns = firsts
-    values = tl.load(scales + columns // GROUP, mask=columns < WIDTH, other=0)
+    if GROUP >= WIDTH:
+        values = tl.load(rows)
+    elif GROUP & (GROUP - 1):
+        values = tl.load(rows + tl.minimum(start + tl.arange(0, BLOCK)[None, :], WIDTH - 1) // GROUP)
+    else:
+        values = load_shared_by(rows, start, BLOCK, WIDTH, GROUP)
     if MANTISSA == 0:
         values = (values.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif MANTISSA == 3:
         values = from_small_floats(values, 8, 3, 7)
-    values = values.to(tl.float32)
-    if BY_EIGHTS:
-        values = eightfold(values)
-    return values
+    groups = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], BLOCK // values.shape[1]))
+    return tl.reshape(groups, (values.shape[0], BLOCK)).to(tl.float32)
 
 
 @triton.jit
@@ -95,15 +94,16 @@ def unpack(
     rounds: tl.constexpr,
 ) -> tl.tensor:
     """The tile of ``BLOCK`` columns from ``start`` on. The first three arguments point at its rows."""
-    columns = start + tl.arange(0, BLOCK)[None, :]
-    firsts = start + tl.arange(0, BLOCK // 8)[None, :] * 8
     if bits == 8:
-        fields = tl.load(codes + columns, mask=columns < width, other=0.0)
+        fields = load_shared_by(codes, start, BLOCK, width, 1)
     else:
-        fields = load_fields(codes, firsts, columns, width, bits)
+        fields = 0
+        for rank in tl.static_range(3):
+            if bits & (4 >> rank):
+                fields |= load_plane(codes, start, BLOCK, width, 4 >> rank, bits & -(8 >> rank))
 
     if table is not None:
-        values = look_up(table + fields)
+        values = look_up(table, fields, 1 << bits)
     elif codes.dtype.element_ty != tl.uint8:
         values = fields.to(tl.float32)
     elif mantissa:
@@ -112,11 +112,11 @@ def unpack(
         values = (fields.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + bias)
 
     if group_scales is not None:
-        values *= load_for_groups(group_scales, firsts, columns, width, group, scale_mantissa)
+        values *= load_for_groups(group_scales, start, BLOCK, width, group, scale_mantissa)
     if rounds:
         values = tl.clamp(values, -127.0, 127.0) + 12582912.0 - 12582912.0
     if offsets is not None:
-        values += load_for_groups(offsets, firsts, columns, width, group, 23)
+        values += load_for_groups(offsets, start, BLOCK, width, group, 23)
     if width % BLOCK:
-        values = tl.where(columns < width, values, 0.0)
+        values = tl.where(start + tl.arange(0, BLOCK)[None, :] < width, values, 0.0)
     return values

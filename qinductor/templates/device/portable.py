@@ -21,6 +21,6 @@ def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def look_up(entries: tl.tensor) -> tl.tensor:
-    """Load from a small table of float32."""
-    return tl.load(entries)
+def look_up(table: tl.tensor, indices: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Entries of a small table of float32."""
+    return tl.load(table + indices)

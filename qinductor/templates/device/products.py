@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from qinductor.templates.device.packing import load_shared_by
 from qinductor.templates.device.portable import widen
 
 
@@ -39,20 +40,6 @@ def block_scales(
 
 
 @triton.jit
-def load_depth(
-    matrix: tl.tensor,
-    rows: tl.tensor,
-    k: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    K: tl.constexpr,
-    SHARE: tl.constexpr,
-) -> tl.tensor:
-    """The elements for ``BLOCK_K`` columns from ``k`` on, if ``SHARE`` columns have one."""
-    first = tl.multiple_of(k // SHARE, BLOCK_K // SHARE)
-    return tl.load(matrix + rows * (K // SHARE) + first + tl.arange(0, BLOCK_K // SHARE)[None, :])
-
-
-@triton.jit
 def dot_microscaled(
     x: tl.tensor,
     x_groups: tl.tensor,
@@ -74,8 +61,13 @@ def dot_microscaled(
     """Add the products at depth ``k`` of two operands with one packing."""
     ELEMENT: tl.constexpr = "e2m1" if bits == 4 else "e4m3"
     SCALE: tl.constexpr = tl.float8e4nv if scale_mantissa else tl.uint8
-    xs = load_depth(x, x_rows, k, BLOCK_K, width, 8 // bits)
-    ws = load_depth(w, w_rows, k, BLOCK_K, width, 8 // bits)
-    x_scales = load_depth(x_groups, x_rows, k, BLOCK_K, width, group).to(SCALE, bitcast=True)
-    w_scales = load_depth(w_groups, w_rows, k, BLOCK_K, width, group).to(SCALE, bitcast=True)
+    BYTES: tl.constexpr = width * bits // 8
+    xs = load_shared_by(x + x_rows * BYTES, k, BLOCK_K, width, 8 // bits)
+    ws = load_shared_by(w + w_rows * BYTES, k, BLOCK_K, width, 8 // bits)
+    x_scales = load_shared_by(x_groups + x_rows * (width // group), k, BLOCK_K, width, group).to(
+        SCALE, bitcast=True
+    )
+    w_scales = load_shared_by(w_groups + w_rows * (width // group), k, BLOCK_K, width, group).to(
+        SCALE, bitcast=True
+    )
     return tl.dot_scaled(xs, x_scales, tl.constexpr(ELEMENT), ws.T, w_scales, tl.constexpr(ELEMENT), total)

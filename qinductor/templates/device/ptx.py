@@ -45,6 +45,16 @@ def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def look_up(entries: tl.tensor) -> tl.tensor:
-    """Triton would give a load a register layout of its own, and move the whole tile there and back."""
-    return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [entries], tl.float32, True, 1)
+def look_up(table: tl.tensor, indices: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Each lane of a warp holds one entry, and hands it to the lanes that ask."""
+    if SIZE <= 32:
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+        own = tl.inline_asm_elementwise(
+            "ld.global.nc.f32 $0, [$1];", "=f,l", [table + lane % SIZE], tl.float32, True, 1
+        )
+        entries = tl.inline_asm_elementwise(
+            "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=f,f,r", [own, indices], tl.float32, True, 1
+        )
+    else:
+        entries = tl.load(table + indices)
+    return entries

@@ -1,15 +1,12 @@
-"""The places in a model that a checkpoint fills."""
+"""The places in a model that hold its tensors."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from qinductor.inplace import plain_name
-from qinductor.layouts.weight import QuantizedWeight
+from qinductor.layouts.weight import Value
 from qinductor.modules.holder import Holder
-
-Value = Tensor | QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,6 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
     return slots
 
 
-def rows_of(value: Value, *spans: slice) -> Value:
-    """Some rows, one span after the other, in memory of their own."""
-    if isinstance(value, QuantizedWeight):
-        return value.rows(*spans)
-    return torch.cat([value[span].view(torch.uint8) for span in spans]).view(value.dtype)
-
-
-def with_halves_swapped(value: Value) -> Value:
-    n = value.shape[0]
-    return rows_of(value, slice(n // 2, n), slice(0, n // 2))
+def plain_name(name: str) -> str:
+    """A name without the wrappers of ``torch.compile``."""
+    return ".".join(word for word in name.split(".") if word != "_orig_mod")
