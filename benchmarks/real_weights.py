@@ -1,10 +1,12 @@
 """Accuracy on pretrained weights, with every block linear quantized.
 
 python benchmarks/real_weights.py language   # SmolLM2-135M-Instruct: KL to the float model
+python benchmarks/real_weights.py layouts    # the same in each stored layout, with and without 8-bit GEMMs
 python benchmarks/real_weights.py vision     # DINOv2-S: the GPU's kernels against the ops' definitions
 """
 
 import argparse
+import copy
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ RECIPES = {
     "fp8": {"scheme": "fp8"},
     "fp8, promoted": {"scheme": "fp8", "fast_accum": False},
 }
+STORED = ("int8_tensorwise", "float8_e4m3fn", "mxfp8", "asym_w4a8_int8", "nvfp4", "mxfp4", "convrot_w4a4")
 
 
 def compiled(model: torch.nn.Module, options: dict[str, Any]) -> Any:
@@ -37,7 +40,7 @@ def layers_quantized() -> str:
     return f"{sum(layer.scheme is not None for layer in layers)} of {len(layers)}"
 
 
-def language(args: argparse.Namespace) -> None:
+def language_model(args: argparse.Namespace) -> tuple[Any, torch.Tensor]:
     name = args.model or "HuggingFaceTB/SmolLM2-135M-Instruct"
     if not args.text.is_file():
         raise SystemExit(f"{args.text} does not exist. Give a plain-text copy of the GPL-3 with --text.")
@@ -47,15 +50,33 @@ def language(args: argparse.Namespace) -> None:
         .input_ids[:, :2048]
         .to(DEVICE)
     )
-    expected = model(ids).logits[0].log_softmax(-1)
-    rows = []
-    for recipe in args.recipes:
-        actual = compiled(model, RECIPES[recipe])(ids).logits[0].log_softmax(-1)
-        divergence = (expected.exp() * (expected - actual)).sum(-1).mean().item()
-        agreement = (actual.argmax(-1) == expected.argmax(-1)).float().mean().item()
-        rows.append([recipe, layers_quantized(), f"{divergence:.4f}", f"{agreement:.1%}"])
     print(f"{name}, float32, {ids.shape[1]} tokens of {args.text.name}; {machine('transformers')}")
+    return model, ids
+
+
+def divergence(logits: torch.Tensor, expected: torch.Tensor) -> str:
+    expected = expected.log_softmax(-1)
+    return f"{(expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean().item():.4f}"
+
+
+def language(args: argparse.Namespace) -> None:
+    model, ids = language_model(args)
+    expected, rows = model(ids).logits, []
+    for recipe in args.recipes:
+        actual = compiled(model, RECIPES[recipe])(ids).logits
+        agreement = (actual.argmax(-1) == expected.argmax(-1)).float().mean().item()
+        rows.append([recipe, layers_quantized(), divergence(actual, expected), f"{agreement:.1%}"])
     print_table(["", "Layers", "KL, nats a token", "Same top token"], rows)
+
+
+def layouts(args: argparse.Namespace) -> None:
+    model, ids = language_model(args)
+    expected, rows = model(ids).logits, []
+    for scheme in STORED:
+        stored = qinductor.quantize_(copy.deepcopy(model), scheme=scheme, min_features=0)
+        runs = (stored, by_definitions(stored, {}))
+        rows.append([f"`{scheme}`", *(divergence(run(ids).logits, expected) for run in runs)])
+    print_table(["Layout", "KL, float inputs", "KL, 8-bit GEMM"], rows)
 
 
 class Recorder(torch.fx.Interpreter):
@@ -74,10 +95,12 @@ class Recorder(torch.fx.Interpreter):
         return result
 
 
-def by_definitions(model: torch.nn.Module, options: dict[str, Any], calls: list[Any]) -> Any:
+def by_definitions(model: torch.nn.Module, options: dict[str, Any], calls: list[Any] | None = None) -> Any:
     def backend(gm: torch.fx.GraphModule, inputs: Any) -> Any:
         rewritten = passes.rewrite(gm, inputs, Options.read({**options, "min_features": 0}, {}))
-        return rewritten.inputs.adapt(Recorder(rewritten.gm, calls).run, strict=True)
+        return rewritten.inputs.adapt(
+            rewritten.gm if calls is None else Recorder(rewritten.gm, calls).run, strict=True
+        )
 
     torch.compiler.reset()
     return torch.compile(model, backend=backend, fullgraph=True)
@@ -140,13 +163,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", choices=["language", "vision"])
+    parser.add_argument("task", choices=["language", "layouts", "vision"])
     parser.add_argument("--model", help="a folder or hub name to load instead")
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), metavar="RECIPE")
     args = parser.parse_args()
     with torch.no_grad():
-        {"language": language, "vision": vision}[args.task](args)
+        {"language": language, "layouts": layouts, "vision": vision}[args.task](args)
 
 
 if __name__ == "__main__":
