@@ -1,6 +1,6 @@
 """Compile every candidate kernel of a full-sized block for a GPU that need not be present.
 
-    python tests/compile_ahead.py sm_90 fp8 [flux | language | stored]
+    python tests/compile_ahead.py sm_90 flux:fp8 language:int8 stored:nvfp4,mxfp8
 
 Prints a line of JSON for each kernel. It is a script because Triton cannot both interpret and compile in
 one process.
@@ -170,13 +170,15 @@ def stored_candidates(target, schemes):
     ]
 
 
-def main(name, scheme, model="flux"):
+def main(name, *jobs):
     # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
     release = hardware.triton_version() if name.startswith("sm") else (99, 0)
     target = hardware.Target(name, *CARDS[name], triton=release)
-    models = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
-    for choice in models[model](target, scheme):
-        print(json.dumps(describe(choice, build(choice, target), target)), flush=True)
+    makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
+    for model, scheme in (job.split(":") for job in jobs):
+        torch.compiler.reset()
+        for choice in makers[model](target, scheme):
+            print(json.dumps({"model": model, **describe(choice, build(choice, target), target)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -208,8 +208,9 @@ class LiveBytes(TorchDispatchMode):
         for tensor in tree_leaves(values):
             if type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta:
                 storage = tensor.untyped_storage()
+                if id(storage) not in self.live:
+                    weakref.finalize(storage, self.live.pop, id(storage))
                 self.live[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, id(storage), None)
         self.peak = max(self.peak, sum(self.live.values()))
         return values
 

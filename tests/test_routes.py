@@ -228,17 +228,27 @@ def test_fp8_inputs_are_rounded_as_comfyui_rounds_them(kernels, tmp_path, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ckpt_mixed", "ckpt_sdnq", "ckpt_flux_tiny"])
+def test_whole_checkpoints_on_the_kernels(kernels, name):
+    if name == "ckpt_flux_tiny":
+        model, inputs = vectors.tiny_flux(), vectors.flux_inputs(kernels) | {"return_dict": False}
+    else:
+        model, inputs = vectors.stack_for(name), {"x": torch.randn(1, 40, 48, device=kernels)}
+    qinductor.load_(model, vectors.path(name), device=kernels)
+    assert sqnr(compiled(model)(**inputs)[0], model(**inputs)[0]) > 20
+    assert_ran_on_kernels()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["nvfp4", "convrot_w4a4"])
 def test_unpacked_weights_share_one_buffer_in_a_dynamic_cuda_graph(scheme):
     model = nn.Sequential(*(nn.Linear(2048, 2048, device="cuda", dtype=BF16) for _ in range(8)))
     qinductor.quantize_(model, scheme=scheme)
     run, x = compiled(model, dynamic=True), torch.randn(100, 2048, device="cuda", dtype=BF16)
-    run(x)
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
     for rows in (100, 2, 65):
         assert sqnr(run(x[:rows]), model(x[:rows])) > 20
     torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
     run(x)
     assert torch.cuda.max_memory_allocated() - held < 2 * 2048**2
     replayed = compiled(model, mode="reduce-overhead")

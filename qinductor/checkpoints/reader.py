@@ -45,18 +45,12 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         flags = [name for name in entries if name.rpartition(".")[2] == comfy.LEGACY_FLAG]
         self._legacy_flags = {name.removesuffix(comfy.LEGACY_FLAG): entries.pop(name) for name in flags}
 
-        by_layer: dict[str, dict[str, Entry]] = {}
-        for name, entry in entries.items():
-            own = re.sub(rf"(?<=\bweight)\.(?=\w+$)|{re.escape(sdnq.OLD_PREFIX)}", "", name)
-            stem = own[: own.rfind(".") + 1]
-            by_layer.setdefault(stem, {})[name[len(stem) :]] = entry
         # The quantized layers by the name of their weight, each with its tensors by the rest of their names.
-        self.layers: dict[str, dict[str, Entry]] = {}
-        for stem, tensors in by_layer.items():
-            if "weight" in tensors and self._is_quantized(f"{stem}weight", tensors):
-                self.layers[f"{stem}weight"] = {
-                    name: tensors[name] for name in tensors if _belongs_to_weight(name)
-                }
+        self.layers = {
+            f"{stem}weight": {name: entry for name, entry in tensors.items() if _belongs_to_weight(name)}
+            for stem, tensors in _by_layer(entries).items()
+            if "weight" in tensors and self._is_quantized(f"{stem}weight", tensors)
+        }
         taken = {weight.removesuffix("weight") + name for weight, own in self.layers.items() for name in own}
         self.entries = {
             name: entry for name, entry in entries.items() if name in self.layers or name not in taken
@@ -109,18 +103,17 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         """A quantized layer's description, and its tensors under today's names."""
         entries = dict(self.layers[name])
         marker = entries.pop(comfy.MARKER, None)
-        if (
-            marker is None
-            and name not in self._described
-            and {"scale", f"{sdnq.OLD_PREFIX}scale"} & entries.keys()
-        ):
+        is_described = marker is not None or name in self._described
+        if not is_described and {"scale", f"{sdnq.OLD_PREFIX}scale"} & entries.keys():
             description = {"sdnq": sdnq.describe(name, entries, self._config)}
             return description, {own.removeprefix(sdnq.OLD_PREFIX): entry for own, entry in entries.items()}
         for old, new in comfy.LEGACY_NAMES.items():
             if old in entries and new not in entries:
                 entries[new] = entries.pop(old)
-        if name in self._described or marker:
-            description = self._described[name] if name in self._described else comfy.read_marker(marker)  # type: ignore[arg-type]
+        if is_described:
+            description = (
+                comfy.read_marker(marker) if marker and name not in self._described else self._described[name]
+            )
             if not isinstance(description, dict):
                 raise Unfit("its description is not a JSON object")
             return {key: value for key, value in description.items() if key != "sdnq"}, entries
@@ -149,6 +142,15 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         if tensors:
             raise Unfit(f"{weight.layout.name} has no use for its {', '.join(tensors)}")
         return weight
+
+
+def _by_layer(entries: Mapping[str, Entry]) -> dict[str, dict[str, Entry]]:
+    """Tensors below a layer's ``weight`` or its ``sdnq_dequantizer`` count as the layer's."""
+    layers: dict[str, dict[str, Entry]] = {}
+    for name, entry in entries.items():
+        stem = re.sub(rf"(\bweight\.|{re.escape(sdnq.OLD_PREFIX)})?[^.]*$", "", name, count=1)
+        layers.setdefault(stem, {})[name[len(stem) :]] = entry
+    return layers
 
 
 def _belongs_to_weight(name: str) -> bool:

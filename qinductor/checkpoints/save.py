@@ -84,6 +84,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             raise ValueError(f"qinductor: {name} is on the meta device, and has no values to save")
         if isinstance(slot.value, Tensor) and type(slot.value) not in (Tensor, nn.Parameter):
             raise ValueError(f"qinductor: {name} is a {type(slot.value).__name__}, which cannot be saved")
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            reporting.warn_now(f"the extra state of {name or 'the model'} is not saved: only tensors are")
     bfl = flux.file_names(slots)
     if bfl and not all(_can_stack([slots[name].value for name in held]) for held in bfl.values()):
         bfl = None

@@ -18,17 +18,16 @@ def name_inputs(graph: Graph, values: Sequence[Any], model: torch.nn.Module | No
     """
     paths: dict[int, str] = {}
     for prefix, module in model.named_modules() if model else ():
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            if id(parameter) not in paths or isinstance(module, torch.nn.Linear):
-                paths[id(parameter)] = name
-        for name, buffer in module.named_buffers(prefix, recurse=False):
-            if name.endswith("weight_codes") and (
-                id(buffer) not in paths or isinstance(module, torch.nn.Linear)
-            ):
-                paths[id(buffer)] = name
+        codes = (
+            (name, x) for name, x in module.named_buffers(prefix, False) if name.endswith("weight_codes")
+        )
+        for name, tensor in (*module.named_parameters(prefix, recurse=False), *codes):
+            if id(tensor) not in paths or isinstance(module, torch.nn.Linear):
+                paths[id(tensor)] = name
     for placeholder, value in zip(graph.find_nodes(op="placeholder"), values, strict=True):
         path = paths.get(id(value)) or _torch.source_of(placeholder)
-        placeholder.meta["layer_name"] = re.sub(r"\.weight(_codes)?$", "", _plain(path)) or placeholder.name
+        name = _plain(path).replace("weight_codes", "weight")
+        placeholder.meta["layer_name"] = name.removesuffix(".weight") or placeholder.name
 
 
 def layer_name(weight: Node, call: Node | None = None) -> str:

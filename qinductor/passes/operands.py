@@ -68,18 +68,13 @@ def prepare_weight(
     traced = nodes.value(codes)
     if traced.dtype != torch.uint8 and not hardware.target_of(traced.device).multiplies(traced.dtype):
         codes = emit("view", codes, torch.uint8)
-    packing, (group_scales, offsets, table) = (
-        layout.packing(width),
-        map(parts.get, ("group_scales", "offsets", "table")),
-    )
+    packing = layout.packing(width)
+    group_scales, offsets, table = map(parts.get, ("group_scales", "offsets", "table"))
     if route.weights is Weights.PACKED:
         return Operand(codes, scales, group_scales, (packing.text, offsets, table))
 
-    recipe, dtype, site = (
-        Call(steps.unpack, (codes, group_scales, offsets, table), asdict(packing)),
-        route.input.dtype,
-        next(sites),
-    )
+    recipe = Call(steps.unpack, (codes, group_scales, offsets, table), asdict(packing))
+    dtype, site = route.input.dtype, next(sites)
     if route.weights is Weights.WIDENED:
         return Operand(_map_rows(at, recipe, dtype, site), after=scales)
     if route.weights is Weights.DECODED:
@@ -87,9 +82,8 @@ def prepare_weight(
         return Operand(_map_rows(at, scaled, dtype, site), site=site)
     # A power of two leaves the mantissas as they are, so MX weights stay exact, and many of NVFP4's.
     rule = Rule.shifting(dtype, widened=True) if dtype.is_floating_point else Rule.filling(dtype)
-    codes, factors = _quantize(
-        at, _rotated(recipe, route.input.rotation // layout.rotation), dtype, rule, site
-    )
+    rotated = _rotated(recipe, route.input.rotation // layout.rotation)
+    codes, factors = _quantize(at, rotated, dtype, rule, site)
     return Operand(codes, after=emit("mul", emit("flatten", factors), scales))
 
 
@@ -109,9 +103,8 @@ def _rotated(recipe: Recipe, group: int) -> Recipe:
 
 def _map_rows(at: Node, recipe: Recipe, dtype: torch.dtype, site: int) -> Node:
     operands, text = recipes.encode(recipe)
-    return nodes.emit(
-        at, carriers.map_rows, operands, text, dtype, [*range(nodes.value(operands[0]).dim())], site
-    )
+    order = [*range(nodes.value(operands[0]).dim())]
+    return nodes.emit(at, carriers.map_rows, operands, text, dtype, order, site)
 
 
 def _quantize(at: Node, recipe: Recipe, dtype: torch.dtype, rule: Rule, site: int) -> tuple[Node, Node]:

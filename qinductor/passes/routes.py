@@ -80,9 +80,8 @@ def _with_floats(layout: Layout, target: Target, fp8: torch.dtype, width: int, s
     if layout.is_plain and target.multiplies(own):
         if static:
             return Route(Weights.PLAIN, Input(own, rotation, Rule.saturating(own), Scaling.STATIC))
-        return Route(
-            Weights.PLAIN, Input(fp8, rotation, Rule.filling(fp8, group=carriers.BLOCK * layout.blocks))
-        )
+        rule = Rule.filling(fp8, group=carriers.BLOCK if layout.blocks else 0)
+        return Route(Weights.PLAIN, Input(fp8, rotation, rule))
     if target.has_block_scaling and width % carriers.MICROSCALED_DEPTH == 0 and not layout.offsets:
         match layout.element, layout.group, layout.group_scale:
             case "e4m3", 32, "e8m0":
