@@ -7,6 +7,7 @@ python benchmarks/real_weights.py vision     # DINOv2-S: the GPU's kernels again
 
 import argparse
 import copy
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +90,10 @@ class Recorder(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         result = super().call_function(target, args, kwargs)
         if target in carriers.DEFINITIONS:
-            self.calls.append(
-                (target, [list(arg) if isinstance(arg, list) else arg for arg in args[:-1]], result)
-            )
+            # With one site for all, calls that are alike share a compilation.
+            named = zip(inspect.signature(carriers.DEFINITIONS[target]).parameters, args, strict=False)
+            alike = [0 if name == "site" else list(x) if isinstance(x, list) else x for name, x in named]
+            self.calls.append((target, alike, result))
         return result
 
 
@@ -125,13 +127,13 @@ def compare_ops(calls: list[Any]) -> list[str]:
     End to end, one code that rounds the other way changes every later rounding, so two correct runs differ
     by nearly as much as either does from the float model.
     """
-    kernel = torch.compile(lambda op, args: op(*args, 0), backend=kernels_only, dynamic=False, fullgraph=True)
+    kernel = torch.compile(lambda op, args: op(*args), backend=kernels_only, dynamic=False, fullgraph=True)
     equal, quantize, gemm = [], [], []
     for op, args, expected in calls:
         actual = kernel(op, args)
-        if op is carriers.quantize:
+        if op is not carriers.scaled_mm:
             equal.append((actual[0].float() == expected[0].float()).float().mean().item())
-            quantize.append(worst_row(*(codes.float() * scales for codes, scales in (actual, expected))))
+            quantize.append(worst_row(*(codes.float() * scales for codes, scales, *_ in (actual, expected))))
         else:
             gemm.append(worst_row(actual, expected))
     return [f"{min(equal):.2%}", f"{min(quantize):.1f}", f"{min(gemm):.1f}"]
