@@ -146,6 +146,8 @@ def test_stored_weights_run_on_the_kernels_with_their_producers(kernels, scheme,
 @pytest.mark.parametrize(("scheme", "decibels"), [("mxfp8", 23), ("mxfp4", 11), ("nvfp4", 13)])
 def test_blackwells_kernel_on_emulated_instructions(kernels, pretend, scheme, decibels):
     present = hardware.target_of(kernels)
+    if scheme == "nvfp4" and kernels.type == "cuda" and not present.has_block_scaling:
+        pytest.skip("on a GPU, Triton emulates only power-of-two scales")
     pretend(type("Emulating", (type(present),), {"has_block_scaling": True})(**asdict(present)))
     model = qinductor.quantize_(Mlp(128).to(kernels, BF16), scheme=scheme, min_features=0)
     x = torch.randn(33, 128, dtype=BF16, device=kernels)
