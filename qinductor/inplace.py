@@ -172,4 +172,5 @@ def quantize_(model: Model, **options: Any) -> Model:
                 name, slot.module, slot.module.get_parameter("weight"), layout
             )
         holder.hold(slot.module, done[slot.tie], slot.dtype)
+    holder.offload_with_parameters(model)
     return model

@@ -20,7 +20,8 @@ OUTPUT_HEADS = (
     "score",
     "head",
 )
-_LORA_FACTOR = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
+LORA_FACTOR = "LoRA factor"
+_LORA_NAMES = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ class Options:
 
     def why_float(self, layer: str, *sizes: int) -> str | None:
         """Why a layer of this name, whose weight has these sizes, is not to be quantized."""
-        if _LORA_FACTOR.search(layer):
-            return "LoRA factor"
+        if _LORA_NAMES.search(layer):
+            return LORA_FACTOR
         if glob := self.skipped_by(layer):
             return f"matches {glob!r} in skip"
         if 0 in sizes:

@@ -192,10 +192,10 @@ def test_a_tied_weight_is_quantized_once_and_still_followed(kernels):
 def test_quantizing_on_every_call_draws_a_warning(change):
     model, x = TwoLayers(), torch.randn(5, 64)
     run = compiled(model)
-    for _ in range(31):
+    for _ in range(11):
         run(x)
         change(model)
-    with pytest.warns(qinductor.QinductorWarning, match="again on every call"):
+    with pytest.warns(qinductor.QinductorWarning, match="again on every call.*quantize_"):
         run(x)
 
 

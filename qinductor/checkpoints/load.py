@@ -68,6 +68,7 @@ def load_(
         for slot in slots.values():
             if not slot.persistent and device is not None:
                 setattr(slot.module, slot.attribute, getattr(slot.module, slot.attribute).to(device))
+    holder.offload_with_parameters(model)
     return model
 
 

@@ -15,6 +15,7 @@ from qinductor import hardware, layouts
 from qinductor.layouts.base import BY_ROW, Layout, Parts
 from qinductor.layouts.slices import Matrix, row_slices
 from qinductor.ops import steps
+from qinductor.reporting import QinductorError
 
 OWN_FORMAT, OWN_VERSION = "qinductor", 1
 # With this many slices, the temporaries of quantizing take less memory than the codes.
@@ -140,6 +141,11 @@ class QuantizedWeight:
         return (self.layout.decode(parts, width, torch.float32) * parts["smoothing"]).to(dtype)
 
     def _in_slices(self, decode: Any, dtype: torch.dtype) -> Tensor:
+        if self.device.type == "meta":
+            raise QinductorError(
+                "qinductor: the quantized weight is offloaded, and can be neither read nor written. For a "
+                "LoRA, merge first and offload then, or leave it unfused."
+            )
         n, k = self.matrix_shape
         matrix = torch.empty(n, k, dtype=dtype, device=self.device)
         with torch.autocast(self.device.type, enabled=False):

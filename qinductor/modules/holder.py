@@ -63,14 +63,22 @@ class Holder(nn.Module):
         return super()._apply(without_casting, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """``weight`` is there, without rows: diffusers looks it up to load a LoRA, and a loader that knows
+        nothing of the parts fails on its shape instead of leaving the layer random.
+        """
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        stored = self.stored_weight
+        destination[f"{prefix}weight"] = torch.empty(
+            0, *stored.shape[1:], dtype=self.weight_dtype, device=stored.device
+        )
         destination[f"{prefix}weight_form"] = text_as_tensor(self.weight_form)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         """A float weight is quantized on its way in, and a quantized one brings its layout."""
         stored, form = self.stored_weight, state_dict.pop(f"{prefix}weight_form", None)
-        if f"{prefix}weight" in state_dict:
-            parts = stored.rewritten(state_dict.pop(f"{prefix}weight"), seed=0).parts
+        weight = state_dict.pop(f"{prefix}weight", None)
+        if weight is not None and (form is None or weight.numel()):
+            parts = stored.rewritten(weight, seed=0).parts
             state_dict.update({f"{prefix}weight_{name}": part for name, part in parts.items()})
         elif form is not None and (text := bytes(form.tolist()).decode()) != self.weight_form:
             given = (state_dict[f"{prefix}weight_{name}"] for name in json.loads(text)["parts"])
@@ -107,6 +115,12 @@ def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None
         module.register_buffer(f"weight_{name}", part)
     names = tuple(f"weight_{name}" for name in weight.parts)
     vars(module).update(weight_form=weight.text, weight_buffers=names, weight_dtype=dtype)
+
+
+def offload_with_parameters(model: nn.Module) -> None:
+    """diffusers' sequential offloading takes a model's buffers along only if it has a parameter at its top."""
+    if any(isinstance(module, Holder) for module in model.modules()):
+        model.register_parameter("has_quantized_buffers", None)
 
 
 def release(module: nn.Module) -> None:

@@ -112,6 +112,12 @@ def add(x: Tensor, residual: Tensor) -> Tensor:
     return x + residual
 
 
+@step("lora")
+def adapt(x: Tensor, term: Tensor) -> Tensor:
+    """Add the product of a layer's adapters to its output."""
+    return x + term
+
+
 @step("gate+residual")
 def gate_residual(x: Tensor, gate: Tensor, residual: Tensor) -> Tensor:
     return residual + gate * x

@@ -11,6 +11,7 @@ from qinductor import _torch
 from qinductor.ops import carriers
 from qinductor.options import Options
 from qinductor.passes import nodes
+from qinductor.passes.adapters import arrange_adapters
 from qinductor.passes.canonicalize import canonicalize
 from qinductor.passes.context import Context
 from qinductor.passes.fuse import (
@@ -21,6 +22,7 @@ from qinductor.passes.fuse import (
 )
 from qinductor.passes.names import name_inputs
 from qinductor.passes.quantize_linears import quantize_linears
+from qinductor.passes.rotations import respell_rotations
 from qinductor.passes.written.gemm import recognise_products
 from qinductor.passes.written.quantize import recognise_quantizing
 from qinductor.passes.written.subclasses import open_subclasses
@@ -28,6 +30,8 @@ from qinductor.weights.inputs import Inputs
 from qinductor.weights.store import Pack, Source
 
 PASSES = (
+    arrange_adapters,
+    respell_rotations,
     fuse_head_norm_and_rope,
     recognise_quantizing,
     recognise_products,

@@ -21,17 +21,20 @@ _SLICES = ("chunk", "split", "narrow", "getitem")
 
 @dataclass(frozen=True)
 class Absorption:
-    """An op that will stand at ``at``, and the nodes whose work it takes over."""
+    """An op that will stand at ``at``, the nodes whose work it takes over, and those that it will feed."""
 
     at: Node
     taken: frozenset[Node] = frozenset()
+    fed: frozenset[Node] = frozenset()
 
     def taking(self, more: Iterable[Node]) -> "Absorption":
-        return Absorption(self.at, self.taken | set(more))
+        return Absorption(self.at, self.taken | set(more), self.fed)
 
     def frees(self, node: Node) -> bool:
         """Whether nothing would be left to read a node."""
-        return node is self.at or (node in self.taken and all(map(self.frees, nodes.readers(node))))
+        if node is self.at or node in self.fed:
+            return True
+        return node in self.taken and all(map(self.frees, nodes.readers(node)))
 
     def readings(self, node: Node, wanted: Callable[[Step], bool]) -> Iterator[tuple[Call, "Absorption"]]:
         """Each reading of a node as one step whose arithmetic would then be needed no more."""
@@ -46,7 +49,7 @@ class Absorption:
         for call, grown in self.readings(node, wanted):
             x, grown = grown.grow(call.args[0], wanted)
             # A product is read with its activation first. Without one, Inductor fuses it as well as we could.
-            if isinstance(x, Call) or call.step is not steps.multiply:
+            if call.step is not steps.multiply or (isinstance(x, Call) and x.step is not steps.adapt):
                 return grown.with_first(call, x, wanted)
         source, passed = matcher.unwrap(node, self.at, may_round=False)
         return self.taking(passed)._grow_cat(source, wanted)
@@ -55,6 +58,12 @@ class Absorption:
         """The call on ``x``. Its other operands are read in place, even if they lie in parts."""
         grown, args = self, [x]
         for operand in call.args[1:]:
+            if (
+                call.step is steps.multiply
+                and wanted(steps.adapt)
+                and nodes.same_shape(operand, call.args[0])
+            ):
+                operand, grown = grown.grow(operand, lambda step: step is steps.adapt)
             if isinstance(operand, Node):
                 operand, grown = grown._grow_cat(operand, lambda step: step is steps.join and wanted(step))
             args.append(operand)
@@ -79,6 +88,8 @@ class Absorption:
         if step is steps.concat:
             return Call(step, tuple(args)), grown
         if len(set(map(_form, args))) > 1:
+            if wanted(steps.adapt):  # as when only one stream has a LoRA
+                return self._grow_cat(node, lambda inner: wanted(inner) and inner is not steps.adapt)
             grown, args = self.taking([node]), parts
         return Call(step, tuple(args), {"dim": dim}), grown
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_int
 
 from qinductor import _torch
 from qinductor.passes import effects, nodes
@@ -26,10 +27,13 @@ def canonicalize(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_method", target="t_"):
         _transpose_out_of_place(node)
     effects.mark_untraced_facts(graph)
+    _settle_widths(graph)
     for rule in (_compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
         for node in list(graph.nodes):
             if nodes.is_inference(node):
                 rule(node)
+    for node in graph.find_nodes(op="call_function", target=torch.empty_like):
+        _stack_written_lanes(node)
     effects.number_segments(graph)
 
 
@@ -46,6 +50,23 @@ def _transpose_out_of_place(node: Node) -> None:
         for other in earlier:
             other.meta["example_value"] = before
             other.replace_all_uses_with(node, lambda user: user > node)
+
+
+def _settle_widths(graph: Graph) -> None:
+    """Under ``dynamic=True`` a third of a table is ``(s + 2) // 3`` wide even after it has met rows of a known
+    width. That leaves ``s`` two other values, which are worth less than the patterns that need to know it.
+    """
+    sizes = map(nodes.value, graph.find_nodes(op="placeholder"))
+    symbols = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
+    for node in (node for node in graph.nodes if symbols and nodes.name_of(node) in ("add", "mul")):
+        widths = [x.shape[-1] for arg in node.all_input_nodes for x in nodes.tensors(arg) if x.dim()]
+        known = max(map(nodes.static_size, widths), default=0)
+        for width in (width.node.expr for width in widths if known > 1 and isinstance(width, torch.SymInt)):
+            symbol = next(iter(width.free_symbols), None)
+            if len(width.free_symbols) == 1 and symbol in symbols:
+                grows_with_it = width.subs(symbol, 2 * symbols[symbol].node.hint) > known
+                if grows_with_it:
+                    guard_int(symbols[symbol])
 
 
 def _compute_then_write(node: Node) -> None:
@@ -81,6 +102,27 @@ def _forget_storage(node: Node) -> None:
     traced = nodes.value(node)
     with _torch.tracing(traced):
         node.meta["example_value"] = traced.new_empty_strided(traced.shape, traced.stride())
+
+
+def _stack_written_lanes(out: Node) -> None:
+    """``out[..., 0::2] = a`` and ``out[..., 1::2] = b``, on a new tensor, become ``stack`` and ``flatten``."""
+    writes = sorted(out.users)[:2]
+    lanes = [(out, (..., slice(lane, None, 2))) for lane in (0, 1)]
+    if not nodes.is_inference(out) or [(nodes.name_of(w), w.args[:2]) for w in writes] != [
+        ("setitem", x) for x in lanes
+    ]:
+        return
+    traced, parts = nodes.value(out), [write.args[2] for write in writes]
+    half = [*traced.shape[:-1], traced.shape[-1] // 2]
+    fits = all(nodes.is_inference(x) and nodes.equal(nodes.value(x).shape, half) for x in parts)
+    if fits and out not in parts and not any(map(effects.has_effect, nodes.between(*writes))):
+        at = writes[1]
+        stacked = nodes.emit(at, torch.stack, [nodes.emit(at, "to", x, traced.dtype) for x in parts], -1)
+        merged = nodes.emit(at, "flatten", stacked, -2)
+        for write in writes:
+            out.graph.erase_node(write)
+        effects.substitute(out, merged)
+        nodes.erase_unused([out])
 
 
 def _expand_addcmul(node: Node) -> None:

@@ -9,7 +9,7 @@ from qinductor.passes import effects, matcher, nodes, routes
 from qinductor.passes.context import Context
 from qinductor.passes.linears import Linear, is_quantized, stored_weight
 
-_KEEPS_ROWS = ("linear", "add", "mul", "sub", "silu", "gelu", "tanh", "sigmoid")
+_KEEPS_ROWS = ("linear", "add", "mul", "sub", "cat", "silu", "gelu", "tanh", "sigmoid")
 
 
 class Declined(Exception):

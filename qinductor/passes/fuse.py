@@ -15,7 +15,7 @@ from qinductor.passes.context import Context
 _NORMS = (steps.layer_norm, steps.rms_norm)
 _ROPES = (steps.rope, steps.rope_matrix, steps.rope_halves)
 _ACTIVATIONS = (steps.gelu, steps.gelu_tanh, steps.silu)
-_PRODUCERS = (*_NORMS, *_ACTIVATIONS, steps.multiply, steps.modulate, steps.concat, steps.join)
+_PRODUCERS = (*_NORMS, *_ACTIVATIONS, steps.multiply, steps.modulate, steps.adapt, steps.concat, steps.join)
 # Up to this many values a pass takes the time of its launch, and Inductor can join it with its neighbours.
 _FEW_VALUES = 1 << 18
 
@@ -24,11 +24,14 @@ def absorb_producers(graph: Graph, context: Context) -> None:
     """Let each ``quantize``, and each pass that stands for one, compute its own input."""
     for node in [n for n in graph.nodes if n.target is carriers.quantize or n.meta.get("feeds_gemm")]:
         (x, *others), text, *rest = node.args
-        producer, absorption = Absorption(node).grow(x, _PRODUCERS.__contains__)
+        fed = _adapters_fed_by(node, x)
+        producer, absorption = Absorption(node, fed=fed).grow(x, _PRODUCERS.__contains__)
         if not _has_static_rows(producer):
             producer, absorption = x, Absorption(node)
         recipe, total = recipes.decode([producer, *others], text), None
-        if node.target is carriers.quantize:
+        if fed and isinstance(producer, Call):
+            recipe, total = recipes.decode([Call(steps.keep, (producer,)), *others], text), x
+        elif node.target is carriers.quantize:
             recipe, absorption, total = _with_residual(recipe, absorption)
         elif not isinstance(recipe, Call):  # the GEMM reads the floats itself
             _replace(node, nodes.emit(node, "to", recipe, nodes.value(node).dtype), absorption)
@@ -38,6 +41,17 @@ def absorb_producers(graph: Graph, context: Context) -> None:
             _keep(node, total)
         nodes.erase_unused(absorption.taken)
         _count(context, recipe, "{}+quantize")
+
+
+def _adapters_fed_by(quantize: Node, x: Node) -> frozenset[Node]:
+    """The LoRAs that read the op's input, and for which it can write that out in float."""
+    if quantize.target is not carriers.quantize or not _is_contiguous(x):
+        return frozenset()
+    return frozenset(user for user in x.users if "feeds_adapters" in user.meta and user > quantize)
+
+
+def _is_contiguous(node: Node) -> bool:
+    return nodes.memory_order(nodes.value(node)) == [*range(nodes.value(node).dim())]
 
 
 def _with_residual(recipe: Recipe, absorption: Absorption) -> tuple[Recipe, Absorption, Node | None]:
@@ -61,14 +75,13 @@ def _grow_sum(node: Node, absorption: Absorption) -> tuple[Recipe, Absorption, N
     grown = absorption.taking([node, total, *found.passed])
     if not others:
         return call, grown, None
-    contiguous = nodes.memory_order(nodes.value(total)) == [*range(nodes.value(total).dim())]
-    if contiguous and all(user > at for user in others):
+    if _is_contiguous(total) and all(user > at for user in others):
         return Call(steps.keep, (call,)), grown, total
     return node, absorption, None
 
 
 def _keep(quantize: Node, total: Node) -> None:
-    """Have the op return the sum as well, for the nodes after it."""
+    """Have the op return the kept value as well, for the nodes after it."""
     operands, text, dtype, site, *rule = quantize.args
     arguments = (operands, text, dtype, site, "".join(rule), nodes.value(total).dtype)  # type: ignore[arg-type]
     keeping = nodes.emit(quantize, carriers.quantize_and_keep, *arguments)
@@ -89,20 +102,22 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
         for call, absorption in Absorption(node).readings(
             node, (steps.gate_residual, steps.add).__contains__
         ):
-            gemm = call.args[0]
+            adapted, absorption = absorption.grow(call.args[0], lambda step: step is steps.adapt)
+            gemm, *terms = recipes.encode(adapted)[0]
             absorption = absorption.taking([gemm])
-            alone = gemm not in call.args[1:] and absorption.frees(gemm)
+            alone = gemm not in (*call.args[1:], *terms) and absorption.frees(gemm)
             if gemm.target is carriers.scaled_mm and alone and effects.same_segment(gemm, node):
                 x, w, operands, text, _, *rest = gemm.args
                 ends_graph = all(user.op == "output" for user in node.users)
                 if call.step is steps.add and not (nodes.is_float(x) or ends_graph):
                     continue
                 inner = recipes.decode([carriers.PRODUCT, *operands], text)
+                inner = recipes.decode([inner, *terms], recipes.encode(adapted)[1])
                 recipe, absorption = absorption.with_first(call, inner, lambda step: step is steps.join)
                 (_, *operands), text = emit_operands(recipe, node)
                 y = nodes.emit(node, carriers.scaled_mm, x, w, operands, text, nodes.value(node).dtype, *rest)
                 _replace(node, y, absorption)
-                context.fusions[f"gemm+{call.step.label}"] += 1
+                context.fusions["+".join(["gemm", *recipes.labels(adapted), call.step.label])] += 1
                 break
 
 
@@ -132,7 +147,9 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
         if node in erased or not _is_inference(node):
             continue
         for call, absorption in Absorption(node).readings(node, _ROPES.__contains__):
-            normed, absorption = absorption.grow(call.args[0], (*_NORMS, steps.join).__contains__)
+            normed, absorption = absorption.grow(
+                call.args[0], (*_NORMS, steps.adapt, steps.join).__contains__
+            )
             recipe = Call(call.step, (normed, *call.args[1:]), call.constants)
             if ("norm" in recipes.labels(recipe) or _is_slow_alone(recipe)) and _has_static_rows(recipe):
                 traced = nodes.value(node)
@@ -145,13 +162,14 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
 
 
 def _is_slow_alone(rope: Call) -> bool:
-    """Whether a RoPE of halves reads a layer's output, which Inductor does well below memory's speed."""
-    x = rope.args[0]
-    if rope.step is not steps.rope_halves or not isinstance(x, Node):
+    """Whether a RoPE reads much that lies in memory anyway, which Inductor does well below memory's speed."""
+    x = recipes.encode(rope)[0][0]
+    if rope.step is steps.rope or any(call.step is steps.join for call in recipes.calls(rope)):
         return False
     while base := nodes.viewed(x):
         x = base
-    return nodes.name_of(x) == "linear" and not statically_known_true(nodes.value(x).numel() <= _FEW_VALUES)
+    in_memory = nodes.name_of(x) in ("linear", "rms_norm")
+    return in_memory and not statically_known_true(nodes.value(x).numel() <= _FEW_VALUES)
 
 
 def _is_inference(node: Node) -> bool:

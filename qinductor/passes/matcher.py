@@ -18,11 +18,14 @@ _CASTS = ("to", "type", "float", "half", "bfloat16", "contiguous", "clone", "det
 
 
 def passes_through(node: Any, *, may_round: bool) -> Node | None:
-    """The input whose values a node returns: a cast, a copy, or dropout that is switched off."""
+    """The input whose values a node returns: a cast, a copy, a division by 1, or dropout that is off."""
     name = nodes.name_of(node)
     if name == "dropout":
         found = nodes.arguments(node, "input", p=0.5, training=True, inplace=False)
         if not found or not (found[2] is False or is_number(found[1], 0)):
+            return None
+    elif name == "div":
+        if node.args[1:] != (1,) or node.kwargs:
             return None
     elif name not in _CASTS:
         return None

@@ -124,6 +124,10 @@ def equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
 
 
+def same_shape(a: Node, b: Node) -> bool:
+    return equal(value(a).shape, value(b).shape)
+
+
 def storages(node: Node) -> set[int]:
     return {id(x.untyped_storage()) for x in tensors(node) if not _torch.is_subclass(x)}
 

@@ -15,7 +15,8 @@ _ONE_BY_ONE = (
     "the model's layers are compiled one by one, because each has a hook (leaf-level or sequential "
     "offloading, layerwise casting). Nothing is fused. Layers of one shape share the first one's graph, so "
     "`skip` and the report cannot tell them apart, and past Dynamo's `recompile_limit` the rest run in "
-    "float. Offload whole blocks instead."
+    "float. Offload whole blocks instead, after `qinductor.quantize_`, or else the weights are quantized "
+    "again each time they return."
 )
 
 

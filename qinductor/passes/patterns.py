@@ -125,6 +125,11 @@ def _rope_matrix(x: Pattern, on_even: Pattern, on_odd: Pattern) -> Pattern:
     return MergedPairs(on_even * even + on_odd * odd)
 
 
+@pattern(becomes=steps.adapt)
+def _adapt(x: Pattern, term: Pattern) -> Pattern:
+    return Op("add", lambda node: "adds_adapters" in node.meta, input=x, other=term)
+
+
 # These two fit the last line of most other steps, so they are tried last.
 
 

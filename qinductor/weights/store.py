@@ -37,7 +37,9 @@ class _Copy:
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
 
-_SUSPICIOUS_MISSES = 32
+# So many calls in a row that quantize one weight draw a warning. An error needs more, to be sure that they
+# are not a run of deliberate changes.
+_SUSPICIOUS_MISSES = {12: False, 32: True}
 
 _copies: dict[Hashable, _Copy] = {}
 # The calls in a row that had to quantize, by parameter: offloading gives it a new storage each time.
@@ -68,12 +70,13 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Ten
         raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
     copy.stamps = stamps
     _misses[layer] += 1
-    if _misses[layer] == _SUSPICIOUS_MISSES:
+    if _misses[layer] in _SUSPICIOUS_MISSES:
         reporting.warn(
-            "some weights are quantized again on every call, which is slow. Either they are written, cast "
-            "or moved between calls, as by offloading, or a kernel outside their graph reads them, as with "
-            "a tied embedding beyond a graph break. Name those layers in `skip`.",
-            strict=strict,
+            "some weights are quantized again on every call, which is slow. If they are offloaded, streamed "
+            "or cast between calls, call `qinductor.quantize_` on the model first, so that quantized weights "
+            "are what moves. If they are written, or a kernel outside their graph reads them, as with a tied "
+            "embedding beyond a graph break, name those layers in `skip`.",
+            strict=strict and _SUSPICIOUS_MISSES[_misses[layer]],
         )
     return copy.parts.values()
 

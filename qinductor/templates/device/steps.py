@@ -95,6 +95,11 @@ def add(x: tl.tensor, residual: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def adapt(x: tl.tensor, term: tl.tensor) -> tl.tensor:
+    return x + term
+
+
+@triton.jit
 def gate_residual(x: tl.tensor, gate: tl.tensor, residual: tl.tensor) -> tl.tensor:
     return residual + gate * x
 

@@ -1,0 +1,129 @@
+"""Offloaded and streamed weights give the same results, and leave nothing behind.
+
+Without a GPU the weights come from the disk or from accelerate's own store, which moves them just as well.
+"""
+
+import copy
+import gc
+import warnings
+from unittest import mock
+
+import accelerate
+import pytest
+import torch
+from families import generate, tiny_pipeline
+from helpers import Rewriter, compiled, sqnr
+from torch import nn
+
+import qinductor
+from qinductor.weights import store
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def in_groups(offload_type="block_level", use_stream=False):
+    def offload(pipeline, folder):
+        where = {} if DEVICE.type == "cuda" else {"offload_to_disk_path": str(folder)}
+        blocks = {"num_blocks_per_group": 1} if offload_type == "block_level" else {}
+        for name in ("vae", "text_encoder", "text_encoder_2"):
+            getattr(pipeline, name).to(DEVICE)
+        pipeline.transformer.enable_group_offload(
+            DEVICE, offload_type=offload_type, use_stream=use_stream, **blocks, **where
+        )
+
+    return offload
+
+
+def sequentially(pipeline, folder):
+    """diffusers would ask for ``cpu:0``, which accelerate cannot take."""
+    offload = accelerate.cpu_offload
+    with mock.patch.object(accelerate, "cpu_offload", lambda model, _, **how: offload(model, DEVICE, **how)):
+        pipeline.enable_sequential_cpu_offload(device=DEVICE)
+
+
+OFFLOADS = {
+    "model": lambda pipeline, folder: pipeline.enable_model_cpu_offload(device=DEVICE),
+    "sequential": sequentially,
+    "blocks": in_groups(),
+    "leaves": in_groups("leaf_level"),
+    "blocks on a stream": in_groups(use_stream=True),
+    "leaves on a stream": in_groups("leaf_level", use_stream=True),
+}
+ON_THE_CPU_TOO = ("model", "sequential", "blocks")
+
+
+def live_bytes():
+    gc.collect()
+    if DEVICE.type == "cuda":
+        return torch.cuda.memory_allocated()
+    tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter) and x.is_cpu)
+    return sum({id(x.untyped_storage()): x.untyped_storage().nbytes() for x in tensors}.values())
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["one line", "quantize_"])
+@pytest.mark.parametrize(
+    "offload",
+    [pytest.param(name, marks=[pytest.mark.gpu] * (name not in ON_THE_CPU_TOO)) for name in OFFLOADS],
+)
+def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, stored, tmp_path):
+    pipeline, rewriter = tiny_pipeline(), Rewriter(None, scheme="int8")
+    expected, model = generate(copy.deepcopy(pipeline).to(DEVICE), steps=5), pipeline.transformer
+    if stored:
+        qinductor.quantize_(model, scheme="int8", min_features=0)
+    OFFLOADS[offload](pipeline, tmp_path)
+    options = {"backend": "qinductor", "options": {"min_features": 0, "scheme": "int8"}}
+    model.compile_repeated_blocks(**(options if DEVICE.type == "cuda" else {"backend": rewriter.backend}))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", qinductor.QinductorWarning)
+        first, rounds = generate(pipeline, steps=5), []
+        for _ in range(3):
+            assert torch.equal(generate(pipeline, steps=5), first)
+            rounds.append((live_bytes(), len(rewriter.graphs), qinductor.report().graphs))
+    assert 38 < sqnr(first, expected) < 100
+    assert rounds[0] == rounds[1] == rounds[2]
+    again = [str(warning.message) for warning in caught if "again on every call" in str(warning.message)]
+    if stored or (offload == "model" and DEVICE.type == "cuda"):
+        assert not again
+    elif offload.startswith("blocks"):
+        assert ["quantize_" in message for message in again] == [True]
+    if DEVICE.type == "cuda" or offload == "sequential":
+        assert DEVICE.type == "cpu" or not store._copies
+        assert DEVICE.type not in {x.device.type for x in model.single_transformer_blocks[-1].buffers()}
+
+
+def test_hooks_on_single_layers_draw_one_warning_that_names_quantize_():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).to(DEVICE), torch.randn(20, 64).to(DEVICE)
+    expected, run = model(x), compiled(accelerate.cpu_offload(model, DEVICE), fullgraph=False, scheme="int8")
+    with pytest.warns(qinductor.QinductorWarning, match="quantize_") as caught:
+        outputs = [run(x) for _ in range(40)]
+    assert len([warning for warning in caught if warning.category is qinductor.QinductorWarning]) == 1
+    assert 35 < sqnr(outputs[-1], expected) < 100
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["one line", "quantize_"])
+def test_blocks_streamed_through_one_buffer_each_use_their_own_weights(kernels, stored):
+    blocks, x = [nn.Linear(64, 64) for _ in range(3)], torch.randn(20, 64, device=kernels)
+    expected = [block(x.cpu()).to(kernels) for block in blocks]
+    if stored:
+        blocks = [qinductor.quantize_(block, scheme="int8", min_features=0) for block in blocks]
+    shared = torch.empty(2**15, dtype=torch.uint8, device=kernels)
+    on_host = [[(x, x.data) for x in (*block.parameters(), *block.buffers())] for block in blocks]
+    runs = [compiled(block, scheme="int8") for block in blocks]
+
+    def stream(tensors):
+        start = 0
+        for tensor, values in tensors:
+            place = shared[start : start + values.nbytes].view(values.dtype).view(values.shape)
+            tensor.data = place.copy_(values)
+            start += values.nbytes
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", qinductor.QinductorWarning)
+        for _ in range(13):
+            for run, tensors, output in zip(runs, on_host, expected, strict=True):
+                stream(tensors)
+                assert 35 < sqnr(run(x), output) < 100
+    ours = [str(warning.message) for warning in caught if warning.category is qinductor.QinductorWarning]
+    assert ["quantize_" in message for message in ours] == [True] * (not stored)
+    assert (len(store._copies), qinductor.report().graphs) == (not stored, 1)
