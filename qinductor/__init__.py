@@ -4,7 +4,8 @@
 
 The names exported here are the public interface. Everything else is internal; from the top down:
 
-    backend, activations, cli/   the front ends
+    cli/, comfyui/               the command line and the ComfyUI nodes
+    backend, activations, tuning what they and the user call
     passes/                      rewrite Dynamo's graph into qinductor ops
     lowerings/                   offer each op's kernels to Inductor's autotuner
     checkpoints/, inplace        read and write files, and quantize a model in place

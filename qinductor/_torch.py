@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, maybe_mark_dynamic
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext
@@ -256,6 +257,15 @@ def with_own_cache(function: Callable[..., Any]) -> Callable[..., Any]:
     """Dynamo keeps graphs, and counts them against its limit, by code object. Closures share theirs."""
     function.__code__ = function.__code__.replace()
     return function
+
+
+def room_for_graphs(count: int) -> Any:
+    """A context in which Dynamo compiles a function at least so many times before it gives up."""
+    return dynamo_config.patch(recompile_limit=max(count, dynamo_config.recompile_limit))
+
+
+def is_hooked(module: torch.nn.Module) -> bool:
+    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
 def with_dynamic_rows(matrix: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from qinductor import _torch, layouts
-from qinductor.tiles import Pins
+from qinductor.tiles import Pins, Tile, parse_tile
 
 # Nothing follows an output head that could average its rounding error out.
 OUTPUT_HEADS = (
@@ -42,6 +42,7 @@ class Options:
     pins: Pins = field(default_factory=Pins)
     inductor: Mapping[str, Any] = field(default_factory=dict)
     modulation: bool = False
+    tile: Tile | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], environ: Mapping[str, str]) -> "Options":
@@ -57,7 +58,8 @@ class Options:
         _check_inductor_keys(inductor)
         if values["mode"]:
             inductor = {**_torch.list_mode_options(values["mode"]), **inductor}
-        return cls(**values, pins=Pins() if values["disable"] else Pins.read(environ), inductor=inductor)
+        pins = Pins() if values["disable"] else Pins.read(environ, values["tile"])
+        return cls(**values, pins=pins, inductor=inductor)
 
     @property
     def own_skips(self) -> tuple[str, ...]:
@@ -141,6 +143,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "conv": _conv,
     "fast_accum": _flag,
     "attention": lambda value: _one_of(value, ("exact",)),
+    "tile": lambda value: None if value is None else parse_tile(value),
     "strict": _flag,
     "mode": lambda value: None if value is None else _one_of(value, _torch.list_mode_options()),
 }

@@ -1,7 +1,9 @@
-"""The GEMM's tile, and the environment variables that pin it."""
+"""The GEMM's tile, and the option and environment variables that pin it."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, fields, replace
+from typing import Any
 
 import torch
 
@@ -22,7 +24,7 @@ class Tile:
 
 
 # The least and greatest value of each field, and whether Triton needs a power of two.
-_LIMITS = {
+LIMITS = {
     "block_m": (16, 512, True),
     "block_n": (16, 512, True),
     "block_k": (32, 512, True),  # 8-bit matrix instructions are 32 deep
@@ -32,7 +34,7 @@ _LIMITS = {
 }
 
 # The INT8_TRITON_* variables keep the meaning they have in ComfyUI-INT8-Toolkit.
-_TOOLKIT_DEFAULT = Tile(128, 128, 64, 8, 4, 4)
+TOOLKIT_DEFAULT = Tile(128, 128, 64, 8, 4, 4)
 _TOOLKIT_FLOOR = Tile(16, 16, 16, 1, 1, 1)
 
 
@@ -45,16 +47,23 @@ class Pin:
 
     def __post_init__(self) -> None:
         for name, value in self.values:
-            low, high, power_of_two = _LIMITS[name]
+            low, high, power_of_two = LIMITS[name]
             if not low <= value <= high or (power_of_two and value.bit_count() != 1):
                 kind = "a power of two" if power_of_two else "a whole number"
                 raise ValueError(f"{self.prefix}{name.upper()}={value}: must be {kind} from {low} to {high}")
+
+    @classmethod
+    def of(cls, tile: Tile, prefix: str = "tile.") -> "Pin":
+        return cls(prefix, tuple(asdict(tile).items()))
 
     def __bool__(self) -> bool:
         return bool(self.values)
 
     def __str__(self) -> str:
-        return " ".join(f"{self.prefix}{name.upper()}={value}" for name, value in self.values)
+        return " ".join(self.lines())
+
+    def lines(self) -> list[str]:
+        return [f"{self.prefix}{name.upper()}={value}" for name, value in self.values]
 
     def apply(self, tile: Tile) -> Tile:
         return replace(tile, **dict(self.values))
@@ -68,12 +77,29 @@ class Pins:
     int8: Pin = Pin()
 
     @classmethod
-    def read(cls, environ: Mapping[str, str]) -> "Pins":
+    def read(cls, environ: Mapping[str, str], tile: Tile | None = None) -> "Pins":
+        """The option ``tile`` comes before the variables, but not before the one that asks for autotuning."""
+        if tile:
+            return cls(fp8=Pin.of(tile), int8=Pin() if _toolkit_autotunes(environ) else Pin.of(tile))
         pin = _read_pin(environ)
         return cls(fp8=pin, int8=pin or _read_toolkit_pin(environ))
 
     def of(self, codes: torch.dtype) -> Pin:
         return self.int8 if codes == torch.int8 else self.fp8
+
+
+def parse_tile(value: Any) -> Tile:
+    """Six numbers in the order of the fields, as a sequence or as text such as the report's."""
+    numbers = re.findall(r"-?[\d.]+", value) if isinstance(value, str) else value
+    if not isinstance(numbers, list | tuple) or [str(n).isdecimal() for n in numbers] != [True] * len(LIMITS):
+        raise ValueError(f"a tile is six whole numbers, not {value!r}: {', '.join(LIMITS)}")
+    tile = Tile(*map(int, numbers))
+    Pin.of(tile)  # which checks them
+    return tile
+
+
+def _toolkit_autotunes(environ: Mapping[str, str]) -> bool:
+    return environ.get("INT8_TRITON_AUTOTUNE") == "1"
 
 
 def _variables(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
@@ -93,9 +119,9 @@ def _read_pin(environ: Mapping[str, str]) -> Pin:
 
 def _read_toolkit_pin(environ: Mapping[str, str]) -> Pin:
     texts = _variables(environ, "INT8_TRITON_")
-    if not texts or environ.get("INT8_TRITON_AUTOTUNE") == "1":
+    if not texts or _toolkit_autotunes(environ):
         return Pin()
-    values = {name: getattr(_TOOLKIT_DEFAULT, name) for name in _LIMITS}
+    values = {name: getattr(TOOLKIT_DEFAULT, name) for name in LIMITS}
     for name, text in texts.items():
         try:
             values[name] = max(int(text), getattr(_TOOLKIT_FLOOR, name))

@@ -176,6 +176,14 @@ def tiny_flux(layers=1, single_layers=2):
     return randomize(FluxTransformer2DModel(num_layers=layers, num_single_layers=single_layers, **sizes))
 
 
+def comfyui_sized_flux(single_layers=1):
+    """ComfyUI takes the size of a head, and with it RoPE's axes, for granted."""
+    from diffusers import FluxTransformer2DModel
+
+    sizes = {"num_attention_heads": 2, "joint_attention_dim": 256, "num_layers": 1}
+    return FluxTransformer2DModel(guidance_embeds=True, num_single_layers=single_layers, **sizes).eval()
+
+
 def tiny_flux_inputs(tokens, batch=1, device="cpu", dtype=torch.float32):
     like = {"device": device, "dtype": dtype}
     return {

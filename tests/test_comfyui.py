@@ -1,4 +1,4 @@
-"""What we write loads in a real ComfyUI. Set ``COMFYUI_HOME`` to one whose requirements are installed."""
+"""Our files and nodes in a real ComfyUI. Set ``COMFYUI_HOME`` to one whose requirements are installed."""
 
 import os
 import subprocess
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import sqnr, without_interpreter
+from models import comfyui_sized_flux as flux
 from safetensors import safe_open
 from safetensors.torch import save_file
 
@@ -18,12 +19,11 @@ from qinductor.checkpoints.comfy import FORMATS
 pytestmark = pytest.mark.skipif("COMFYUI_HOME" not in os.environ, reason="needs COMFYUI_HOME")
 
 
-def flux():
-    """ComfyUI takes the size of a head, and with it RoPE's axes, for granted."""
-    from diffusers import FluxTransformer2DModel
-
-    sizes = {"num_attention_heads": 2, "joint_attention_dim": 256, "num_layers": 1, "num_single_layers": 1}
-    return FluxTransformer2DModel(guidance_embeds=True, **sizes).eval()
+def test_the_nodes():
+    """In a process of its own, because importing ComfyUI changes torch's settings."""
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("comfyui_nodes.py")], check=True
+    )
 
 
 def test_comfyui_loads_what_save_and_convert_write(tmp_path):

@@ -18,7 +18,8 @@ PACKAGE = Path(qinductor.__file__).parent
 # A module imports from its own part of the package and from the rows below its own.
 LAYERS = [
     {"__main__"},
-    {"backend", "activations", "cli"},
+    {"cli", "comfyui"},
+    {"backend", "activations", "tuning"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
     {"options", "weights", "modules"},

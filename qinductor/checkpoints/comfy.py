@@ -28,7 +28,7 @@ FP8_FORMATS = {torch.float8_e4m3fn: FORMATS[0], torch.float8_e5m2: FORMATS[1]}
 HEADER_KEY, MARKER, LEGACY_FLAG = "_quantization_metadata", "comfy_quant", "scaled_fp8"
 LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
 
-_WEIGHT_ONLY = "full_precision_matrix_mult"
+WEIGHT_ONLY = "full_precision_matrix_mult"
 # Our own field. ComfyUI ignores it, and scales an FP8 input by `input_scale`, or else by 1.
 _RECALCULATED = "recalculate_input_scale"
 _MAX_MARKER_BYTES = 1 << 16
@@ -76,17 +76,13 @@ def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None)
     # ComfyUI runs such a layer in float, unless the file is a legacy one.
     recalculated = legacy_flag is None and "input_scale" not in entries
     if weight.dtype in FP8_FORMATS and scale is None:
-        return {
-            "format": FP8_FORMATS[weight.dtype],
-            "unscaled": True,
-            _RECALCULATED: "input_scale" not in entries,
-        }
+        return unscaled_description(weight.dtype, has_input_scale="input_scale" in entries)
     if scale is not None and scale.dtype in FLOATS:
         weight_only = legacy_flag is not None and legacy_flag.shape == (2,)
         if weight.dtype in FP8_FORMATS:
             return {
                 "format": FP8_FORMATS[weight.dtype],
-                _WEIGHT_ONLY: weight_only,
+                WEIGHT_ONLY: weight_only,
                 _RECALCULATED: recalculated,
             }
         if weight.dtype == torch.int8 and scale.shape[1:] in ((), (1,)) and len(scale.shape) != 1:
@@ -106,6 +102,11 @@ def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None)
     raise Unfit(f"it has no description, and a weight of {weight.dtype} with {others} tells no format")
 
 
+def unscaled_description(dtype: torch.dtype, *, has_input_scale: bool) -> dict[str, Any]:
+    """Of a weight that was merely cast to FP8."""
+    return {"format": FP8_FORMATS[dtype], "unscaled": True, _RECALCULATED: not has_input_scale}
+
+
 def read(filed: Filed) -> QuantizedWeight:
     name = filed.description.get("format")
     if name == OWN_FORMAT:
@@ -121,7 +122,7 @@ def read(filed: Filed) -> QuantizedWeight:
         "static" if name in FP8_FORMATS.values() and not filed.setting(_RECALCULATED, False) else "dynamic"
     )
     return QuantizedWeight(
-        layout, shape, parts, activations="float" if filed.setting(_WEIGHT_ONLY, False) else activations
+        layout, shape, parts, activations="float" if filed.setting(WEIGHT_ONLY, False) else activations
     )
 
 
@@ -159,7 +160,7 @@ def write(weight: QuantizedWeight) -> tuple[dict[str, Tensor], bool]:
         description, tensors = written
         description["orig_shape"] = weight.shape
         if weight.activations == "float":
-            description[_WEIGHT_ONLY] = True
+            description[WEIGHT_ONLY] = True
         elif weight.activations == "dynamic" and description["format"] in FP8_FORMATS.values():
             description[_RECALCULATED] = True
     else:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from qinductor.cli import convert, doctor, inspect
+from qinductor.cli import convert, doctor, inspect, tune
 from qinductor.reporting import QinductorError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="qinductor", description="A torch.compile backend for FP8, INT8 and FP4."
     )
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (doctor, inspect, convert):
+    for module in (doctor, tune, inspect, convert):
         command = commands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

@@ -118,7 +118,7 @@ def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None
 
 
 def offload_with_parameters(model: nn.Module) -> None:
-    """diffusers' sequential offloading takes a model's buffers along only if it has a parameter at its top."""
+    """diffusers' sequential offloading takes buffers along only if the model itself lists a parameter."""
     if any(isinstance(module, Holder) for module in model.modules()):
         model.register_parameter("has_quantized_buffers", None)
 

@@ -46,8 +46,8 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
     }
     adapters = {a.total: a for node in graph.nodes if factors for a in _recognise(node, factors)}
     for factor in (factor for adapter in adapters.values() for factor in (adapter.down, adapter.up)):
-        sizes = map(nodes.static_size, (factor.in_features, factor.out_features))
-        context.layers.append((Layer(factor.name, *sizes, reason=LORA_FACTOR), None))
+        layer = Layer(factor.name, int(factor.in_features), int(factor.out_features), reason=LORA_FACTOR)
+        context.layers.append((layer, None))
     hidden = _go_down(list(adapters.values()))
     for chain in _chains(adapters):
         at, like = chain[-1].total, nodes.value(chain[0].up.node)

@@ -53,13 +53,15 @@ def _transpose_out_of_place(node: Node) -> None:
 
 
 def _settle_widths(graph: Graph) -> None:
-    """Under ``dynamic=True`` a third of a table is ``(s + 2) // 3`` wide even after it has met rows of a known
-    width. That leaves ``s`` two other values, which are worth less than the patterns that need to know it.
+    """Under ``dynamic=True`` a third of a table stays ``(s + 2) // 3`` wide after it has met rows of a known
+    width. That leaves ``s`` two other values, which are worth less than the patterns that must know it.
     """
     sizes = map(nodes.value, graph.find_nodes(op="placeholder"))
     symbols = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
     for node in (node for node in graph.nodes if symbols and nodes.name_of(node) in ("add", "mul")):
-        widths = [x.shape[-1] for arg in node.all_input_nodes for x in nodes.tensors(arg) if x.dim()]
+        widths: list[Any] = [
+            x.shape[-1] for arg in node.all_input_nodes for x in nodes.tensors(arg) if x.dim()
+        ]
         known = max(map(nodes.static_size, widths), default=0)
         for width in (width.node.expr for width in widths if known > 1 and isinstance(width, torch.SymInt)):
             symbol = next(iter(width.free_symbols), None)
@@ -105,14 +107,15 @@ def _forget_storage(node: Node) -> None:
 
 
 def _stack_written_lanes(out: Node) -> None:
-    """``out[..., 0::2] = a`` and ``out[..., 1::2] = b``, on a new tensor, become ``stack`` and ``flatten``."""
+    """``out[..., 0::2] = a`` and ``out[..., 1::2] = b`` on a new tensor become ``stack`` and ``flatten``."""
     writes = sorted(out.users)[:2]
     lanes = [(out, (..., slice(lane, None, 2))) for lane in (0, 1)]
     if not nodes.is_inference(out) or [(nodes.name_of(w), w.args[:2]) for w in writes] != [
         ("setitem", x) for x in lanes
     ]:
         return
-    traced, parts = nodes.value(out), [write.args[2] for write in writes]
+    traced = nodes.value(out)
+    parts: list[Any] = [write.args[2] for write in writes]
     half = [*traced.shape[:-1], traced.shape[-1] // 2]
     fits = all(nodes.is_inference(x) and nodes.equal(nodes.value(x).shape, half) for x in parts)
     if fits and out not in parts and not any(map(effects.has_effect, nodes.between(*writes))):

@@ -109,7 +109,7 @@ def needs_gradient(node: Node) -> bool:
     return value(node).requires_grad or bool(node.meta.get("may_be_dual"))
 
 
-def is_inference(node: Node) -> bool:
+def is_inference(node: Any) -> bool:
     """Whether a node is a float tensor that no gradient passes through."""
     return is_float(node) and not needs_gradient(node)
 

@@ -81,6 +81,11 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Ten
     return copy.parts.values()
 
 
+def bytes_held(device: torch.device) -> int:
+    held = (part for copy in list(_copies.values()) for part in copy.parts.values())
+    return sum(part.nbytes for part in held if part.device == device)
+
+
 def clear() -> None:
     for key in list(_copies):
         _drop(key)
@@ -120,12 +125,7 @@ def _drop(key: Hashable) -> None:
 
 
 def _out_of_memory(pack: Pack, device: torch.device) -> str:
-    held = sum(
-        part.nbytes
-        for copy in list(_copies.values())
-        for part in copy.parts.values()
-        if part.device == device
-    )
+    held = bytes_held(device)
     return (
         f"qinductor: out of memory on {device} while quantizing {pack.sources[0].name!r}. The quantized "
         f"copies are kept beside the float weights and take one more byte a weight ({held / 2**30:.2f} GiB "

@@ -1,0 +1,1 @@
+"""The ComfyUI nodes. ComfyUI itself is imported only when one of them runs."""

@@ -1,0 +1,267 @@
+"""The nodes, loaded and run by a real ComfyUI on a tiny FLUX. ``test_comfyui.py`` runs this file."""
+
+import asyncio
+import gc
+import json
+import os
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Rewriter, schemes, sqnr
+from models import comfyui_sized_flux
+
+import qinductor
+from qinductor import cli
+from qinductor.checkpoints.comfy import FORMATS
+from qinductor.comfyui import blocks
+
+sys.path.insert(0, os.environ["COMFYUI_HOME"])
+from comfy.cli_args import args
+
+args.cpu = not torch.cuda.is_available()
+
+import comfy.model_management  # noqa: E402
+import comfy.sample  # noqa: E402
+import comfy.sd  # noqa: E402
+import execution  # noqa: E402
+import nodes  # noqa: E402
+
+ROOT = Path(__file__).parents[1]
+assert asyncio.run(nodes.load_custom_node(str(ROOT)))
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    torch.manual_seed(0)
+    qinductor.save(comfyui_sized_flux(single_layers=3), folder / "float.safetensors")
+
+    def load(scheme="float", dtype=torch.float32):
+        file = folder / f"{scheme}.safetensors"
+        if not file.exists():
+            source = str(folder / "float.safetensors")
+            assert not cli.main(["convert", source, str(file), "--scheme", scheme, "--min-features", "0"])
+        return comfy.sd.load_diffusion_model(str(file), {"dtype": dtype})
+
+    return load
+
+
+@pytest.fixture
+def rewriter(monkeypatch):
+    """Leaves out Inductor, which takes most of the time."""
+    rewriter = Rewriter(None, scheme="auto")
+    monkeypatch.setattr(blocks, "backend", lambda gm, inputs, options: rewriter.backend(gm, inputs))
+    return rewriter
+
+
+def run_node(name, **given):
+    node = nodes.NODE_CLASS_MAPPINGS[name]
+    defaults = {key: spec[1]["default"] for key, spec in node.INPUT_TYPES()["required"].items() if spec[1:]}
+    with torch.inference_mode():
+        return getattr(node(), node.FUNCTION)(**defaults | given)
+
+
+def compile_node(model, **given):
+    return run_node("QInductorCompile", model=model, min_features=0, **given)[0]
+
+
+def sample(model, side=12, steps=2):
+    generator = torch.Generator().manual_seed(0)
+    noise, text, pooled = (
+        torch.randn(*s, generator=generator) for s in ((1, 16, side, side), (1, 20, 256), (1, 768))
+    )
+    prompt = [[text, {"pooled_output": pooled, "guidance": 3.5}]]
+    with torch.inference_mode():
+        latent = comfy.sample.sample(
+            model,
+            noise,
+            steps,
+            1.0,
+            "euler",
+            "simple",
+            prompt,
+            prompt,
+            torch.zeros_like(noise),
+            disable_pbar=True,
+        )
+    return model.model.process_latent_in(latent) - noise
+
+
+def with_lora(model, strength=1.0):
+    generator, lora = torch.Generator().manual_seed(1), {}
+    for name, layer in model.model.named_modules():
+        if name.endswith(("linear1", "linear2", "qkv")):
+            lora[f"{name}.lora_up.weight"] = torch.randn(layer.out_features, 4, generator=generator) / 4
+            lora[f"{name}.lora_down.weight"] = torch.randn(4, layer.in_features, generator=generator) / 4
+    return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
+
+
+def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(load):
+    plain = load()
+    expected, model = sample(plain), compile_node(plain, scheme="int8")
+    first = sample(model)
+    assert 35 < sqnr(first, expected) < 100
+    report = qinductor.report()
+    assert (report.graphs, schemes().count("int8")) == (2, 8 + 2)
+    assert report.fusions == {
+        "norm+modulate+quantize": 5,
+        "norm+rope": 4,
+        "gelu+quantize": 2,
+        "gelu+concat+quantize": 1,
+        "gemm+gate+residual": 5,
+    }
+    for strength in (1.0, 0.5):
+        patched = sample(with_lora(plain, strength))
+        assert sqnr(patched, expected) < 20
+        assert sqnr(sample(with_lora(model, strength)), patched) > 30
+        assert sqnr(sample(compile_node(with_lora(plain, strength), scheme="int8")), patched) > 30
+    assert torch.equal(sample(model), first)
+    assert torch.equal(sample(plain), expected)
+    assert qinductor.report().graphs == 2
+    assert "10 of 13 linear layers quantized" in run_node("QInductorStatus")["result"][0]
+
+
+def decoded(model):
+    """ComfyUI's own run of the same weights, without the rounding of inputs that is ours to choose."""
+    clone = model.clone()
+    clone.force_cast_weights = True
+    return clone
+
+
+@pytest.mark.parametrize("scheme", FORMATS)
+def test_quantized_tensors_run_in_their_own_format_and_follow_their_loras(load, rewriter, scheme):
+    plain = load(scheme)
+    expected, model = sample(decoded(plain)), compile_node(plain)
+    weight = plain.model.diffusion_model.single_blocks[0].linear1.weight
+    assert type(weight).__name__ == "QuantizedTensor"
+    assert 25 < sqnr(sample(model), expected) < 100
+    assert set(rewriter.layers.values()) == {scheme}
+    assert rewriter.fusions["norm+rope"] == 2
+    patched = sample(with_lora(decoded(plain)))
+    assert sqnr(patched, expected) < 18 < 22 < sqnr(sample(with_lora(model)), patched)
+    assert len(rewriter.graphs) == 2
+
+
+def test_quantized_tensors_run_under_inductor_and_nothing_of_them_is_kept(load):
+    plain = load("int8_tensorwise")
+    model = compile_node(plain)
+    assert 30 < sqnr(sample(model), sample(decoded(plain))) < 100
+    assert (set(schemes()), qinductor.report().quantizations) == ({"int8_tensorwise"}, 0)
+    layer = plain.model.diffusion_model.single_blocks[0].linear1
+    codes = weakref.ref(layer.weight.state_dict()[""].untyped_storage())
+    layer.weight = None
+    gc.collect()
+    assert codes() is None
+    comfy.model_management.unload_all_models()
+
+
+def test_weights_that_were_merely_cast_to_fp8_are_multiplied_as_they_are(load, rewriter):
+    plain = load(dtype=torch.float8_e4m3fn)
+    assert 25 < sqnr(sample(compile_node(plain)), sample(plain)) < 100
+    assert set(rewriter.layers.values()) == {"float8_e4m3fn"}
+
+
+@pytest.mark.parametrize("scheme", ["float", "nvfp4"])
+def test_a_model_that_is_loaded_in_part_applies_its_loras_on_each_step(
+    load, rewriter, monkeypatch, recwarn, scheme
+):
+    plain = load(scheme)
+    expected, model = sample(decoded(plain)), with_lora(compile_node(plain))
+
+    def load_a_third(models, **_):
+        models[0].partially_load(models[0].load_device, models[0].model_size() // 3)
+
+    comfy.model_management.unload_all_models()
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", load_a_third)
+    actual = sample(model)
+    assert any(getattr(module, "weight_function", None) for module in model.model.modules())
+    uncompiled = model.clone()
+    uncompiled.wrappers.clear()
+    assert sqnr(actual, expected) < 18 < 22 < sqnr(actual, sample(uncompiled))
+    assert any("on every step" in str(warning.message) for warning in recwarn) == (scheme == "float")
+
+
+def test_comfyui_is_told_of_the_copies(load, rewriter, monkeypatch):
+    plain, asked, load_models = load(), [], comfy.model_management.load_models_gpu
+    monkeypatch.setattr(
+        comfy.model_management,
+        "load_models_gpu",
+        lambda models, **needs: asked.append(needs["memory_required"]) or load_models(models, **needs),
+    )
+    sample(plain), sample(compile_node(plain))
+    weights = [x for name, x in plain.model.named_parameters() if "_blocks" in name and x.dim() == 2]
+    assert asked[1] - asked[0] == pytest.approx(sum(x.numel() for x in weights))
+
+
+def test_attention_patches_are_not_ignored(load, rewriter):
+    plain = load()
+    model = compile_node(plain)
+    before, patched = sample(model), [plain.clone(), model.clone()]
+    for clone in patched:
+        clone.set_model_attn1_output_patch(lambda attention, options: -20 * attention)
+    assert sqnr(sample(patched[0]), before) < 25 < 35 < sqnr(*map(sample, patched))
+
+
+def test_a_tile_travels_with_its_clone_and_reaches_no_other(load, monkeypatch):
+    plain, seen = load(), []
+    monkeypatch.setattr(blocks, "backend", lambda gm, inputs, options: seen.append(options.get("tile")) or gm)
+
+    def tiles_of(model):
+        torch.compiler.reset()
+        seen.clear()
+        sample(model, steps=1)
+        return set(seen)
+
+    unpinned = compile_node(plain)
+    after = run_node("QInductorKernelConfig", model=unpinned, block_m=64)[0]
+    before = compile_node(run_node("QInductorKernelConfig", model=plain, num_stages=2)[0])
+    assert tiles_of(with_lora(after)) == {(64, 128, 64, 8, 4, 4)}
+    seen.clear()
+    sample(unpinned, steps=1)  # without a reset, so that it could find the pinned graphs
+    assert set(seen) == {None}
+    assert tiles_of(before) == {(128, 128, 64, 8, 4, 2)}
+    assert not [name for name in os.environ if name.startswith(("QINDUCTOR_", "INT8_TRITON_"))]
+    with pytest.raises(ValueError, match="BLOCK_M=48: must be a power of two"):
+        run_node("QInductorKernelConfig", model=plain, block_m=48)
+
+
+def test_the_microbenchmark_logs_the_top_three_and_pins_the_winner(load, kernels, caplog):
+    sizes = {"m": 130, "n": 128, "k": 128, "warmup": 0, "iterations": 1}
+    with caplog.at_level("INFO", "qinductor"):
+        model, _ = run_node(
+            "QInductorKernelConfig", model=load(), run_microbench=True, scheme="int8", **sizes
+        )
+    ranked = [line.split()[1] for line in caplog.text.splitlines() if line.endswith("right")]
+    tile = model.model_options["transformer_options"][blocks.TILE_KEY]
+    assert (len(ranked), ranked[0]) == (3, "{}x{}x{}".format(*tile))
+    assert f"INT8_TRITON_BLOCK_K={tile[2]}\n" in caplog.text
+
+
+def test_comfyui_accepts_the_example_workflow(monkeypatch):
+    import folder_paths
+
+    for extra in ("nodes_sd3", "nodes_preview_any"):
+        assert asyncio.run(
+            nodes.load_custom_node(str(Path(nodes.__file__).with_name("comfy_extras") / f"{extra}.py"))
+        )
+    workflow = json.loads((ROOT / "example_workflows" / "flux.json").read_text(encoding="utf-8"))
+    values = [value for node in workflow["nodes"] for value in node["widgets_values"]]
+    monkeypatch.setattr(
+        folder_paths, "get_filename_list", lambda _: [v for v in values if ".safet" in str(v)]
+    )
+    sources = {link: [str(node), slot] for link, node, slot, *_ in workflow["links"]}
+    prompt = {}
+    for node in workflow["nodes"]:
+        inputs = {given["name"]: sources[given["link"]] for given in node["inputs"]}
+        widgets = [
+            name
+            for name in nodes.NODE_CLASS_MAPPINGS[node["type"]].INPUT_TYPES()["required"]
+            if name not in inputs
+        ]
+        inputs |= zip(widgets, (value for value in node["widgets_values"] if value != "fixed"), strict=True)
+        prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
+    valid, _, outputs, errors = asyncio.run(execution.validate_prompt("example", prompt, None))
+    assert (valid, len(outputs), errors) == (True, 3, {})

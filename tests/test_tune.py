@@ -1,0 +1,95 @@
+"""``qinductor tune``, and the option that pins a tile."""
+
+import pytest
+import torch
+from helpers import SQNR, assert_rows_close, compiled
+from torch import nn
+
+import qinductor
+from qinductor import cli, tuning
+from qinductor.options import Options
+from qinductor.tiles import Tile
+
+QUICK = ["--warmup", "1", "--iterations", "2"]
+
+
+def kernel_of(device, **options):
+    layer, x = nn.Linear(64, 80).to(device, torch.bfloat16), torch.randn(130, 64).to(device, torch.bfloat16)
+    assert_rows_close(compiled(layer, **options)(x), layer(x), SQNR[options["scheme"]])
+    return qinductor.report().layers[-1].kernel
+
+
+@pytest.mark.parametrize(("scheme", "scale"), [("int8", "scalar"), ("fp8", "row")])
+def test_it_ranks_right_tiles_and_its_lines_pin_the_best(kernels, capsys, monkeypatch, scheme, scale):
+    monkeypatch.setenv("QINDUCTOR_BLOCK_M", "32")
+    own = ["--tile", "32,64,32,3,2,2", "--tile", "512x512x512 group=1 warps=4 stages=9"]
+    assert not cli.main(
+        ["tune", "--shape", "130x72x64", "--scheme", scheme, "--weight-scale", scale, *own, *QUICK]
+    )
+    lines = capsys.readouterr().out.splitlines()
+    right = [line for line in lines if line.endswith("right")]
+    assert [line.split()[0] for line in right] == [str(rank + 1) for rank in range(len(right))]
+    assert sorted(times := [float(line.split()[-2]) for line in right]) == times
+    for tile in ("32x64x32 group=3", "32x128x64 group=8", "128x128x128", "no pin"):
+        assert any(tile in line for line in right)
+    assert any("512x512x512" in line and "impossible" in line for line in lines)
+
+    variables = dict(line.split("=") for line in lines if line.startswith(("QINDUCTOR_", "INT8_TRITON_")))
+    assert len(variables) == (12 if scheme == "int8" else 6)
+    monkeypatch.delenv("QINDUCTOR_BLOCK_M")
+    for name, value in list(variables.items())[-6:]:
+        monkeypatch.setenv(name, value)
+    best = next(line for line in right if "no pin" not in line)
+    assert " ".join(best.split()[1:5]) in kernel_of(kernels, scheme=scheme)
+
+
+def test_a_tile_with_a_wrong_row_is_not_ranked(kernels, monkeypatch):
+    own, compile_tile = Tile(32, 64, 32, 3, 2, 2), tuning._compile
+
+    def spoiled(pin):
+        run = compile_tile(pin)
+        return lambda *args: (
+            run(*args).index_fill_(0, torch.tensor([7], device=kernels), 0) if pin else run(*args)
+        )
+
+    monkeypatch.setattr(tuning, "_compile", spoiled)
+    monkeypatch.setattr(tuning.gemm, "_FEW_ROWS", [own])
+    trials = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
+    assert [(trial.tile, trial.fault) for trial in trials] == [
+        (None, None),
+        (own, "wrong result at 9 x 32 x 32: -0 dB"),
+    ]
+    with pytest.raises(qinductor.QinductorError, match="no tile gave a right result"):
+        tuning.winner(trials)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shape", "4608x3072"], "must be M, N and K"),
+        (["--shape", "0x8x8"], "must be 1 or more"),
+        (["--iterations", "0"], "must be 1 or more"),
+        (["--tile", "128,128"], "six whole numbers"),
+        (["--tile", "128,128,64,8,-4,4"], "six whole numbers"),
+        (["--tile", "48,128,64,8,4,4"], "BLOCK_M=48: must be a power of two"),
+    ],
+)
+def test_bad_arguments_are_named(capsys, arguments, message):
+    assert cli.main(["tune", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_it_says_so(capsys):
+    assert cli.main(["tune"]) == 1
+    assert "tuned on a GPU, and there is none" in capsys.readouterr().err
+
+
+def test_the_option_pins_one_model_and_comes_before_the_variables(kernels, monkeypatch):
+    monkeypatch.setenv("QINDUCTOR_BLOCK_M", "16")
+    assert kernel_of(kernels, scheme="int8", tile=(32, 64, 32, 3, 2, 2)).endswith(
+        "32x64x32 group=3 warps=2 stages=2"
+    )
+    assert " 16x" in kernel_of(kernels, scheme="int8")
+    pins = Options.read({"tile": "32x64x32 group=3 warps=2 stages=2"}, {"INT8_TRITON_AUTOTUNE": "1"}).pins
+    assert (bool(pins.fp8), bool(pins.int8)) == (True, False)
