@@ -122,6 +122,11 @@ def with_parts(tensor: Any, parts: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
 
 
+def local_shard(dtensor: Any) -> torch.Tensor:
+    """The very tensor that a DTensor wraps, where ``to_local`` may give a view of it."""
+    return dtensor._local_tensor
+
+
 def tensor_without_memory(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
     return torch.Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device

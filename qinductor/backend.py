@@ -42,7 +42,8 @@ class Backend:
             outcome.add_to_report(rewritten.context, {})
             return compiled
 
-        inputs = [example_inputs[position] for position in rewritten.inputs.kept]
+        local = rewritten.inputs.local(example_inputs)
+        inputs = [local[position] for position in rewritten.inputs.kept]
         inputs += _torch.fakes_like(rewritten.parts)
         compiled, chosen = lowerings.compile_graph(rewritten.gm, inputs, config, settings.pins)
         for message in chosen.fallbacks:

@@ -138,8 +138,10 @@ def _order(slot: Slot) -> tuple[int, int] | None:
     return matrix_order(slot.module) if slot.attribute == "weight" and len(slot.shape) == 2 else None
 
 
-def refuse_offloaded(model: nn.Module) -> None:
-    """These hooks keep the weights elsewhere, and would put them back over ours."""
+def refuse_scattered(model: nn.Module) -> None:
+    """Offloading hooks keep the weights elsewhere, and would put them back over ours."""
+    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+        raise reporting.QinductorError(f"qinductor: the model has DTensors. {holder.NOT_SHARDED}")
     for module in model.modules():
         hook = vars(module).get("_hf_hook")
         accelerate = any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
@@ -155,7 +157,7 @@ def quantize_(model: Model, **options: Any) -> Model:
     It then runs eagerly as well as compiled. ``docs/checkpoints.md`` lists the options.
     """
     quantizer, slots = Quantizer.read(options), slots_of(model)
-    refuse_offloaded(model)
+    refuse_scattered(model)
     devices = {
         name: slot.device
         for name, slot in slots.items()

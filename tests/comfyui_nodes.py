@@ -22,6 +22,7 @@ sys.path.insert(0, os.environ["COMFYUI_HOME"])
 from comfy.cli_args import args
 
 args.cpu = not torch.cuda.is_available()
+args.use_pytorch_cross_attention = True  # as on a GPU
 
 import comfy.model_management  # noqa: E402
 import comfy.sample  # noqa: E402
@@ -49,6 +50,13 @@ def load(tmp_path_factory):
     return load
 
 
+@pytest.fixture(autouse=True)
+def _as_comfyui_runs_nodes():
+    with torch.inference_mode():
+        yield
+        comfy.model_management.unload_all_models()
+
+
 @pytest.fixture
 def rewriter(monkeypatch):
     """Leaves out Inductor, which takes most of the time."""
@@ -60,8 +68,7 @@ def rewriter(monkeypatch):
 def run_node(name, **given):
     node = nodes.NODE_CLASS_MAPPINGS[name]
     defaults = {key: spec[1]["default"] for key, spec in node.INPUT_TYPES()["required"].items() if spec[1:]}
-    with torch.inference_mode():
-        return getattr(node(), node.FUNCTION)(**defaults | given)
+    return getattr(node(), node.FUNCTION)(**defaults | given)
 
 
 def compile_node(model, **given):
@@ -74,19 +81,9 @@ def sample(model, side=12, steps=2):
         torch.randn(*s, generator=generator) for s in ((1, 16, side, side), (1, 20, 256), (1, 768))
     )
     prompt = [[text, {"pooled_output": pooled, "guidance": 3.5}]]
-    with torch.inference_mode():
-        latent = comfy.sample.sample(
-            model,
-            noise,
-            steps,
-            1.0,
-            "euler",
-            "simple",
-            prompt,
-            prompt,
-            torch.zeros_like(noise),
-            disable_pbar=True,
-        )
+    latent = comfy.sample.sample(
+        model, noise, steps, 1.0, "euler", "simple", prompt, prompt, 0 * noise, disable_pbar=True
+    )
     return model.model.process_latent_in(latent) - noise
 
 
@@ -125,9 +122,11 @@ def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(loa
 
 
 def decoded(model):
-    """ComfyUI's own run of the same weights, without the rounding of inputs that is ours to choose."""
+    """ComfyUI's own run of the same weights, in which the blocks do not round their inputs."""
     clone = model.clone()
-    clone.force_cast_weights = True
+    for name, _ in clone.model.named_parameters():
+        if "_blocks" in name and name.endswith("weight"):
+            clone.add_weight_wrapper(name, lambda weight: weight)
     return clone
 
 
@@ -141,7 +140,8 @@ def test_quantized_tensors_run_in_their_own_format_and_follow_their_loras(load, 
     assert set(rewriter.layers.values()) == {scheme}
     assert rewriter.fusions["norm+rope"] == 2
     patched = sample(with_lora(decoded(plain)))
-    assert sqnr(patched, expected) < 18 < 22 < sqnr(sample(with_lora(model)), patched)
+    assert sqnr(patched, expected) < 15
+    assert sqnr(sample(with_lora(model)), patched) > (20 if "e5m2" in scheme else 25)
     assert len(rewriter.graphs) == 2
 
 
@@ -155,7 +155,6 @@ def test_quantized_tensors_run_under_inductor_and_nothing_of_them_is_kept(load):
     layer.weight = None
     gc.collect()
     assert codes() is None
-    comfy.model_management.unload_all_models()
 
 
 def test_weights_that_were_merely_cast_to_fp8_are_multiplied_as_they_are(load, rewriter):
@@ -169,15 +168,15 @@ def test_a_model_that_is_loaded_in_part_applies_its_loras_on_each_step(
     load, rewriter, monkeypatch, recwarn, scheme
 ):
     plain = load(scheme)
-    expected, model = sample(decoded(plain)), with_lora(compile_node(plain))
+    expected, model = sample(plain), with_lora(compile_node(plain))
 
     def load_a_third(models, **_):
-        models[0].partially_load(models[0].load_device, models[0].model_size() // 3)
+        models[0].detach()
+        models[0].patch_model(models[0].load_device, models[0].model_size() // 3)
 
-    comfy.model_management.unload_all_models()
     monkeypatch.setattr(comfy.model_management, "load_models_gpu", load_a_third)
     actual = sample(model)
-    assert any(getattr(module, "weight_function", None) for module in model.model.modules())
+    assert model.lowvram_patch_counter() > 4
     uncompiled = model.clone()
     uncompiled.wrappers.clear()
     assert sqnr(actual, expected) < 18 < 22 < sqnr(actual, sample(uncompiled))

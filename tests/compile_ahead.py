@@ -131,6 +131,20 @@ def flux_candidates(target, scheme):
     return choices + candidates(target, Ragged().half(), arguments, scheme=scheme, fast_accum=False)
 
 
+def lora_candidates(target, scheme):
+    """The single block with an unfused LoRA, whose kernels each load one more operand or store one."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    with torch.device("meta"):
+        flux, arguments, _ = models.flux_block("bfl", "single", 24, 128, 1, 512, 4096, device="meta")
+    arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
+    config = LoraConfig(r=32, target_modules=["linear1", "linear2"])
+    found = candidates(
+        target, inject_adapter_in_model(config, flux.to_empty(device="cpu")), arguments, scheme=scheme
+    )
+    return [choice for choice in found if re.search("adapt|keep", choice.description)]
+
+
 def language_candidates(target, scheme):
     """The MLP of Llama-3-8B, decoding and on many tokens, and the public functions."""
     with torch.device("meta"):
@@ -175,6 +189,7 @@ def main(name, *jobs):
     release = hardware.triton_version() if name.startswith("sm") else (99, 0)
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
+    makers["lora"] = lora_candidates
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

@@ -40,7 +40,7 @@ def load_(
     quantizer = inplace.Quantizer.read({"scheme": "none", **options}, others=_OWN_OPTIONS)
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"qinductor: dtype={dtype!r}: must be a float type, such as torch.bfloat16")
-    inplace.refuse_offloaded(model)
+    inplace.refuse_scattered(model)
     checkpoint = Checkpoint(path)
     if hasattr(model, "tie_weights") and any(parameter.is_meta for parameter in model.parameters()):
         model.tie_weights()  # type: ignore[operator]  # accelerate's empty weights are untied

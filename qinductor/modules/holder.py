@@ -10,6 +10,12 @@ from torch import Tensor, nn
 
 from qinductor.layouts.weight import EFFECTIVE_WEIGHT, QuantizedWeight, text_as_tensor
 from qinductor.modules.view import WeightView
+from qinductor.reporting import QinductorError
+
+NOT_SHARDED = (
+    "Quantized weights are not sharded: for tensor parallelism keep the model in float, and compile it with "
+    "the backend, which quantizes each rank's part."
+)
 
 
 class Holder(nn.Module):
@@ -45,6 +51,13 @@ class Holder(nn.Module):
             hold(self, self.stored_weight.rewritten(value, self.next_seed()), self.weight_dtype)
         elif value.stored.parts["codes"] is not self.weight_codes:
             hold(self, value.stored, value.dtype)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        if name == "weight" or type(param).__name__ == "DTensor":
+            raise QinductorError(
+                f"qinductor: {name} of a quantized layer cannot be replaced so. {NOT_SHARDED}"
+            )
+        super().register_parameter(name, param)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Holder":
         """Parts move with the module, but a cast changes only the type that they are decoded to."""

@@ -23,6 +23,7 @@ from qinductor.passes.fuse import (
 from qinductor.passes.names import name_inputs
 from qinductor.passes.quantize_linears import quantize_linears
 from qinductor.passes.rotations import respell_rotations
+from qinductor.passes.shards import open_sharded_linears
 from qinductor.passes.written.gemm import recognise_products
 from qinductor.passes.written.quantize import recognise_quantizing
 from qinductor.passes.written.subclasses import open_subclasses
@@ -60,6 +61,7 @@ def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> R
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     context = Context(options, _torch.compiled_call())
     name_inputs(gm.graph, values, context.call.model)
+    sharded = open_sharded_linears(gm.graph)
     open_subclasses(gm.graph)
     canonicalize(gm.graph)
     for run in PASSES:
@@ -75,6 +77,7 @@ def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> R
             for weights, layout in context.parts
         ),
         also_read=tuple(sorted(positions[node] for node in quantized if nodes.storages(node) & read)),
+        sharded=frozenset(positions[node] for node in sharded),
     )
     for node in quantized.difference(kept):
         gm.graph.erase_node(node)

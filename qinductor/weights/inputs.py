@@ -1,9 +1,10 @@
 """Call a rewritten graph with the arguments of the original one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from qinductor import _torch
 from qinductor.weights import store, watch
 
 
@@ -15,9 +16,17 @@ class Inputs:
     packs: tuple[store.Pack, ...]
     # Quantized weights whose memory the graph reads in float as well, such as a tied embedding.
     also_read: tuple[int, ...]
+    # DTensors, of which the graph takes the local shard.
+    sharded: frozenset[int] = frozenset()
+
+    def local(self, args: Sequence[Any]) -> Sequence[Any]:
+        if not self.sharded:
+            return args
+        return [_torch.local_shard(arg) if at in self.sharded else arg for at, arg in enumerate(args)]
 
     def adapt(self, compiled: Callable[..., Any], *, strict: bool) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
+        def call(*given: Any) -> Any:
+            args = self.local(given)
             inputs = [args[position] for position in self.kept]
             for pack in self.packs:
                 inputs += store.parts(pack, args, strict=strict)
