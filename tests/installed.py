@@ -1,4 +1,4 @@
-"""Run the README's snippet on a qinductor that is installed elsewhere. ``./dev wheel`` calls this."""
+"""Run the README's one line on a qinductor that is installed elsewhere. ``./dev wheel`` calls this."""
 
 import re
 import subprocess
@@ -18,7 +18,7 @@ def files(package):
 def main():
     model, x = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.GELU()), torch.randn(32, 1024)
     names = {"torch": torch, "model": model}
-    exec(re.search(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text("utf-8"), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*)", (CHECKOUT / "README.md").read_text("utf-8"))[1], names)
     assert 0 < (names["model"](x) - model(x)).norm() / model(x).norm() < 0.03
 
     import qinductor

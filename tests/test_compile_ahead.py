@@ -26,7 +26,7 @@ BLACKWELL = "flux:fp8 stored:nvfp4,mxfp4,mxfp8"
         ("sm_80", "flux:int8 language:int8 stored:nvfp4,float8_e4m3fn", "mma.sync"),
         ("sm_89", "flux:fp8", "mma.sync"),
         pytest.param("sm_90", "flux:fp8 stored:nvfp4", "wgmma.mma_async", marks=pytest.mark.short),
-        ("sm_90", "flux:int8 language:fp8_block stored:asym_w4a8_int8", "wgmma.mma_async"),
+        ("sm_90", "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8", "wgmma.mma_async"),
         ("sm_100", BLACKWELL, "tcgen05.mma"),
         ("sm_120", BLACKWELL, "mma.sync"),
         ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8", "v_mfma"),

@@ -1,0 +1,67 @@
+"""diffusers' models as they are: a block of each family, and a whole pipeline."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from families import BLOCKS, block_of, generate, tiny_pipeline
+from helpers import Rewriter, assert_ran_on_kernels, compiled, schemes, sqnr
+from torch.utils._pytree import tree_leaves
+
+import qinductor
+from qinductor.lowerings import select
+from qinductor.passes import fuse
+
+
+def documented(family):
+    """A family's row in the docs: its layers that are quantized, all its layers, and its fusions."""
+    page = Path(__file__).parents[1] / "docs" / "pipelines.md"
+    row = next(line for line in page.read_text(encoding="utf-8").splitlines() if f"| {family} |" in line)
+    quantized, layers = map(int, re.search(r"(\d+) of (\d+)", row).groups())
+    return quantized, layers, {name: int(count) for count, name in re.findall(r"(\d+) `([a-z+]+)`", row)}
+
+
+def assert_updates_agree(run, block, args, kwargs, decibels):
+    """What a block adds to its inputs is the part of its outputs that a quantized layer can spoil."""
+    inputs = [x for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)]
+    for actual, expected in zip(*(tree_leaves(call(*args, **kwargs)) for call in (run, block)), strict=True):
+        residual = max((x for x in inputs if x.shape == expected.shape), key=lambda x: sqnr(x, expected))
+        assert sqnr(actual - residual, expected - residual, -1) > decibels
+
+
+@pytest.mark.parametrize("family", BLOCKS)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_family_is_quantized_and_fused_as_the_docs_say(family, dynamic, monkeypatch):
+    monkeypatch.setattr(fuse, "_FEW_VALUES", 0)  # as at a real model's size
+    block, args, kwargs = block_of(family, torch.float32)
+    run = Rewriter(block, dynamic=dynamic, scheme="int8")
+    assert_updates_agree(run, block, args, kwargs, 30)
+    fusions = {name: count for name, count in run.fusions.items() if not name.startswith("shared")}
+    assert ([*run.layers.values()].count("int8"), len(run.layers), fusions) == documented(family)
+
+
+@pytest.mark.parametrize("family", ["Qwen-Image", "Wan"])
+def test_respelled_rotations_run_on_the_kernels(kernels, family, monkeypatch):
+    monkeypatch.setattr(fuse, "_FEW_VALUES", 0)
+    block, *call = block_of(family, torch.float32)
+    args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(kernels), call)
+    assert_updates_agree(compiled(block.to(kernels), scheme="int8"), block, args, kwargs, 28)
+    assert any("rope" in name for name in qinductor.report().fusions)
+    assert_ran_on_kernels()
+
+
+def test_a_pipeline_draws_the_same_image_and_compiles_for_two_resolutions_only():
+    pipeline = tiny_pipeline().to("cuda" if torch.cuda.is_available() else "cpu")
+    reference = copy.deepcopy(pipeline)
+    pipeline.transformer.compile_repeated_blocks(
+        backend="qinductor", options={"min_features": 0, "scheme": "int8"}
+    )
+    work = []
+    for side in (20, 24, 32, 20):
+        images = [generate(each, side, output_type="pt") for each in (pipeline, reference)]
+        assert 35 < sqnr(*images) < 100
+        work.append((qinductor.report().graphs, qinductor.report().quantizations, len(select._winners)))
+    assert work[1] == work[2] == work[3]
+    assert schemes().count("int8") >= 2 * (12 + 5)
