@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Rewriter, compiled, schemes, sqnr
+from models import tiny_flux, tiny_flux_inputs
 from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -131,6 +132,14 @@ def test_a_state_dict_brings_its_layout_and_opens_as_a_checkpoint(tmp_path):
     save_file(model.state_dict(), tmp_path / "model.safetensors")
     assert torch.equal(other(x), model(x))
     assert torch.equal(qinductor.load_(Stack([256, 64, 32]), tmp_path)(x), model(x))
+
+
+def test_from_pretrained_fails_on_a_quantized_folder_that_load_reads(tmp_path):
+    model, inputs = qinductor.quantize_(tiny_flux(1, 1), min_features=0), tiny_flux_inputs(8)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(qinductor.load_(tiny_flux(1, 1), tmp_path)(**inputs)[0], model(**inputs)[0])
+    with pytest.raises(ValueError, match="expected shape"):
+        type(model).from_pretrained(tmp_path)
 
 
 def test_an_offloaded_model_is_refused():

@@ -224,6 +224,19 @@ def test_near_misses_stay_right(body):
         assert sqnr(actual, expected) > 35
 
 
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize(("scheme", "step"), [("int8", 1 / 127), ("nvfp4", 1 / 6)])
+def test_a_merge_of_a_tenth_of_a_step_moves_the_output_by_as_much(scheme, step, safe):
+    model, x = nn.Sequential(nn.Linear(512, 512)), torch.randn(512, 512)
+    run = Rewriter(qinductor.quantize_(model, scheme=scheme, min_features=0))
+    before, size = run(x), 0.1 * step * model[0].weight.abs().max()
+    layer = with_lora(model, rank=32)[0]
+    layer.set_scale("default", (size / layer.get_delta_weight("default").std()).item())
+    change = x @ layer.get_delta_weight("default").t()
+    layer.merge(safe_merge=safe)
+    assert 0.95 < ((run(x) - before) * change).sum() / change.square().sum() < 1.05
+
+
 def test_a_merge_into_an_offloaded_quantized_weight_is_refused():
     twins = Twins("quantize_")
     twins.call("load_lora_weights", lora_file(), adapter_name="style")

@@ -94,6 +94,12 @@ def test_the_backend_is_found_without_an_import_and_changes_no_setting():
     assert result.returncode == 0, result.stderr
 
 
+def test_the_package_imports_from_beside_a_clone_of_its_name(tmp_path):
+    (tmp_path / "qinductor").symlink_to(PACKAGE.parent)
+    result = python(f"import os; os.chdir({str(tmp_path)!r}); from qinductor import ops, report; report()")
+    assert result.returncode == 0, result.stderr
+
+
 def test_doctor_tells_versions_and_the_scheme(capsys):
     assert cli.main(["doctor"]) == 0
     printed = capsys.readouterr().out

@@ -199,6 +199,21 @@ def test_quantizing_on_every_call_draws_a_warning(change):
         run(x)
 
 
+def test_strict_lets_a_run_of_changes_pass_and_stops_one_without_end():
+    model, x = TwoLayers(), torch.randn(5, 64)
+    run = compiled(model, strict=True)
+
+    def calls(count):
+        for _ in range(count):
+            run(x)
+            model.first.weight.neg_()
+
+    with pytest.warns(qinductor.QinductorWarning, match="again on every call"):
+        calls(31)
+    with pytest.raises(qinductor.QinductorError, match="again on every call"):
+        calls(1)
+
+
 def test_weights_that_share_a_storage_are_refreshed_together(kernels):
     layers = [nn.Linear(64, 64, device=kernels) for _ in range(2)]
     flat = torch.randn(2, 64, 64, device=kernels)

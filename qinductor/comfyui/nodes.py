@@ -6,8 +6,7 @@ import os
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-import qinductor
-from qinductor import layouts, tuning
+from qinductor import layouts, reporting, tuning
 from qinductor.comfyui.blocks import TILE_KEY, CompiledBlocks
 from qinductor.options import OUTPUT_HEADS, Options, parse_globs
 from qinductor.tiles import LIMITS, TOOLKIT_DEFAULT, Pins, Tile, parse_tile
@@ -116,7 +115,7 @@ class Status:
         return math.nan
 
     def run(self, after: Any = None) -> dict[str, Any]:
-        report = qinductor.report()
+        report = reporting.report()
         text = str(report) if report.graphs else "qinductor: no model has run behind the compile node yet."
         _log.info("%s", text)
         return {"ui": {"text": [text]}, "result": (text,)}

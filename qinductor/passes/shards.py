@@ -32,7 +32,7 @@ def open_sharded_linears(graph: Graph) -> set[Node]:
         node.meta["example_value"] = _torch.local_shard(nodes.value(node))
         _torch.mark_static(node)
     for node in linears:
-        _open(node)
+        _open(node, *_operands(node))
     return inputs
 
 
@@ -42,8 +42,9 @@ def _is_dtensor(node: Any) -> bool:
     return isinstance(nodes.value(node), DTensor)
 
 
-def _operands(node: Node) -> list[Any] | None:
-    return nodes.arguments(node, "input", "weight", bias=None) if nodes.name_of(node) == "linear" else None
+def _operands(node: Node) -> list[Any]:
+    found = nodes.name_of(node) == "linear" and nodes.arguments(node, "input", "weight", bias=None)
+    return found or []
 
 
 def _local_operands(node: Node) -> list[Any] | None:
@@ -58,7 +59,10 @@ def _local_operands(node: Node) -> list[Any] | None:
     x, weight, bias, result = map(nodes.value, (*found, node))
     last = x.dim() - 1
     # The placements of input, weight and result along one dimension of the mesh, and that of the bias.
-    ways = {(Replicate(), Shard(0), Shard(last)): Shard(0), (Shard(last), Shard(1), Partial()): Replicate()}
+    ways: dict[Any, Any] = {
+        (Replicate(), Shard(0), Shard(last)): Shard(0),
+        (Shard(last), Shard(1), Partial()): Replicate(),
+    }
     ways |= {(rows, Replicate(), rows): Replicate() for rows in (Replicate(), *map(Shard, range(last)))}
     biases = tuple(map(ways.get, zip(x.placements, weight.placements, result.placements, strict=True)))
     fits = None not in biases and (bias is None or (bias.dim() == 1 and bias.placements == biases))
@@ -78,8 +82,7 @@ def _is_even(traced: Any) -> bool:
     return nodes.equal(shape, traced.shape)
 
 
-def _open(node: Node) -> None:
-    x, weight, bias = _operands(node) or ()
+def _open(node: Node, x: Node, weight: Node, bias: Node | None) -> None:
     traced = nodes.value(node)
     summed = zip(traced.device_mesh.shape, traced.placements, strict=True)
     ranks = math.prod(count for count, placement in summed if placement.is_partial())
