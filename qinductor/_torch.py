@@ -270,7 +270,9 @@ def room_for_graphs(count: int) -> Any:
 
 
 def is_hooked(module: torch.nn.Module) -> bool:
-    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
+    """Removing a replaced ``forward`` may leave the class's own among the module's attributes."""
+    replaced = getattr(module.forward, "__func__", None) is not type(module).forward
+    return bool(replaced or module._forward_hooks or module._forward_pre_hooks)
 
 
 def with_dynamic_rows(matrix: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -83,7 +84,11 @@ class Tuner:
         except QinductorError as impossible:
             return "impossible: " + str(impossible).rpartition(": ")[2]
         run = _compile(pin)
-        noise = (run(*arguments) - expected).square().sum(1) / expected.square().sum(1)
+        try:
+            actual = run(*arguments)
+        except Exception as error:  # whatever Triton makes of a tile that the estimates let pass
+            return f"failed: {type(error).__name__}: {textwrap.shorten(str(error), 160)}"
+        noise = (actual - expected).square().sum(1) / expected.square().sum(1)
         if not (decibels := -10 * noise.max().log10().item()) > _LEAST_DECIBELS:
             return f"wrong result at {problem.m} x {problem.n} x {problem.k}: {decibels:.0f} dB"
         times = _times(lambda: run(*arguments), expected.device, self.warmup + self.iterations)

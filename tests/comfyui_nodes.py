@@ -14,9 +14,10 @@ from helpers import Rewriter, schemes, sqnr
 from models import comfyui_sized_flux
 
 import qinductor
-from qinductor import cli
+from qinductor import cli, hardware
 from qinductor.checkpoints.comfy import FORMATS
 from qinductor.comfyui import blocks
+from qinductor.weights import store
 
 sys.path.insert(0, os.environ["COMFYUI_HOME"])
 from comfy.cli_args import args
@@ -75,10 +76,10 @@ def compile_node(model, **given):
     return run_node("QInductorCompile", model=model, min_features=0, **given)[0]
 
 
-def sample(model, side=12, steps=2):
+def sample(model, channels=16, steps=2):
     generator = torch.Generator().manual_seed(0)
     noise, text, pooled = (
-        torch.randn(*s, generator=generator) for s in ((1, 16, side, side), (1, 20, 256), (1, 768))
+        torch.randn(*s, generator=generator) for s in ((1, channels, 12, 12), (1, 20, 256), (1, 768))
     )
     prompt = [[text, {"pooled_output": pooled, "guidance": 3.5}]]
     latent = comfy.sample.sample(
@@ -87,13 +88,13 @@ def sample(model, side=12, steps=2):
     return model.model.process_latent_in(latent) - noise
 
 
-def with_lora(model, strength=1.0):
+def with_lora(model, strength=1.0, apply=comfy.sd.load_lora_for_models):
     generator, lora = torch.Generator().manual_seed(1), {}
     for name, layer in model.model.named_modules():
         if name.endswith(("linear1", "linear2", "qkv")):
             lora[f"{name}.lora_up.weight"] = torch.randn(layer.out_features, 4, generator=generator) / 4
             lora[f"{name}.lora_down.weight"] = torch.randn(4, layer.in_features, generator=generator) / 4
-    return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
+    return apply(model, None, lora, strength, 0)[0]
 
 
 def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(load):
@@ -190,9 +191,67 @@ def test_comfyui_is_told_of_the_copies(load, rewriter, monkeypatch):
         "load_models_gpu",
         lambda models, **needs: asked.append(needs["memory_required"]) or load_models(models, **needs),
     )
-    sample(plain), sample(compile_node(plain))
-    weights = [x for name, x in plain.model.named_parameters() if "_blocks" in name and x.dim() == 2]
-    assert asked[1] - asked[0] == pytest.approx(sum(x.numel() for x in weights))
+    weights = [
+        x
+        for name, x in plain.model.named_parameters()
+        if "_blocks" in name and "mod" not in name and x.dim() == 2
+    ]
+    copies = sum(x.numel() for x in weights)
+    sample(plain)
+    for model, options, more in (
+        (plain, {"scheme": "int8"}, copies),
+        (plain, {"scheme": "int8"}, 0),
+        (plain, {"scheme": "fp8"}, copies),
+        (load(), {"scheme": "fp8"}, copies),
+        (load(), {"skip": "*"}, 0),
+    ):
+        sample(compile_node(model, **options))
+        assert asked[-1] - asked[0] == pytest.approx(more)
+        assert store.bytes_held(weights) < 1.02 * copies
+
+
+def test_a_bypass_lora_takes_effect_and_leaves_nothing_behind(load, rewriter):
+    plain = load("int8_tensorwise")
+    model = compile_node(plain)
+    before = sample(model)
+    bypassed = [with_lora(each, apply=comfy.sd.load_bypass_lora_for_models) for each in (plain, model)]
+    assert sqnr(sample(bypassed[0]), before) < 20 < 30 < sqnr(*map(sample, bypassed))
+    torch.compiler.reset()
+    assert torch.equal(sample(model), before)
+    assert set(rewriter.layers.values()) == {"int8_tensorwise"}
+
+
+def test_no_fp8_value_enters_a_graph_in_float_on_a_card_without_fp8(load, rewriter, pretend):
+    pretend(hardware.Target("sm_86", triton=(3, 6)))
+    plain = load(dtype=torch.float8_e4m3fn)
+    assert sqnr(sample(compile_node(plain)), sample(plain)) > 40
+    inputs = [node for graph in rewriter.graphs for node in graph.gm.graph.find_nodes(op="placeholder")]
+    in_fp8 = [
+        node for node in inputs if getattr(node.meta["example_value"], "dtype", 0) == torch.float8_e4m3fn
+    ]
+    assert {"codes" in node.name for node in in_fp8} == {True}
+
+
+def test_a_unets_blocks_share_their_graph_and_still_find_their_own_patches(rewriter):
+    sizes = {"in_channels": 4, "out_channels": 4, "model_channels": 32, "context_dim": 256, "image_size": 32}
+    sizes |= {"channel_mult": [1], "num_res_blocks": [1], "transformer_depth": [2]}
+    sizes |= {"transformer_depth_middle": 1, "transformer_depth_output": [1, 1], "dtype": torch.float32}
+    config = comfy.supported_models.SD15(sizes | {"use_spatial_transformer": True, "legacy": False})
+    unet = config.get_model({})
+    for parameter in unet.parameters():
+        parameter.normal_(std=0.1)
+    plain = comfy.model_patcher.ModelPatcher(
+        unet, comfy.model_management.get_torch_device(), torch.device("cpu")
+    )
+    model = compile_node(plain)
+    assert 35 < sqnr(sample(model, channels=4), sample(plain, channels=4)) < 200
+    assert len(blocks.blocks_of(unet.diffusion_model)) == 5
+    assert len(rewriter.graphs) <= 2  # the first of a stack has other strides
+    patched = [plain.clone(), model.clone()]
+    for clone in patched:
+        clone.set_model_attn1_replace(lambda q, k, v, options: 100 * q, "middle", 0)
+    expected, actual = (sample(clone, channels=4) for clone in patched)
+    assert sqnr(actual, expected) > sqnr(sample(plain, channels=4), expected) + 10
 
 
 def test_attention_patches_are_not_ignored(load, rewriter):

@@ -191,6 +191,22 @@ class Adapted(nn.Module):
         return self.body(self.base(x), self.lora_up(self.lora_down(x)))
 
 
+@pytest.mark.parametrize("narrow", ["lora_down", "lora_up"])
+def test_kohyas_two_strengths_and_factors_of_two_types(narrow):
+    class Mixed(Adapted):
+        def forward(self, x):
+            hidden = self.lora_down(x.to(self.lora_down.weight.dtype))
+            term = self.lora_up(hidden.to(self.lora_up.weight.dtype))
+            return self.last(nn.functional.gelu(self.base(x) + term * 0.7 * 3.0))
+
+    model, x = Mixed(None), torch.randn(20, 64)
+    model.last = nn.Linear(64, 64)
+    getattr(model, narrow).bfloat16()
+    run = Rewriter(model)
+    assert sqnr(run(x), model(x)) > 35
+    assert run.fusions == {"lora+gelu+quantize": 1}
+
+
 def written_through_a_view(y, term):
     total = y + term
     total[:, :3] = 0

@@ -63,6 +63,18 @@ def test_a_tile_with_a_wrong_row_is_not_ranked(kernels, monkeypatch):
         tuning.winner(trials)
 
 
+def test_a_tile_that_triton_refuses_is_listed_and_the_others_are_still_timed(kernels, monkeypatch):
+    own, compile_tile = Tile(32, 64, 32, 3, 2, 2), tuning._compile
+
+    def refuse(*_):
+        raise RuntimeError("out of resource: shared memory")
+
+    monkeypatch.setattr(tuning, "_compile", lambda pin: refuse if pin else compile_tile(pin))
+    best, *others = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
+    assert (best.tile, len(best.microseconds)) == (None, 1)
+    assert {trial.fault for trial in others} == {"failed: RuntimeError: out of resource: shared memory"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

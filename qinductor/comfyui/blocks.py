@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qinductor import _torch
+from qinductor import _torch, hardware
 from qinductor.backend import backend
-from qinductor.comfyui import linears
-from qinductor.weights import store
+from qinductor.checkpoints.comfy import FP8_FORMATS
+from qinductor.comfyui import linears, memory
 
 # In `transformer_options`, which ComfyUI copies to each clone and hands to each call.
 TILE_KEY = "qinductor_tile"
 # The key of ComfyUI's own compile node, so that the later of the two nodes replaces the earlier.
 _KEY = "torch.compile"
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 class CompiledBlocks:
@@ -46,11 +47,10 @@ class CompiledBlocks:
 
     def _make_room(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI decides how much of the model to load by what it thinks that a step will need."""
-        model, quantizes = patcher.model, self._options.get("scheme") != "none"
-        layers = (layer for block in blocks_of(model.diffusion_model) for _, _, layer in linears.find(block))
-        copies = sum(linears.bytes_copied(layer, quantizes=quantizes) for layer in layers)
-        more, own = max(copies - store.bytes_held(patcher.load_device), 0), model.memory_required
-        with _replacing(vars(model), "memory_required", lambda *args, **kwargs: own(*args, **kwargs) + more):
+        model = patcher.model
+        more = memory.make_way(patcher, blocks_of(model.diffusion_model), self._options)
+        estimate = model.memory_required
+        with _replacing(vars(model), "memory_required", lambda *a, **k: estimate(*a, **k) + more):
             return executor(patcher, *args, **kwargs)
 
     def _apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ class CompiledBlocks:
         like = torch.empty(0, device=x.device, dtype=model.get_dtype_inference())
         with ExitStack() as stack:
             # The clones of a workflow, and blocks in unlike formats, all count against one limit.
-            stack.enter_context(_torch.room_for_graphs(64))
+            stack.enter_context(_torch.room_for_graphs(256))
             for block in blocks_of(model.diffusion_model):
                 forward = self._compile(block.forward, transformer_options.get(TILE_KEY))
                 stack.enter_context(
@@ -77,18 +77,39 @@ class CompiledBlocks:
             for siblings, name, layer in list(linears.find(block)):
                 if stand_in := self._stand_ins.of(layer, like):
                     stack.enter_context(_replacing(siblings, name, stand_in))
-            return forward(*args, **kwargs)
+            for parameters, name in list(_unreadable(block, like.device)):
+                decoded = nn.Parameter(parameters[name].to(like.dtype), requires_grad=False)
+                stack.enter_context(_replacing(parameters, name, decoded))
+            return forward(*args, **_without_place(kwargs))
+
+
+def _unreadable(block: nn.Module, device: torch.device) -> Iterator[tuple[dict[str, Any], str]]:
+    """Biases and norms in FP8, as ``weight_dtype`` leaves them, on a card where Triton lacks the type."""
+    target = hardware.target_of(device)
+    lacking = [dtype for dtype in FP8_FORMATS if not target.multiplies(dtype)]
+    for module in block.modules() if lacking else ():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.dtype in lacking:
+                yield module._parameters, name
+
+
+def _without_place(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A UNet's block looks its own place up among the patches, which would give each place a graph."""
+    given = kwargs.get("transformer_options") or {}
+    if "block" not in given or any(
+        map(given.get, ("patches", "patches_replace", "optimized_attention_override"))
+    ):
+        return kwargs
+    return kwargs | {"transformer_options": given | {"block": None, "block_index": 0}}
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The outermost members of module lists that have layers of their own, or else the model itself."""
+    """The outermost members of module lists that have linear layers, or else the model itself."""
 
     def search(parent: nn.Module) -> Iterator[nn.Module]:
         for child in parent.children():
-            is_member = isinstance(parent, nn.ModuleList) and not isinstance(
-                child, nn.Sequential | nn.ModuleList
-            )
-            if is_member and any(linears.find(child)):
+            is_member = isinstance(parent, nn.ModuleList) and not isinstance(child, _CONTAINERS)
+            if is_member and any(hasattr(inner, "in_features") for inner in [*child.modules()][1:]):
                 yield child
             else:
                 yield from search(child)

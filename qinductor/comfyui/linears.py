@@ -51,14 +51,6 @@ def find(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
             yield from find(child)
 
 
-def bytes_copied(layer: Any, *, quantizes: bool) -> int:
-    """About how much memory a layer takes beside its weight. Four-bit codes are reordered for the kernels."""
-    weight = layer.weight
-    if _is_quantized_tensor(weight):
-        return weight.nbytes if weight.nbytes < weight.numel() else 0
-    return weight.numel() if quantizes and weight.dtype in FLOATS else 0
-
-
 class StandIns:
     """They are kept while their layer's tensors stay on the device, unchanged."""
 
@@ -87,7 +79,7 @@ class StandIns:
 
         dtype = like.dtype if layer.weight_function else layer.weight.dtype
         weight, bias = cast_bias_weight(layer, dtype=dtype, device=like.device, bias_dtype=like.dtype)
-        if layer.weight.dtype in FLOATS and not _is_quantized_tensor(layer.weight):
+        if layer.weight.dtype in FLOATS and not is_quantized_tensor(layer.weight):
             reporting.warn(
                 "ComfyUI fetches or patches some float weights on every step, so they are quantized on every "
                 "step too. Load a quantized file, as `qinductor convert` or `quantize_` and `save` write.",
@@ -106,7 +98,7 @@ class StandIns:
 def _read(layer: Any, weight: Any) -> Tensor | QuantizedWeight:
     """A ``QuantizedTensor`` holds the very tensors of its file."""
     tensors = {name: x.detach().to(weight.device) for name, x in _tensors(layer, weight).items()}
-    if _is_quantized_tensor(weight):
+    if is_quantized_tensor(weight):
         description = {**vars(weight.params), "format": layer.quant_format}
         description[comfy_files.WEIGHT_ONLY] = bool(getattr(layer, "_full_precision_mm_config", False))
     elif type(weight) not in (Tensor, nn.Parameter):
@@ -124,7 +116,7 @@ def _read(layer: Any, weight: Any) -> Tensor | QuantizedWeight:
 
 
 def _tensors(layer: Any, weight: Any) -> dict[str, Tensor]:
-    own = weight.state_dict("weight") if _is_quantized_tensor(weight) else {"weight": weight}
+    own = weight.state_dict("weight") if is_quantized_tensor(weight) else {"weight": weight}
     names = ("input_scale", "pre_quant_scale")
     return own | {name: x for name in names if (x := getattr(layer, name, None)) is not None}
 
@@ -144,7 +136,7 @@ def _state(layer: Any, stand_in: StandIn | None, like: Tensor) -> Hashable:
     return like.dtype, *places, *stamps
 
 
-def _is_quantized_tensor(weight: Tensor) -> bool:
+def is_quantized_tensor(weight: Tensor) -> bool:
     return type(weight).__name__ == "QuantizedTensor"
 
 

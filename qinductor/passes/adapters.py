@@ -28,13 +28,13 @@ _VIEWS |= {"chunk", "split", "unbind", "narrow", "getitem"}
 
 @dataclass(frozen=True)
 class _Adapter:
-    """``total = base + up(down(x)) * strength``"""
+    """``total = base + up(down(x)) * strengths[0] * ...``"""
 
     total: Node
     base: Node
     down: Linear
     up: Linear
-    strength: Any
+    strengths: tuple[Any, ...]
     work: tuple[Node, ...]  # the nodes that compute the term
 
 
@@ -51,7 +51,7 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
     hidden = _go_down(list(adapters.values()))
     for chain in _chains(adapters):
         at, like = chain[-1].total, nodes.value(chain[0].up.node)
-        scaled = [_times(at, hidden[a.total], a.strength) for a in chain]
+        scaled = [_scaled(at, hidden[a.total], a.strengths, like) for a in chain]
         term = _product(at, _cat(at, scaled, -1), _cat(at, [_weight(at, a.up, like) for a in chain], 1))
         _add_before_readers(at, chain[0].base, term, may_move=not effects.strides_matter(at))
         nodes.erase_unused({node for adapter in chain for node in (adapter.total, *adapter.work)} - {at})
@@ -71,25 +71,26 @@ def _recognise(node: Node, factors: dict[Node, Linear]) -> Iterator[_Adapter]:
     if not found or not all(nodes.is_inference(x) and nodes.same_shape(x, node) for x in (node, *found)):
         return
     for base, term in (found, found[::-1]):
-        term, passed = matcher.unwrap(term, node, may_round=True)
-        product, strength = _without_strength(term)
+        product, strengths, passed = _without_strengths(term, node)
         if up := factors.get(product):
             middle, between = matcher.unwrap(up.x, node, may_round=True)
-            own = tuple(dict.fromkeys((*passed, term, product, *between, middle)))
+            own = (*passed, product, *between, middle)
             down = factors.get(middle)
             if down and all(len(x.users) == 1 and effects.same_segment(x, node) for x in own):
                 on_the_way = matcher.unwrap(down.x, down.node, may_round=False)[1]
-                yield _Adapter(node, base, down, up, strength, (*own, *on_the_way, *down.path, *up.path))
+                yield _Adapter(node, base, down, up, strengths, (*own, *on_the_way, *down.path, *up.path))
                 return
 
 
-def _without_strength(term: Node) -> tuple[Node, Any]:
-    """A strength is a number, or the tensor of one that hot-swapping makes of it."""
+def _without_strengths(term: Node, at: Node) -> tuple[Node, tuple[Any, ...], list[Node]]:
+    """What is scaled, by what, and the nodes on the way. Hot-swapping makes a strength a tensor."""
+    term, passed = matcher.unwrap(term, at, may_round=True)
     found = nodes.name_of(term) == "mul" and nodes.arguments(term, "input", "other")
-    for product, strength in (found, found[::-1]) if found else ():
+    for scaled, strength in (found, found[::-1]) if found else ():
         if not isinstance(traced := nodes.value(strength), Tensor) or traced.dim() == 0:
-            return product, strength
-    return term, 1
+            product, strengths, more = _without_strengths(scaled, at)
+            return product, (*strengths, strength), [*passed, term, *more]
+    return term, (), passed
 
 
 def _go_down(adapters: list[_Adapter]) -> dict[Node, Node]:
@@ -173,8 +174,10 @@ def _cat(at: Node, parts: list[Node], dim: int) -> Node:
     return parts[0] if len(parts) == 1 else nodes.emit(at, torch.cat, parts, dim)
 
 
-def _times(at: Node, x: Node, strength: Any) -> Node:
-    return x if strength == 1 else nodes.emit(at, operator.mul, x, strength)
+def _scaled(at: Node, x: Node, strengths: tuple[Any, ...], like: Tensor) -> Node:
+    for strength in strengths:
+        x = x if strength == 1 else nodes.emit(at, operator.mul, x, strength)
+    return x if nodes.value(x).dtype == like.dtype else nodes.emit(at, "to", x, like.dtype)
 
 
 def _product(at: Node, x: Node, weight: Node) -> Node:

@@ -53,8 +53,10 @@ def _transpose_out_of_place(node: Node) -> None:
 
 
 def _settle_widths(graph: Graph) -> None:
-    """Under ``dynamic=True`` a third of a table stays ``(s + 2) // 3`` wide after it has met rows of a known
-    width. That leaves ``s`` two other values, which are worth less than the patterns that must know it.
+    """Make a dynamic width static once it has been added to, or multiplied by, rows of a known width.
+
+    Under ``dynamic=True``, FLUX.2's modulation is ``s`` wide and a third of it ``(s + 2) // 3``. torch notes
+    that this equals 3072 but cannot solve for ``s``, and no pattern matches a width that it does not know.
     """
     sizes = map(nodes.value, graph.find_nodes(op="placeholder"))
     symbols = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
@@ -66,8 +68,9 @@ def _settle_widths(graph: Graph) -> None:
         for width in (width.node.expr for width in widths if known > 1 and isinstance(width, torch.SymInt)):
             symbol = next(iter(width.free_symbols), None)
             if len(width.free_symbols) == 1 and symbol in symbols:
-                grows_with_it = width.subs(symbol, 2 * symbols[symbol].node.hint) > known
-                if grows_with_it:
+                # A width such as `min(s, 64)` is the same for many `s`, which must not each get a graph.
+                is_capped = width.subs(symbol, 2 * symbols[symbol].node.hint) <= known
+                if not is_capped:
                     guard_int(symbols[symbol])
 
 

@@ -103,7 +103,7 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
             node, (steps.gate_residual, steps.add).__contains__
         ):
             adapted, absorption = absorption.grow(call.args[0], lambda step: step is steps.adapt)
-            gemm, *terms = recipes.encode(adapted)[0]
+            (gemm, *terms), with_terms = recipes.encode(adapted)
             absorption = absorption.taking([gemm])
             alone = gemm not in (*call.args[1:], *terms) and absorption.frees(gemm)
             if gemm.target is carriers.scaled_mm and alone and effects.same_segment(gemm, node):
@@ -112,7 +112,7 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
                 if call.step is steps.add and not (nodes.is_float(x) or ends_graph):
                     continue
                 inner = recipes.decode([carriers.PRODUCT, *operands], text)
-                inner = recipes.decode([inner, *terms], recipes.encode(adapted)[1])
+                inner = recipes.decode([inner, *terms], with_terms)
                 recipe, absorption = absorption.with_first(call, inner, lambda step: step is steps.join)
                 (_, *operands), text = emit_operands(recipe, node)
                 y = nodes.emit(node, carriers.scaled_mm, x, w, operands, text, nodes.value(node).dtype, *rest)

@@ -33,6 +33,7 @@ class Pack:
 @dataclass
 class _Copy:
     parts: dict[str, Tensor]
+    storages: set[int]  # of its weights, by identity
     stamps: list[Hashable] = field(default_factory=list)
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
@@ -81,9 +82,19 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Ten
     return copy.parts.values()
 
 
-def bytes_held(device: torch.device) -> int:
-    held = (part for copy in list(_copies.values()) for part in copy.parts.values())
-    return sum(part.nbytes for part in held if part.device == device)
+def bytes_held(weights: Iterable[Tensor]) -> int:
+    """The size of these weights' copies."""
+    return sum(part.nbytes for copy in _copies_of(weights).values() for part in copy.parts.values())
+
+
+def forget(weights: Iterable[Tensor]) -> None:
+    for key in _copies_of(weights):
+        _drop(key)
+
+
+def _copies_of(weights: Iterable[Tensor]) -> dict[Hashable, _Copy]:
+    storages = {id(weight.untyped_storage()) for weight in weights}
+    return {key: copy for key, copy in list(_copies.items()) if copy.storages & storages}
 
 
 def clear() -> None:
@@ -105,7 +116,8 @@ def _quantize(key: Hashable, pack: Pack, weights: Sequence[Tensor]) -> _Copy:
         matrices = [w.t() if s.transposed else w for s, w in zip(pack.sources, weights, strict=True)]
         copy = _copies.get(key)
         if copy is None:
-            copy = _Copy(pack.layout.empty(sum(map(len, matrices)), matrices[0].shape[1], device))
+            empty = pack.layout.empty(sum(map(len, matrices)), matrices[0].shape[1], device)
+            copy = _Copy(empty, {id(weight.untyped_storage()) for weight in weights})
             # The storage is watched, not the parameter: `swap_tensors` refuses one with a weak reference.
             copy.finalizers = [weakref.finalize(w.untyped_storage(), _drop, key) for w in weights]
             _copies[key] = copy
@@ -125,7 +137,8 @@ def _drop(key: Hashable) -> None:
 
 
 def _out_of_memory(pack: Pack, device: torch.device) -> str:
-    held = bytes_held(device)
+    parts = (part for copy in list(_copies.values()) for part in copy.parts.values())
+    held = sum(part.nbytes for part in parts if part.device == device)
     return (
         f"qinductor: out of memory on {device} while quantizing {pack.sources[0].name!r}. The quantized "
         f"copies are kept beside the float weights and take one more byte a weight ({held / 2**30:.2f} GiB "
