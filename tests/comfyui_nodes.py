@@ -2,11 +2,13 @@
 
 import asyncio
 import gc
+import itertools
 import json
 import os
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ import qinductor
 from qinductor import cli, hardware
 from qinductor.checkpoints.comfy import FORMATS
 from qinductor.comfyui import blocks
+from qinductor.options import Options
 from qinductor.weights import store
 
 sys.path.insert(0, os.environ["COMFYUI_HOME"])
@@ -61,15 +64,24 @@ def _as_comfyui_runs_nodes():
 @pytest.fixture
 def rewriter(monkeypatch):
     """Leaves out Inductor, which takes most of the time."""
-    rewriter = Rewriter(None, scheme="auto")
-    monkeypatch.setattr(blocks, "backend", lambda gm, inputs, options: rewriter.backend(gm, inputs))
+    rewriter = Rewriter(None)
+
+    def backend(gm, inputs, options):
+        rewriter.options = Options.read(options, {})
+        return rewriter.backend(gm, inputs)
+
+    monkeypatch.setattr(blocks, "backend", backend)
     return rewriter
+
+
+def defaults_of(name):
+    required = nodes.NODE_CLASS_MAPPINGS[name].INPUT_TYPES()["required"]
+    return {key: spec[1]["default"] for key, spec in required.items() if spec[1:]}
 
 
 def run_node(name, **given):
     node = nodes.NODE_CLASS_MAPPINGS[name]
-    defaults = {key: spec[1]["default"] for key, spec in node.INPUT_TYPES()["required"].items() if spec[1:]}
-    return getattr(node(), node.FUNCTION)(**defaults | given)
+    return getattr(node(), node.FUNCTION)(**defaults_of(name) | given)
 
 
 def compile_node(model, **given):
@@ -191,11 +203,8 @@ def test_comfyui_is_told_of_the_copies(load, rewriter, monkeypatch):
         "load_models_gpu",
         lambda models, **needs: asked.append(needs["memory_required"]) or load_models(models, **needs),
     )
-    weights = [
-        x
-        for name, x in plain.model.named_parameters()
-        if "_blocks" in name and "mod" not in name and x.dim() == 2
-    ]
+    named = plain.model.diffusion_model.named_parameters()
+    weights = [x for name, x in named if "_blocks" in name and "mod" not in name and x.dim() == 2]
     copies = sum(x.numel() for x in weights)
     sample(plain)
     for model, options, more in (
@@ -296,6 +305,30 @@ def test_the_microbenchmark_logs_the_top_three_and_pins_the_winner(load, kernels
     tile = model.model_options["transformer_options"][blocks.TILE_KEY]
     assert (len(ranked), ranked[0]) == (3, "{}x{}x{}".format(*tile))
     assert f"INT8_TRITON_BLOCK_K={tile[2]}\n" in caplog.text
+
+
+def test_comfyuis_executor_runs_the_three_nodes(load, rewriter, monkeypatch):
+    class Load:
+        INPUT_TYPES, RETURN_TYPES, FUNCTION = staticmethod(lambda: {"required": {}}), ("MODEL",), "run"
+        run = staticmethod(lambda: (load("nvfp4"),))
+
+    class Sample(Load):
+        INPUT_TYPES, RETURN_TYPES = staticmethod(lambda: {"required": {"model": ("MODEL",)}}), ("LATENT",)
+        run = staticmethod(lambda model: ({"samples": sample(model)},))
+
+    for node in (Load, Sample):
+        monkeypatch.setitem(nodes.NODE_CLASS_MAPPINGS, node.__name__, node)
+    chain = ["Load", "QInductorCompile", "QInductorKernelConfig", "Sample", "QInductorStatus"]
+    prompt = {name: {"class_type": name, "inputs": defaults_of(name)} for name in chain}
+    for source, name in itertools.pairwise(chain):
+        prompt[name]["inputs"]["after" if name == chain[-1] else "model"] = [source, 0]
+    assert asyncio.run(execution.validate_prompt("chain", prompt, None))[0]
+    executor = execution.PromptExecutor(mock.Mock(client_id=None), cache_args={"ram": 0, "ram_inactive": 0})
+    executor.execute(prompt, "chain", {}, chain[-1:])
+    assert executor.success
+    assert set(rewriter.layers.values()) == {"nvfp4"}
+    assert str(rewriter.options.tile) == "128x128x64 group=8 warps=4 stages=4"
+    assert executor.history_result["outputs"][chain[-1]]["text"][0].startswith("qinductor: ")
 
 
 def test_comfyui_accepts_the_example_workflow(monkeypatch):
