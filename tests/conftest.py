@@ -4,6 +4,10 @@ import os
 from dataclasses import replace
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+
 import torch
 
 GPU = torch.cuda.is_available()

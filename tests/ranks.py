@@ -49,11 +49,11 @@ def rewriter_facts(run, errors):
 
 
 def tensor_parallel(mesh):
-    """Under Inductor, at two sizes, and with a change to a weight."""
+    """Under Inductor, at several sizes, and with a change to a weight."""
     whole = Mlp()
     plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
     model = parallelize_module(copy.deepcopy(whole), mesh, plan)
-    run, errors = compiled(model, scheme="int8"), []
+    run, errors = compiled(model, dynamic=True, scheme="int8"), []
     for tokens, factor in ((20, 1), (20, -2), (27, 1), (33, 1)):
         if factor != 1:
             model.up.weight.data.mul_(factor), whole.up.weight.data.mul_(factor)

@@ -22,10 +22,10 @@ def test_each_rank_quantizes_its_own_shards(tmp_path):
     for rank in even:
         assert rank["quantized"] == {name: [64, 64] for name in ("gate", "up", "down")}
         assert rank["fusions"] == dict.fromkeys(
-            ("shared quantize", "shared gemm", "norm+quantize", "silu+mul+quantize"), 2
+            ("shared quantize", "shared gemm", "norm+quantize", "silu+mul+quantize"), 1
         )
         assert 30 < min(rank["decibels"]) <= max(rank["decibels"]) < 60
-        assert rank["work"] == [2, 3 + 2]  # two graphs; each weight once, and the changed GEMM's two again
+        assert rank["work"] == [1, 3 + 2]  # one graph; each weight once, and the changed GEMM's two again
     assert [rank["quantized"]["down"] for rank in uneven] == [[65, 64], [64, 64]]
     assert all(len(rank["quantized"]) == 3 and rank["decibels"][0] > 30 for rank in uneven)
     assert ["keep the model in float" in message for message in stored[0]] == [True, True]

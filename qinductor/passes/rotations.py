@@ -2,6 +2,7 @@
 
 import operator
 from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -64,26 +65,26 @@ def _from_lanes(node: Node) -> None:
 
 def _from_kitchen(node: Node, name: str) -> None:
     """comfy-kitchen's custom ops, which ComfyUI calls. A table longer than the tokens is left to them."""
-    *inputs, matrices = node.args or [None]
-    if (
-        name not in ("apply_rope", "apply_rope1")
-        or node.kwargs
-        or not all(map(nodes.is_inference, node.args))
-    ):
+    if name not in ("apply_rope", "apply_rope1") or node.kwargs:
         return
-    if name == "apply_rope" and not all(nodes.name_of(user) == "getitem" for user in node.users):
+    arguments: Any = node.args
+    *inputs, matrices = arguments
+    results: dict[Node, Any] = {node: 0} if len(inputs) == 1 else {user: user.args[-1] for user in node.users}
+    unpacked = len(inputs) == 1 or all(nodes.name_of(user) == "getitem" for user in results)
+    if not unpacked or not all(effects.same_segment(result, node) for result in results):
         return
-    table = nodes.value(matrices).shape
-    for x in map(nodes.value, inputs):
-        sizes = zip(table[-4::-1], x.shape[-2::-1], strict=False)
-        spreads = all(nodes.equal([own], [1]) or nodes.equal([own], [size]) for own, size in sizes)
-        if not (spreads and len(table) <= x.dim() + 2 and nodes.equal(table[-3:], [x.shape[-1] // 2, 2, 2])):
-            return
-    results = {node: inputs[0]} if name == "apply_rope1" else {u: inputs[u.args[1]] for u in node.users}  # type: ignore[index]
-    if all(effects.same_segment(result, node) for result in results):
-        for result, x in results.items():
-            _replace_rows(result, x, *(nodes.emit(result, "select", matrices, -1, i) for i in (0, 1)))  # type: ignore[arg-type]
+    if all(map(nodes.is_inference, arguments)) and all(_has_a_matrix_a_pair(x, matrices) for x in inputs):
+        for result, index in results.items():
+            columns = (nodes.emit(result, "select", matrices, -1, column) for column in (0, 1))
+            _replace_rows(result, inputs[index], *columns)
         nodes.erase_unused([node, *results])
+
+
+def _has_a_matrix_a_pair(x: Node, matrices: Node) -> bool:
+    (*rows, width), table = nodes.value(x).shape, nodes.value(matrices).shape
+    sizes = zip(table[-4::-1], rows[::-1], strict=False)
+    spreads = all(nodes.equal([own], [1]) or nodes.equal([own], [size]) for own, size in sizes)
+    return spreads and len(table) <= len(rows) + 3 and nodes.equal(table[-3:], [width // 2, 2, 2])
 
 
 def _stack_second_column(at: Node, cos: Node, sin: Node) -> Node:
