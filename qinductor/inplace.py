@@ -140,7 +140,7 @@ def _order(slot: Slot) -> tuple[int, int] | None:
 
 def refuse_scattered(model: nn.Module) -> None:
     """Offloading hooks keep the weights elsewhere, and would put them back over ours."""
-    if any(type(parameter).__name__ == "DTensor" for parameter in model.parameters()):
+    if any(map(holder.is_sharded, model.parameters())):
         raise reporting.QinductorError(f"qinductor: the model has DTensors. {holder.NOT_SHARDED}")
     for module in model.modules():
         hook = vars(module).get("_hf_hook")

@@ -8,6 +8,7 @@ from qinductor import passes
 from qinductor.ops import carriers
 from qinductor.options import Options
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # What quantizing both operands of one layer leaves, in dB, less a margin for the worst of many rows.
 SQNR = {"fp8": 24, "int8": 35}
 

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Rewriter, compiled, schemes, sqnr
+from helpers import DEVICE, Rewriter, compiled, schemes, sqnr
 from models import tiny_flux, tiny_flux_inputs
 from safetensors.torch import save_file
 from torch import nn
@@ -61,15 +61,14 @@ def test_doing_nothing_is_said():
 
 @pytest.mark.short
 def test_casts_moves_and_patches_keep_the_layout():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, x = quantized().to(device), torch.randn(40, 256, device=device)
+    model, x = quantized().to(DEVICE), torch.randn(40, 256, device=DEVICE)
     run, layer = compiled(model), model.layers[0]
     before = run(x)
-    layer.weight.data += 0.05 * torch.randn(64, 256, device=device)
+    layer.weight.data += 0.05 * torch.randn(64, 256, device=DEVICE)
     patched, state = run(x), copy.deepcopy(model.state_dict())
     assert sqnr(patched, before) < 10 < 30 < sqnr(patched, model(x))
 
-    model.to("meta").to_empty(device="cpu").to(device).load_state_dict(state)
+    model.to("meta").to_empty(device="cpu").to(DEVICE).load_state_dict(state)
     assert torch.equal(run(x), patched)
     assert (schemes(), layer.stored_weight.layout.rotation) == (["int8", "int8"], 256)
     for cast in (lambda: model.to(torch.float16), lambda: model.type(torch.float16)):

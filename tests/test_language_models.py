@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import Rewriter, assert_ran_on_kernels, compiled, sqnr
+from helpers import DEVICE, Rewriter, assert_ran_on_kernels, compiled, sqnr
 from models import randomize, tiny_llama
 from torch import nn
 from transformers.models.llama.modeling_llama import rotate_half
@@ -228,9 +228,8 @@ def test_modulation_layers_on_request():
 
 
 def test_generate_with_a_static_cache():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = randomize(tiny_llama(vocab_size=99, initializer_range=0.2)).to(device)
-    prompt = torch.randint(3, 99, (1, 20), device=device)
+    model = randomize(tiny_llama(vocab_size=99, initializer_range=0.2)).to(DEVICE)
+    prompt = torch.randint(3, 99, (1, 20), device=DEVICE)
     settings = {
         "max_new_tokens": 5,
         "min_new_tokens": 5,

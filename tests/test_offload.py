@@ -12,13 +12,11 @@ import accelerate
 import pytest
 import torch
 from families import generate, tiny_pipeline
-from helpers import Rewriter, compiled, sqnr
+from helpers import DEVICE, Rewriter, compiled, sqnr
 from torch import nn
 
 import qinductor
 from qinductor.weights import store
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def in_groups(offload_type="block_level", use_stream=False):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from families import BLOCKS, block_of, generate, tiny_pipeline
-from helpers import Rewriter, assert_ran_on_kernels, compiled, schemes, sqnr
+from helpers import DEVICE, Rewriter, assert_ran_on_kernels, compiled, schemes, sqnr
 from torch.utils._pytree import tree_leaves
 
 import qinductor
@@ -53,7 +53,7 @@ def test_respelled_rotations_run_on_the_kernels(kernels, family, monkeypatch):
 
 
 def test_a_pipeline_draws_the_same_image_and_compiles_for_two_resolutions_only():
-    pipeline = tiny_pipeline().to("cuda" if torch.cuda.is_available() else "cpu")
+    pipeline = tiny_pipeline().to(DEVICE)
     reference = copy.deepcopy(pipeline)
     pipeline.transformer.compile_repeated_blocks(
         backend="qinductor", options={"min_features": 0, "scheme": "int8"}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, compiled, sqnr
+from helpers import DEVICE, Rewriter, assert_block_agrees, assert_ran_on_kernels, compiled, sqnr
 from models import flux_block
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -372,8 +372,7 @@ ON_A_GPU = {
     "library", [*LIBRARIES, *(pytest.param(name, marks=pytest.mark.gpu) for name in ON_A_GPU)]
 )
 def test_a_flux_block_from_a_real_library(library):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    block, arguments, residuals = flux_block("diffusers", "single", 2, 128, device=device)
+    block, arguments, residuals = flux_block("diffusers", "single", 2, 128, device=DEVICE)
     (LIBRARIES | ON_A_GPU)[library](nn.ModuleDict({"block": block}))  # SDNQ skips a `proj_out` at the top
     run = Rewriter(block, scheme="none")
     assert_block_agrees(run, block, arguments, residuals, 25 if "int8" in library else 19)

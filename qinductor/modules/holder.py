@@ -53,7 +53,7 @@ class Holder(nn.Module):
             hold(self, value.stored, value.dtype)
 
     def register_parameter(self, name: str, param: Any) -> None:
-        if name == "weight" or type(param).__name__ == "DTensor":
+        if name == "weight" or is_sharded(param):
             raise QinductorError(
                 f"qinductor: {name} of a quantized layer cannot be replaced so. {NOT_SHARDED}"
             )
@@ -128,6 +128,11 @@ def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None
         module.register_buffer(f"weight_{name}", part)
     names = tuple(f"weight_{name}" for name in weight.parts)
     vars(module).update(weight_form=weight.text, weight_buffers=names, weight_dtype=dtype)
+
+
+def is_sharded(parameter: Any) -> bool:
+    """By the name of its class, which is slow to import."""
+    return type(parameter).__name__ == "DTensor"
 
 
 def offload_with_parameters(model: nn.Module) -> None:

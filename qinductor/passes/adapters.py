@@ -20,7 +20,6 @@ from qinductor.options import LORA_FACTOR
 from qinductor.passes import effects, matcher, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.linears import Linear, find_linears
-from qinductor.reporting import Layer
 
 _VIEWS = {"reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "rearrange"}
 _VIEWS |= {"chunk", "split", "unbind", "narrow", "getitem"}
@@ -46,8 +45,7 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
     }
     adapters = {a.total: a for node in graph.nodes if factors for a in _recognise(node, factors)}
     for factor in (factor for adapter in adapters.values() for factor in (adapter.down, adapter.up)):
-        layer = Layer(factor.name, int(factor.in_features), int(factor.out_features), reason=LORA_FACTOR)
-        context.layers.append((layer, None))
+        context.layers.append((factor.for_report(reason=LORA_FACTOR), None))
     hidden = _go_down(list(adapters.values()))
     for chain in _chains(adapters):
         at, like = chain[-1].total, nodes.value(chain[0].up.node)
@@ -62,7 +60,7 @@ def _is_plain(factor: Linear) -> bool:
     if not weight or weight.transposed or factor.bias is not None or not nodes.is_inference(factor.node):
         return False
     held = weight.placeholder
-    static = -1 not in map(nodes.static_size, nodes.value(held).shape)
+    static = nodes.has_static_shape(nodes.value(held))
     return static and nodes.is_float(held) and nodes.is_float(factor.x) and not effects.may_be_written(held)
 
 
@@ -95,17 +93,15 @@ def _without_strengths(term: Node, at: Node) -> tuple[Node, tuple[Any, ...], lis
 
 def _go_down(adapters: list[_Adapter]) -> dict[Node, Node]:
     """Each adapter's ``down(x)``, by its sum."""
-    by_input: dict[Hashable, list[_Adapter]] = {}
+    by_input: dict[tuple[Node, Hashable, torch.dtype], list[_Adapter]] = {}
     for adapter in sorted(adapters, key=lambda adapter: adapter.down.node):
         at = adapter.down.node
         x = matcher.unwrap(adapter.down.x, at, may_round=False)[0]
         by_input.setdefault((x, at.meta["segment"], nodes.value(at).dtype), []).append(adapter)
     hidden = {}
-    for group in by_input.values():
+    for (source, _, dtype), group in by_input.items():
         at = group[0].down.node
-        x = nodes.emit(
-            at, "to", matcher.unwrap(group[0].down.x, at, may_round=False)[0], nodes.value(at).dtype
-        )
+        x = nodes.emit(at, "to", source, dtype)
         x.meta["feeds_adapters"] = True
         product = _product(at, x, _cat(at, [_weight(at, a.down, nodes.value(at)) for a in group], 0))
         ranks = [int(adapter.down.out_features) for adapter in group]

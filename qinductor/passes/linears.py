@@ -13,6 +13,7 @@ from qinductor.ops import codes
 from qinductor.passes import matcher, nodes
 from qinductor.passes.context import Weight
 from qinductor.passes.names import layer_name
+from qinductor.reporting import Layer
 
 _OTHER_PRODUCTS = {"matmul", "bmm", "baddbmm", "addmm", "einsum", "tensordot", "multi_head_attention_forward"}
 _OTHER_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
@@ -42,6 +43,10 @@ class Linear:
     @property
     def bias(self) -> Node | None:
         return operands(self.node)[2]
+
+    def for_report(self, scheme: str | None = None, reason: str | None = None, rotation: int = 1) -> Layer:
+        in_features, out_features = map(nodes.static_size, (self.in_features, self.out_features))
+        return Layer(self.name, in_features, out_features, scheme, reason, rotation)
 
 
 def operands(node: Node) -> tuple[Any, Any, Any]:

@@ -119,6 +119,10 @@ def static_size(size: int | torch.SymInt) -> int:
     return int(size) if is_concrete_int(size) else -1
 
 
+def has_static_shape(traced: Tensor) -> bool:
+    return all(map(is_concrete_int, traced.shape))
+
+
 def equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether two lists of sizes agree for every input. Adds no guard."""
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))

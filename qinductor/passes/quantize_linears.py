@@ -52,7 +52,7 @@ def quantize_linears(graph: Graph, context: Context) -> None:
         try:
             layout, route = eligibility.choose(linear, context, facts)
         except eligibility.Declined as declined:
-            context.layers.append((_layer(linear, reason=str(declined)), None))
+            context.layers.append((linear.for_report(reason=str(declined)), None))
             continue
         chosen = _Chosen(linear, layout, route, len(context.layers))
         key = (
@@ -63,7 +63,7 @@ def quantize_linears(graph: Graph, context: Context) -> None:
             "input_scale" in chosen.stored_parts,
         )
         by_input.setdefault(key, []).append(chosen)
-        context.layers.append((_layer(linear, scheme=layout.name, rotation=route.input.rotation), None))
+        context.layers.append((linear.for_report(scheme=layout.name, rotation=route.input.rotation), None))
     for placeholder, call in find_other_products(graph, linears):
         rows, columns = map(nodes.static_size, nodes.value(placeholder).shape)
         reason = f"used by {call}, which is not matched as a linear layer"
@@ -75,17 +75,6 @@ def quantize_linears(graph: Graph, context: Context) -> None:
             replaced += [chosen.linear.node, *chosen.linear.path, *_input(chosen.linear)[1]]
         _rewrite(group, context)
     nodes.erase_unused(replaced)
-
-
-def _layer(linear: Linear, scheme: str | None = None, reason: str | None = None, rotation: int = 1) -> Layer:
-    return Layer(
-        linear.name,
-        nodes.static_size(linear.in_features),
-        nodes.static_size(linear.out_features),
-        scheme,
-        reason,
-        rotation,
-    )
 
 
 def _input(linear: Linear) -> tuple[Node, list[Node]]:

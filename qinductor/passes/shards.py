@@ -66,11 +66,9 @@ def _local_operands(node: Node) -> list[Any] | None:
     ways |= {(rows, Replicate(), rows): Replicate() for rows in (Replicate(), *map(Shard, range(last)))}
     biases = tuple(map(ways.get, zip(x.placements, weight.placements, result.placements, strict=True)))
     fits = None not in biases and (bias is None or (bias.dim() == 1 and bias.placements == biases))
-    return found if fits and weight.dim() == 2 and (_is_static(result) or _is_even(result)) else None
-
-
-def _is_static(traced: Tensor) -> bool:
-    return -1 not in map(nodes.static_size, traced.shape)
+    return (
+        found if fits and weight.dim() == 2 and (nodes.has_static_shape(result) or _is_even(result)) else None
+    )
 
 
 def _is_even(traced: Any) -> bool:
@@ -100,7 +98,7 @@ def _wrapper(traced: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
     mesh, placements = traced.device_mesh, traced.placements
-    whole: Any = {"shape": traced.shape, "stride": traced.stride()} if _is_static(traced) else {}
+    whole: Any = {"shape": traced.shape, "stride": traced.stride()} if nodes.has_static_shape(traced) else {}
 
     def from_local(local: Tensor) -> Tensor:
         return DTensor.from_local(local, mesh, placements, run_check=False, **whole)

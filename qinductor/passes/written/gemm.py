@@ -111,14 +111,18 @@ def _decoded(
         if not (nodes.is_float(node) and node.all_input_nodes and effects.same_segment(node, at)):
             return None
         taken.append(node)
-        if nodes.is_cast(node) or (nodes.is_reshape(node) and _same_shape(node, node.all_input_nodes[0])):
+        if nodes.is_cast(node) or (
+            nodes.is_reshape(node) and nodes.same_shape(node, node.all_input_nodes[0])
+        ):
             node = node.all_input_nodes[0]
         elif linears.is_transpose(node):
             node, transposed = node.all_input_nodes[0], not transposed
         else:
             is_factor = _is_per_column if transposed else _is_per_row
             pairs = (
-                (a, b) for a, b in _both_orders(node, "mul") if _same_shape(a, node) and is_factor(b, node)
+                (a, b)
+                for a, b in _both_orders(node, "mul")
+                if nodes.same_shape(a, node) and is_factor(b, node)
             )
             if (pair := next(pairs, None)) is None:
                 return None
@@ -137,10 +141,6 @@ def _both_orders(node: Node, name: str) -> list[tuple[Node, Node]]:
 
 def _unexpanded(node: Node) -> Node:
     return node.all_input_nodes[0] if nodes.name_of(node) in ("expand", "expand_as") else node
-
-
-def _same_shape(a: Node, b: Node) -> bool:
-    return nodes.equal(nodes.value(a).shape, nodes.value(b).shape)
 
 
 def _is_scalar(node: Node) -> bool:
@@ -241,7 +241,7 @@ def _rewrite(product: _Product, context: Context) -> int:
     traced, start = nodes.value(end), end.prev
     emit = partial(nodes.emit, end)
     *x_way, x = _copies(product.x, end)
-    *w_way, w = (copy for copy in _copies(product.w, end) if _same_shape(copy, product.w))
+    *w_way, w = (copy for copy in _copies(product.w, end) if nodes.same_shape(copy, product.w))
     w = emit("t", w) if product.transposed else w
     x = _reshaped(end, x, [*traced.shape[:-1], k])
     weight_only = not _is_codes(x)
