@@ -8,13 +8,11 @@ from unittest import mock
 
 import conftest
 import torch
-from helpers import sqnr
+from helpers import DEVICE, sqnr
 from torch._dynamo.utils import counters
 
 import qinductor
 from qinductor import _torch
-
-DEVICE = "cuda" if conftest.GPU else "cpu"
 
 
 def run(job):
