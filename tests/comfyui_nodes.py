@@ -47,8 +47,10 @@ def load(tmp_path_factory):
     def load(scheme="float", dtype=torch.float32):
         file = folder / f"{scheme}.safetensors"
         if not file.exists():
-            source = str(folder / "float.safetensors")
-            assert not cli.main(["convert", source, str(file), "--scheme", scheme, "--min-features", "0"])
+            command = ["convert", str(folder / "float.safetensors"), str(file), "--scheme", scheme]
+            # On a GPU, ComfyUI fails on the e5m2 layers that it runs itself: those outside the blocks.
+            outside = ["--skip", "*_in*", "--skip", "final_layer*"] if "e5m2" in scheme else []
+            assert not cli.main([*command, "--min-features", "0", *outside])
         return comfy.sd.load_diffusion_model(str(file), {"dtype": dtype})
 
     return load
