@@ -13,7 +13,7 @@ from qinductor import hardware, layouts, reporting
 from qinductor.layouts.filed import FLOATS
 from qinductor.layouts.slices import Matrix
 from qinductor.layouts.weight import QuantizedWeight
-from qinductor.modules import holder
+from qinductor.modules import holder, offloading
 from qinductor.modules.slots import Slot, slots_of
 from qinductor.options import Options, matches
 
@@ -174,5 +174,5 @@ def quantize_(model: Model, **options: Any) -> Model:
                 name, slot.module, slot.module.get_parameter("weight"), layout
             )
         holder.hold(slot.module, done[slot.tie], slot.dtype)
-    holder.offload_with_parameters(model)
+    offloading.offload_with_parameters(model)
     return model

@@ -90,6 +90,30 @@ def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, sto
         assert DEVICE.type not in {x.device.type for x in model.single_transformer_blocks[-1].buffers()}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload_type", ["block_level", "leaf_level"])
+def test_changes_to_weights_that_are_offloaded_on_a_stream_take_effect(offload_type):
+    pipeline = tiny_pipeline()
+    reference, expected = copy.deepcopy(pipeline).to(DEVICE), generate(pipeline)
+    qinductor.quantize_(pipeline.transformer, scheme="int8", min_features=0)
+    in_groups(offload_type, use_stream=True)(pipeline, None)
+
+    def merge(weight, change):
+        weight.data += change.to(weight.device)
+
+    def assign(weight, change):
+        weight.data = weight.data + change.to(weight.device)
+
+    for write in (merge, assign, merge):
+        layers = [each.transformer.single_transformer_blocks[-1].proj_out for each in (pipeline, reference)]
+        change = torch.randn(layers[0].weight.shape)
+        for layer in layers:
+            write(layer.weight, change)
+        before, expected = expected, generate(reference)
+        assert sqnr(generate(pipeline), expected) > 30 > 25 > sqnr(before, expected)
+        assert all(part.is_cpu for part in layers[0].buffers())
+
+
 def test_hooks_on_single_layers_draw_one_warning_that_names_quantize_():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).to(DEVICE), torch.randn(20, 64).to(DEVICE)
     expected, run = model(x), compiled(accelerate.cpu_offload(model, DEVICE), fullgraph=False, scheme="int8")

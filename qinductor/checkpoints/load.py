@@ -15,7 +15,7 @@ from qinductor.checkpoints.matching import Match
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.layouts import Unfit
 from qinductor.layouts.weight import QuantizedWeight, Value, rows_of, with_halves_swapped
-from qinductor.modules import holder
+from qinductor.modules import holder, offloading
 from qinductor.modules.slots import Slot, slots_of
 from qinductor.options import parse_globs
 
@@ -68,7 +68,7 @@ def load_(
         for slot in slots.values():
             if not slot.persistent and device is not None:
                 setattr(slot.module, slot.attribute, getattr(slot.module, slot.attribute).to(device))
-    holder.offload_with_parameters(model)
+    offloading.offload_with_parameters(model)
     return model
 
 

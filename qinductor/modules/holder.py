@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qinductor.layouts.weight import EFFECTIVE_WEIGHT, QuantizedWeight, text_as_tensor
+from qinductor.modules import offloading
 from qinductor.modules.view import WeightView
 from qinductor.reporting import QinductorError
 
@@ -116,6 +117,7 @@ def _holder_class(float_class: type) -> type[Holder]:
 
 
 def _new_holder(float_class: type) -> Holder:
+    offloading.offload_on_streams()  # this process may never call `quantize_`
     return object.__new__(_holder_class(float_class))
 
 
@@ -133,12 +135,6 @@ def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None
 def is_sharded(parameter: Any) -> bool:
     """By the name of its class, which is slow to import."""
     return type(parameter).__name__ == "DTensor"
-
-
-def offload_with_parameters(model: nn.Module) -> None:
-    """diffusers' sequential offloading takes buffers along only if the model itself lists a parameter."""
-    if any(isinstance(module, Holder) for module in model.modules()):
-        model.register_parameter("has_quantized_buffers", None)
 
 
 def release(module: nn.Module) -> None:
