@@ -157,9 +157,12 @@ def reset() -> None:
     _current = Report()
 
 
-def warn(message: str, *, strict: bool) -> None:
-    """Warn once for each message, however many graphs meet the same trouble; or raise, if ``strict``."""
-    if strict or message not in _current.warnings:
+def warn(message: str, *, strict: bool, advice: str = "") -> None:
+    """Warn once for each message, however many graphs meet the same trouble; or raise, if ``strict``.
+
+    Nor is there a warning after another that gave the same ``advice``, which is a part of the message.
+    """
+    if strict or not any((advice or message) in given for given in _current.warnings):
         if not strict:
             _current.warnings.append(message)
         warn_now(message, strict=strict)

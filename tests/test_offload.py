@@ -11,6 +11,7 @@ from unittest import mock
 import accelerate
 import pytest
 import torch
+from diffusers.hooks import apply_group_offloading
 from families import generate, tiny_pipeline
 from helpers import DEVICE, Rewriter, compiled, sqnr
 from torch import nn
@@ -114,9 +115,14 @@ def test_changes_to_weights_that_are_offloaded_on_a_stream_take_effect(offload_t
         assert all(part.is_cpu for part in layers[0].buffers())
 
 
-def test_hooks_on_single_layers_draw_one_warning_that_names_quantize_():
+@pytest.mark.parametrize("library", ["accelerate", "diffusers"])
+def test_hooks_on_single_layers_draw_one_warning_that_names_quantize_(library, tmp_path):
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).to(DEVICE), torch.randn(20, 64).to(DEVICE)
-    expected, run = model(x), compiled(accelerate.cpu_offload(model, DEVICE), fullgraph=False, scheme="int8")
+    expected, run = model(x), compiled(model, fullgraph=False, scheme="int8")
+    if library == "accelerate":
+        accelerate.cpu_offload(model, DEVICE)
+    else:
+        apply_group_offloading(model, DEVICE, offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
     with pytest.warns(qinductor.QinductorWarning, match="quantize_") as caught:
         outputs = [run(x) for _ in range(40)]
     assert len([warning for warning in caught if warning.category is qinductor.QinductorWarning]) == 1

@@ -78,6 +78,7 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Ten
             "are what moves. If they are written, or a kernel outside their graph reads them, as with a tied "
             "embedding beyond a graph break, name those layers in `skip`.",
             strict=strict and _SUSPICIOUS_MISSES[_misses[layer]],
+            advice="`qinductor.quantize_`",
         )
     return copy.parts.values()
 
