@@ -35,6 +35,7 @@ from torch._inductor.select_algorithm import (
     autotune_select_algorithm,
     texpr,
 )
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import maybe_get_fake_mode, unset_fake_temporarily
@@ -344,6 +345,11 @@ def named_arguments(node: Node) -> dict[str, Any]:
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
     values = {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
     return dict(torch.fx.map_arg(values, lambda operand: operand.meta["val"]))
+
+
+def traced_sizes() -> list[Any]:
+    """The sizes of the result of the op that is being lowered."""
+    return convert_shape_to_inductor(V.graph.current_node.meta["val"].shape)
 
 
 def example_tensor(node: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """``quantize_``, and the choice of layers that ``load_`` and ``convert`` share with it."""
 
+import math
 import os
 import zlib
 from collections.abc import Collection, Mapping, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from qinductor import hardware, layouts, reporting
 from qinductor.layouts.filed import FLOATS
 from qinductor.layouts.slices import Matrix
-from qinductor.layouts.weight import QuantizedWeight
+from qinductor.layouts.weight import QuantizedWeight, filter_order
 from qinductor.modules import holder, offloading
 from qinductor.modules.slots import Slot, slots_of
 from qinductor.options import Options, matches
@@ -29,6 +30,7 @@ _OPTIONS = (
     "strict",
     "stochastic_rounding",
 )
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # ComfyUI tells a model's sizes from the shapes of these, which a packed or padded layout would change.
 _MEASURED = ("*.img_in", "*.txt_in", "*.vector_in", "*.x_embedder", "*.context_embedder", "*.text_embedder")
 
@@ -56,15 +58,17 @@ class Quantizer:
         environ = {name: value for name, value in os.environ.items() if name != "QINDUCTOR_DISABLE"}
         return cls(Options.read(given, environ), seed)
 
-    def layout_for(self, layer: str, n: int, k: int, device: torch.device) -> layouts.Layout:
-        """Raises ``Unfit``, with the reason, for a layer that stays in float."""
+    def layout_for(
+        self, layer: str, n: int, k: int, device: torch.device, taps: int = 1, *, rotate: bool = True
+    ) -> layouts.Layout:
+        """For ``n`` outputs of ``k`` inputs a tap. Raises ``Unfit``, with the reason, to stay in float."""
         options, target = self.options, hardware.target_of(device)
         scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
         if scheme == "none":
             raise layouts.Unfit(f"the scheme is 'none' on {target.name}")
-        if why := options.why_float(layer, n, k):
+        if why := options.why_float(layer, n * taps, k * taps):
             raise layouts.Unfit(why)
-        layout = layouts.named(scheme).fitted(k, target, rotate=options.rotate)
+        layout = layouts.named(scheme).fitted(k, target, rotate=options.rotate and rotate)
         if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
             raise layouts.Unfit("ComfyUI measures the model by this weight")
         return layout
@@ -80,26 +84,45 @@ class Quantizer:
             ties.setdefault(slot.tie, {})[name] = slot
         planned, reasons = {}, []
         for name, device in devices.items():
-            if _order(slots[name]):
+            if self.order_of(slots[name]):
                 try:
                     planned[name] = self._layout_for_all(ties[slots[name].tie], device)
                 except layouts.Unfit as unfit:
                     reasons.append(str(unfit))
         if not planned:
             why = "; ".join(dict.fromkeys(reasons)) or "there is no float linear layer"
+            if not self.options.conv and any(
+                isinstance(slot.module, _CONVOLUTIONS) for slot in slots.values()
+            ):
+                why += "; the option `conv` would take convolutions"
             reporting.warn_now(f"no layer is quantized ({why})", strict=self.options.strict)
         self.check_skips(slots)
         return planned
 
     def _layout_for_all(self, tied: Mapping[str, Slot], device: torch.device) -> layouts.Layout:
-        order, *others = {_order(slot) for slot in tied.values()}
+        order, *others = {self.order_of(slot) for slot in tied.values()}
         if others or not order:
             raise layouts.Unfit("the weight is tied to a layer of another kind")
-        found = [
-            self.layout_for(layer_of(name), slot.shape[order[0]], slot.shape[order[1]], device)
-            for name, slot in tied.items()
-        ]
+        found = []
+        for name, slot in tied.items():
+            n, *taps, k = (slot.shape[dim] for dim in order)
+            # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
+            transposed = bool(taps and order[0])
+            groups = slot.module.groups if isinstance(slot.module, _CONVOLUTIONS) else 1
+            n = n if transposed else n // groups
+            found.append(
+                self.layout_for(layer_of(name), n, k, device, math.prod(taps), rotate=not transposed)
+            )
         return found[0]
+
+    def order_of(self, slot: Slot) -> tuple[int, ...] | None:
+        """The ``order`` of a weight of a kind that is to be quantized."""
+        order = weight_order(slot.module) if slot.attribute == "weight" else None
+        return (
+            order
+            if order and len(order) == len(slot.shape) and (len(order) == 2 or self.options.conv)
+            else None
+        )
 
     def check_skips(self, names: Collection[str]) -> None:
         for glob in self.options.own_skips:
@@ -118,8 +141,8 @@ class Quantizer:
     def quantize_weight(
         self, name: str, module: nn.Module, weight: Tensor, layout: layouts.Layout
     ) -> QuantizedWeight:
-        order = matrix_order(module) or (0, 1)
-        stored = self.quantize(name, weight.detach().permute(order), layout, weight.device)
+        order = weight_order(module) or (0, 1)
+        stored = self.quantize(name, weight.detach().permute(order).flatten(1), layout, weight.device)
         return replace(stored, shape=tuple(weight.shape), order=order)
 
 
@@ -134,8 +157,10 @@ def matrix_order(module: nn.Module) -> tuple[int, int] | None:
     return (1, 0) if type(module).__name__.endswith("Conv1D") and hasattr(module, "nf") else None
 
 
-def _order(slot: Slot) -> tuple[int, int] | None:
-    return matrix_order(slot.module) if slot.attribute == "weight" and len(slot.shape) == 2 else None
+def weight_order(module: nn.Module) -> tuple[int, ...] | None:
+    if isinstance(module, _CONVOLUTIONS):
+        return filter_order(len(module.kernel_size), transposed=module.transposed)
+    return matrix_order(module)
 
 
 def refuse_scattered(model: nn.Module) -> None:
@@ -152,9 +177,9 @@ def refuse_scattered(model: nn.Module) -> None:
 
 
 def quantize_(model: Model, **options: Any) -> Model:
-    """Replace the float weights of linear layers with quantized ones, a layer at a time. Returns the model.
+    """Quantize the weights of linear layers, and with ``conv`` of convolutions, a layer at a time.
 
-    It then runs eagerly as well as compiled. ``docs/checkpoints.md`` lists the options.
+    Returns the model, which runs eagerly as well as compiled. ``docs/checkpoints.md`` lists the options.
     """
     quantizer, slots = Quantizer.read(options), slots_of(model)
     refuse_scattered(model)
@@ -164,7 +189,7 @@ def quantize_(model: Model, **options: Any) -> Model:
         if type(slot.value) is nn.Parameter and slot.dtype in FLOATS
     }
     for name, device in devices.items():
-        if device.type == "meta" and _order(slots[name]):
+        if device.type == "meta" and quantizer.order_of(slots[name]):
             raise ValueError(f"qinductor: {name} is on the meta device. Use load_ with a scheme.")
     done: dict[int, QuantizedWeight] = {}
     for name, layout in quantizer.plan(slots, devices).items():

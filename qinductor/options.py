@@ -20,6 +20,9 @@ OUTPUT_HEADS = (
     "score",
     "head",
 )
+# These read or write a UNet's residual stream with no norm between, and its outliers swamp INT8's steps.
+UNNORMED_CONVOLUTIONS = ("*.conv_in", "*.conv_out", "*.conv_shortcut", "*.nin_shortcut", "*.skip_connection")
+DEFAULT_SKIP = (*OUTPUT_HEADS, *UNNORMED_CONVOLUTIONS)
 LORA_FACTOR = "LoRA factor"
 _LORA_NAMES = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 
@@ -31,7 +34,7 @@ class Options:
     scheme: str = "auto"
     rotate: bool = True
     activations: str = "dynamic"
-    skip: tuple[str, ...] = OUTPUT_HEADS
+    skip: tuple[str, ...] = DEFAULT_SKIP
     min_features: int = 1024
     conv: bool = False
     fast_accum: bool = True
@@ -64,13 +67,13 @@ class Options:
     @property
     def own_skips(self) -> tuple[str, ...]:
         """The globs that the user gave, which are expected to match something."""
-        return () if self.skip == OUTPUT_HEADS else self.skip
+        return () if self.skip == DEFAULT_SKIP else self.skip
 
     def skipped_by(self, layer: str) -> str | None:
         return next((glob for glob in self.skip if matches(glob, layer)), None)
 
     def why_float(self, layer: str, *sizes: int) -> str | None:
-        """Why a layer of this name, whose weight has these sizes, is not to be quantized."""
+        """Why a layer of this name, with these fans in and out, is not to be quantized."""
         if _LORA_NAMES.search(layer):
             return LORA_FACTOR
         if glob := self.skipped_by(layer):
@@ -127,12 +130,6 @@ def _one_of(value: Any, allowed: Iterable[str]) -> str:
     return text
 
 
-def _conv(value: Any) -> bool:
-    if _flag(value):
-        raise ValueError("this release does not quantize convolutions")
-    return False
-
-
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "scheme": lambda value: _one_of(value, ("auto", "none", *layouts.names())),
     "rotate": _flag,
@@ -140,7 +137,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "skip": parse_globs,
     "min_features": _count,
     "modulation": _flag,
-    "conv": _conv,
+    "conv": _flag,
     "fast_accum": _flag,
     "attention": lambda value: _one_of(value, ("exact",)),
     "tile": lambda value: None if value is None else parse_tile(value),

@@ -29,7 +29,10 @@ class CheckpointError(QinductorError, ValueError):
 
 @dataclass(frozen=True)
 class Layer:
-    """One linear layer of one graph. It has either a ``scheme`` or a ``reason`` for staying in float."""
+    """One layer of one graph. It has a ``scheme``, or a ``reason`` for staying in float.
+
+    A convolution's features are its channels. It has both if its stored weight is decoded for each call.
+    """
 
     name: str
     in_features: int
@@ -39,6 +42,7 @@ class Layer:
     rotation: int = 1
     kernel: str | None = None
     graph: int = 0
+    kind: str = "linear"  # or such as "conv 3x3"
 
 
 @dataclass(frozen=True)
@@ -80,11 +84,15 @@ class Report:
     def __str__(self) -> str:
         if not self.graphs:
             return _NOTHING_COMPILED
-        quantized = sum(layer.scheme is not None for layer in self.layers)
+        linears = [layer for layer in self.layers if layer.kind == "linear"]
+        convolutions = [layer for layer in self.layers if layer.kind != "linear"]
+        counts = _count(linears, "linear layers")
+        if convolutions:
+            counts += f" and {_count(convolutions, 'convolutions')}"
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
         kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)
         sections = [
-            f"qinductor: {quantized} of {len(self.layers)} linear layers quantized, in {graphs}",
+            f"qinductor: {counts} quantized, in {graphs}",
             table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
             table(("fusion", "count"), self.fusions.items()),
             table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
@@ -99,6 +107,10 @@ class Report:
     __repr__ = __str__
 
 
+def _count(layers: Sequence[Layer], noun: str) -> str:
+    return f"{sum(layer.scheme is not None for layer in layers)} of {len(layers)} {noun}"
+
+
 def _layer_rows(layers: Iterable[Layer]) -> list[tuple[Any, ...]]:
     """Rows of the layer table. Layers that differ only in their block's number share one."""
     alike: dict[tuple[Any, ...], list[str]] = {}
@@ -107,7 +119,7 @@ def _layer_rows(layers: Iterable[Layer]) -> list[tuple[Any, ...]]:
         if layer.rotation > 1:
             scheme += f", rotated by {layer.rotation}"
         head, number, tail = _split_at_number(layer.name)
-        size = f"{layer.in_features} x {layer.out_features}"
+        size = f"{layer.in_features} x {layer.out_features}" + f", {layer.kind}" * (layer.kind != "linear")
         key = (layer.graph, head, tail, bool(number), size, scheme, layer.kernel or layer.reason)
         alike.setdefault(key, []).append(number)
     return [

@@ -184,12 +184,27 @@ def stored_candidates(target, schemes):
     ]
 
 
+def conv_candidates(target, scheme):
+    """A VAE's ResNet block, a downsampler of SDXL's width, and sizes that divide nothing."""
+    nn = torch.nn
+    norm, wide = nn.GroupNorm(32, 512), nn.Conv2d(512, 512, 3, padding=1)
+    strided, ragged = nn.Conv2d(320, 320, 3, 2, 1), nn.Conv3d(20, 26, 2, groups=2)
+    nn.ModuleList([norm, wide, strided, ragged]).bfloat16()
+
+    def model(x, y, z):
+        return x + wide(nn.functional.silu(norm(x))), strided(y), ragged(z)
+
+    sizes = ((1, 256, 256, 512), (2, 128, 128, 320), (1, 9, 9, 9, 20))
+    arguments = [torch.empty(size, dtype=torch.bfloat16).movedim(-1, 1) for size in sizes]
+    return candidates(target, model, arguments, scheme=scheme, conv=True)
+
+
 def main(name, *jobs):
     # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
     release = hardware.triton_version() if name.startswith("sm") else (99, 0)
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
-    makers["lora"] = lora_candidates
+    makers |= {"lora": lora_candidates, "conv": conv_candidates}
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

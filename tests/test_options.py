@@ -51,7 +51,7 @@ def test_the_environment_sets_defaults_and_options_win():
         ({"min_features": -1}, {}, "min_features=-1: must be a whole number"),
         ({"skip": 3}, {}, "skip=3: must be a list of globs"),
         ({"mode": "fast"}, {}, "mode='fast': must be one of default"),
-        ({"conv": True}, {}, "does not quantize convolutions"),
+        ({"conv": "2d"}, {}, "must be true or false"),
         ({"attention": "fp8"}, {}, "attention='fp8': must be exact"),
         ({}, {"QINDUCTOR_FAST_ACCUM": "maybe"}, "QINDUCTOR_FAST_ACCUM='maybe': must be true or false"),
         ({}, {"QINDUCTOR_BLOCK_M": "48"}, "QINDUCTOR_BLOCK_M=48: must be a power of two"),

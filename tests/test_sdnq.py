@@ -121,3 +121,12 @@ def test_an_old_file_without_its_model_is_not_guessed_at():
     assert checkpoint["int5.weight"].shape == (10, 136)
     with pytest.raises(CheckpointError, match="whether it is int2 or int4"):
         checkpoint["int4.weight"]
+
+
+@pytest.mark.parametrize(("file", "case"), vectors.cases("sdnq_conv", "sdnq_2025_conv"))
+def test_convolutions_reach_their_kernel(file, case, tmp_path):
+    layer, reference = folder_for(file, case, tmp_path)
+    run = Rewriter(nn.Sequential(qinductor.load_(layer, tmp_path)))
+    assert sqnr(run(reference["x"]), layer(reference["x"])) > (25 if "fp8" in case or "e4m3" in case else 32)
+    assert run.layers["0"].startswith("sdnq_")
+    assert ("scaled_conv" in dict(run.ops)) != layer.transposed

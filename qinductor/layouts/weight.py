@@ -155,10 +155,17 @@ class QuantizedWeight:
 
     def _shaped(self, matrix: Tensor) -> Tensor:
         permuted = matrix.view([self.shape[dim] for dim in self.order])
-        return permuted.permute([self.order.index(dim) for dim in range(len(self.order))])
+        weight = permuted.permute([self.order.index(dim) for dim in range(len(self.order))])
+        # A convolution gives its output its weight's memory format, which even the strides of one tap tell.
+        return weight.clone(memory_format=torch.contiguous_format) if weight.dim() > 2 else weight
 
 
 Value = Tensor | QuantizedWeight
+
+
+def filter_order(dims: int, *, transposed: bool = False) -> tuple[int, ...]:
+    """The ``order`` of a convolution's weight: its outputs, its taps, and last its inputs, as in a pixel."""
+    return int(transposed), *range(2, dims + 2), int(not transposed)
 
 
 def rows_of(value: Value, *spans: slice) -> Value:

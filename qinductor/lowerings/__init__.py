@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from qinductor import _torch
-from qinductor.lowerings import choices, gemm, rows  # noqa: F401  (importing registers the lowerings)
+from qinductor.lowerings import choices, conv, gemm, rows  # noqa: F401  (importing registers the lowerings)
 from qinductor.lowerings.choices import Chosen
 from qinductor.lowerings.prepare import PrepareOps
 from qinductor.tiles import Pins

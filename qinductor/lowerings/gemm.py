@@ -95,8 +95,7 @@ def scaled_mm(
     x, w = dense(x), dense(w)
     named = {"W_BLOCKS": w_blocks, "X_GROUPS": x_groups, "W_OFFSETS": w_offsets, "W_TABLE": w_table}
     extras = {name: dense(extra) for name, extra in named.items() if extra is not None}
-    rescaling = len(_given(recipes.rescale_operands(recipes.decode([carriers.PRODUCT, *operands], recipe))))
-    operands = [*map(dense, operands[:rescaling]), *map(in_memory, operands[rescaling:])]
+    operands, residual_bytes = lay_out_operands(operands, recipe)
     layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], w.get_size()[0]])
     n, k = map(int, w.get_size())
     problem = gemm.Problem(
@@ -105,7 +104,7 @@ def scaled_mm(
         Packing.parse(packing).width if packing else k,
         dtype,
         promoted=bool(extras) or not (fast_accum or w.get_dtype() == torch.int8),
-        residual_bytes=max((operand.get_dtype().itemsize for operand in operands[rescaling:]), default=0),
+        residual_bytes=residual_bytes,
         x_bytes=x.get_dtype().itemsize,
         blocks=bool(extras) and not packing,
         packed=bool(packing),
@@ -126,6 +125,13 @@ def scaled_mm(
     fallback = declined and f"scaled_mm runs on a library GEMM: {declined}"
     choices.record(site, "scaled_mm", recipe, layout.size, winner, fallback)
     return output
+
+
+def lay_out_operands(operands: list[Any], recipe: str) -> tuple[list[Any], int]:
+    """The operands of a product's recipe, and the size of the largest element after those of ``rescale``."""
+    rescaling = len(_given(recipes.rescale_operands(recipes.decode([carriers.PRODUCT, *operands], recipe))))
+    scales, later = [*map(dense, operands[:rescaling])], [*map(in_memory, operands[rescaling:])]
+    return scales + later, max((operand.get_dtype().itemsize for operand in later), default=0)
 
 
 def _given(operands: tuple[Any, ...]) -> list[Any]:

@@ -83,6 +83,8 @@ def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | 
         return f"on {target.name}", False
     if node.target is carriers.scaled_mm:
         return _why_no_gemm(target, **arguments)
+    if node.target is carriers.scaled_conv:
+        return None  # the pass has asked the target
     recipe = recipes.decode(arguments["operands"], arguments["recipe"])
     rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
     if rows.held_columns(recipe, rule, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:

@@ -45,7 +45,7 @@ def map_rows(operands: list[Any], recipe: str, dtype: torch.dtype, order: list[i
     layout = ir.FixedLayout(
         operands[0].get_device(), dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1])
     )
-    return _lower([], operands, recipe, None, layout, site, {})
+    return _lower([], operands, recipe, None, layout, site, {"INTEGERS": dtype == torch.int8})
 
 
 def _sizes(operands: Sequence[Any], recipe: str) -> list[Any]:

@@ -14,8 +14,9 @@ from qinductor.ops import codes, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule
 from qinductor.ops.packing import Packing, spread
+from qinductor.ops.window import Window
 
-# Stands for ``t0`` in a recipe of ``scaled_mm``, which is not among the op's arguments.
+# Stands for ``t0`` in the recipe of a product, which is not among the op's arguments.
 PRODUCT = object()
 
 # The side of a block of weights, and the length of a group of activations, that have a scale of their own.
@@ -128,6 +129,33 @@ def scaled_mm(
     return recipes.evaluate(recipes.decode([product, *operands], recipe)).to(dtype).contiguous()
 
 
+def _scaled_conv_fake(
+    x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: torch.dtype, *rest: Any
+) -> Tensor:
+    pixels = Window.parse(rest[-1]).output_pixels(x.shape[1:-1])
+    return x.new_empty([x.shape[0], *pixels, w.shape[0]], dtype=dtype)
+
+
+@_op(_scaled_conv_fake)
+def scaled_conv(
+    x: Tensor,
+    w: Tensor,
+    operands: list[Tensor],
+    recipe: str,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    site: int,
+    window: str,
+) -> Tensor:
+    """Convolve codes ``x[B, *pixels, C]`` with codes ``w[N, *taps, C / groups]`` and run a recipe on the
+    sums: contiguous ``[B, *pixels, N]``.
+
+    ``window`` is the text of a ``Window``. The other arguments are those of ``scaled_mm``.
+    """
+    product = Window.parse(window).convolve(x.float(), w.float())
+    return recipes.evaluate(recipes.decode([product, *operands], recipe)).to(dtype).contiguous()
+
+
 def decode(w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The weight that codes stand for, given a scale for each row, for each block, or none. Rounds once."""
     if scales is None:
@@ -146,5 +174,6 @@ def _map_rows_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, orde
 @_op(_map_rows_fake)
 def map_rows(operands: list[Tensor], recipe: str, dtype: torch.dtype, order: list[int], site: int) -> Tensor:
     """Run a recipe and round once, to ``dtype``. Dimensions lie in memory in ``order``, outermost first."""
-    result = recipes.evaluate(recipes.decode(operands, recipe)).to(dtype)
+    result = recipes.evaluate(recipes.decode(operands, recipe))
+    result = (result if dtype.is_floating_point else result.round()).to(dtype)
     return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])

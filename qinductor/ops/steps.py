@@ -68,6 +68,12 @@ def rms_norm(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
     return y if weight is None else y * weight
 
 
+@step("group_norm")
+def group_norm(x: Tensor, factor: Tensor, shift: Tensor) -> Tensor:
+    """What is left of the norm once ``group_statistics`` has measured the image."""
+    return x * factor + shift
+
+
 @step("modulate")
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * (1 + scale) + shift
@@ -174,6 +180,11 @@ def rescale(x: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, bi
     y = x if row_scale is None else x * row_scale
     y = y if column_scale is None else y * column_scale
     return y if bias is None else y + bias
+
+
+@step("")
+def saturate(x: Tensor, *, limit: float) -> Tensor:
+    return x.clamp(-limit, limit)
 
 
 @step("unpack")

@@ -21,6 +21,7 @@ from qinductor.passes.fuse import (
     fuse_head_norm_and_rope,
 )
 from qinductor.passes.names import name_inputs
+from qinductor.passes.quantize_convolutions import quantize_convolutions
 from qinductor.passes.quantize_linears import quantize_linears
 from qinductor.passes.rotations import respell_rotations
 from qinductor.passes.shards import open_sharded_linears
@@ -39,6 +40,7 @@ PASSES = (
     quantize_linears,
     absorb_consumers,
     absorb_producers,
+    quantize_convolutions,
     expand_public_ops,
 )
 
@@ -73,7 +75,7 @@ def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> R
     inputs = Inputs(
         kept=tuple(positions[node] for node in kept),
         packs=tuple(
-            Pack(tuple(Source(w.name, positions[w.placeholder], w.transposed) for w in weights), layout)
+            Pack(tuple(Source(w.name, positions[w.placeholder], w.order) for w in weights), layout)
             for weights, layout in context.parts
         ),
         also_read=tuple(sorted(positions[node] for node in quantized if nodes.storages(node) & read)),

@@ -57,7 +57,7 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
 
 def _is_plain(factor: Linear) -> bool:
     weight = factor.weight
-    if not weight or weight.transposed or factor.bias is not None or not nodes.is_inference(factor.node):
+    if not weight or weight.order != (0, 1) or factor.bias is not None or not nodes.is_inference(factor.node):
         return False
     held = weight.placeholder
     static = nodes.has_static_shape(nodes.value(held))

@@ -76,11 +76,13 @@ def _settle_widths(graph: Graph) -> None:
 
 def _compute_then_write(node: Node) -> None:
     """``x += y`` becomes ``x.copy_(x + y)``, and just ``x + y`` if nothing else can see the write."""
-    function = _OUT_OF_PLACE.get(nodes.name_of(node))
+    function, args, kwargs = _OUT_OF_PLACE.get(nodes.name_of(node)), node.args, node.kwargs
+    if nodes.name_of(node) == "silu" and effects.has_effect(node):
+        function, args, kwargs = torch.nn.functional.silu, args[:1], {}
     if function is None or not node.args or not all(map(nodes.is_float, node.all_input_nodes)):
         return
     target: Any = node.args[0]
-    result = nodes.emit(node, function, *node.args, **node.kwargs)
+    result = nodes.emit(node, function, *args, **kwargs)
     if nodes.value(result).dtype != nodes.value(node).dtype:
         result = nodes.emit(node, "to", result, nodes.value(node).dtype)
     if _is_private(target, node) and nodes.equal(nodes.value(result).stride(), nodes.value(node).stride()):

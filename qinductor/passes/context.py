@@ -15,18 +15,18 @@ from qinductor.reporting import Layer
 
 @dataclass(frozen=True)
 class Weight:
-    """A graph input that a linear layer multiplies by."""
+    """A graph input that a layer multiplies by."""
 
     name: str
     placeholder: Node
-    transposed: bool  # stored as [K, N]
+    order: tuple[int, ...]  # as in `QuantizedWeight`
 
 
 @dataclass
 class Context:
     options: Options
     call: _torch.CompiledCall
-    # Each linear layer, with the site of the op that runs it if it is quantized.
+    # Each layer, with the site of the op that runs it if it is quantized.
     layers: list[tuple[Layer, int | None]] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
@@ -34,4 +34,5 @@ class Context:
     # The new graph inputs, in their order, that stand for each stack of quantized weights.
     parts: dict[tuple[tuple[Weight, ...], Layout], dict[str, Node]] = field(default_factory=dict)
     was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
+    unasked_convolutions: int = 0  # those that stay in float because `conv` is off
     sites: Iterator[int] = field(default_factory=itertools.count)

@@ -1,15 +1,21 @@
-"""Which linear layers are quantized and by which route, and why the others are not."""
+"""Which layers are quantized and by which route, and why the others are not."""
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor import _torch, hardware, layouts
+from qinductor.layouts.weight import filter_order
 from qinductor.ops import carriers
+from qinductor.ops.window import Window
 from qinductor.passes import effects, matcher, nodes, routes
 from qinductor.passes.context import Context
+from qinductor.passes.convolutions import Convolution
 from qinductor.passes.linears import Linear, is_quantized, stored_weight
 
 _KEEPS_ROWS = ("linear", "add", "mul", "sub", "cat", "silu", "gelu", "tanh", "sigmoid")
+# With so few output pixels in a batch, a convolution takes less time than the launches that quantizing adds.
+_FEW_PIXELS = 64
 
 
 class Declined(Exception):
@@ -52,6 +58,43 @@ def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts
     return layout, route
 
 
+def choose_for_convolution(
+    conv: Convolution, context: Context, facts: GraphFacts
+) -> tuple[layouts.Layout, routes.Route, Window]:
+    """Raises ``Declined`` for one that is left to torch, which gets a stored weight decoded."""
+    options, stored, target = context.options, conv.stored, hardware.target_of(nodes.value(conv.node).device)
+    window = _check_window(conv, context)
+    layout = stored.layout if stored else _choose_layout(conv, context, facts)
+    _check_wanted(conv, context, facts)
+    _check_operands(conv, context)
+    if "float" in (options.activations, stored and stored.activations):
+        raise Declined("with activations in float, torch's convolution is the fastest")
+
+    channels, by_taps = int(conv.row_length), not stored or stored.order == filter_order(len(window.taps))
+    unrotated = layout.rotation == 1 or (by_taps and channels % layout.rotation == 0)
+    if not unrotated or (stored and (stored.order[0] or {"up", "smoothing"} & set(stored.parts))):
+        raise Declined("the weight is not stored as the kernels read it")
+    route = routes.by_rows(layout, target, channels, rotate=options.rotate and by_taps)
+    if route is None or (route.input.dtype == torch.int8 and conv.fans[0] > routes.MAX_INT8_SUM):
+        raise Declined(f"no convolution multiplies {layout.name} on {target.name}")
+    if target.is_gpu and (why := target.why_no_triton_gemm(route.input.dtype)):
+        raise Declined(why)
+    return layout, route, window
+
+
+def _check_window(conv: Convolution, context: Context) -> Window:
+    if conv.is_transposed:
+        raise Declined("transposed convolutions have no quantized kernel")
+    if conv.window is None or not all(map(is_concrete_int, conv.fans)):
+        raise Declined("the weight's size or the window is dynamic")
+    if conv.window.groups > 1 and conv.row_length == 1:
+        raise Declined("depthwise: it takes the time of reading its input, which quantizing would add to")
+    fewest = _FEW_PIXELS if context.options.min_features else 0
+    if statically_known_true(nodes.value(conv.node).numel() <= fewest * conv.out_features):
+        raise Declined(f"tiny: no more than {fewest} pixels")
+    return conv.window
+
+
 def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layouts.Layout:
     options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
     scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
@@ -69,10 +112,10 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
     _check_weight(linear, facts)
     _check_operands(linear, context)
     try:
-        layout = layouts.named(scheme).fitted(int(linear.in_features), target, rotate=options.rotate)
+        layout = layouts.named(scheme).fitted(int(linear.row_length), target, rotate=options.rotate)
     except layouts.Unfit as unfit:
         raise Declined(str(unfit)) from None
-    if layout.element == "int8" and int(linear.in_features) > routes.MAX_INT8_SUM:
+    if layout.element == "int8" and int(linear.fans[0]) > routes.MAX_INT8_SUM:
         raise Declined(f"a sum over more than {routes.MAX_INT8_SUM} inputs could overflow")
     return layout
 
@@ -82,9 +125,9 @@ def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
         raise Declined(why)
     if linear.node in facts.conditioning and not context.options.modulation:
         raise Declined("modulation layer: its error would reach every token alike")
-    if not (is_concrete_int(linear.in_features) and is_concrete_int(linear.out_features)):
+    if not all(map(is_concrete_int, linear.fans)):
         raise Declined("the weight's size is dynamic")
-    if why := context.options.why_float(linear.name, int(linear.in_features), int(linear.out_features)):
+    if why := context.options.why_float(linear.name, *map(int, linear.fans)):
         raise Declined(why)
 
 

@@ -37,12 +37,26 @@ class Linear:
     stored: QuantizedWeight | None = None
 
     @property
+    def operands(self) -> tuple[Any, Any, Any]:
+        return operands(self.node)
+
+    @property
     def x(self) -> Node:
-        return operands(self.node)[0]
+        return self.operands[0]
 
     @property
     def bias(self) -> Node | None:
-        return operands(self.node)[2]
+        return self.operands[2]
+
+    @property
+    def row_length(self) -> Any:
+        """How many inputs lie side by side, and may be rotated together."""
+        return self.in_features
+
+    @property
+    def fans(self) -> tuple[Any, Any]:
+        """How many inputs an output sums, and how many outputs an input reaches."""
+        return self.in_features, self.out_features
 
     def for_report(self, scheme: str | None = None, reason: str | None = None, rotation: int = 1) -> Layer:
         in_features, out_features = map(nodes.static_size, (self.in_features, self.out_features))
@@ -70,17 +84,17 @@ def find_linears(graph: Graph) -> Iterator[Linear]:
             continue
         k_by_n = nodes.name_of(node) != "linear"
         source, path, flipped = _trace_back(matrix)
-        held = _is_held(source)
+        held = is_held(source)
         if k_by_n and not (_first_held_ancestor(source) or _stored_codes(source)):
             continue  # a product of two activations
         name = name_for(source, node)
         out_features, in_features = traced.shape[::-1] if k_by_n else traced.shape
-        transposed = k_by_n != flipped
+        order = (1, 0) if k_by_n != flipped else (0, 1)
         stored = stored_weight(source)
-        if stored and stored.order == ((1, 0) if transposed else (0, 1)):
+        if stored and stored.order == order:
             yield Linear(node, name, in_features, out_features, None, (*path, source), stored)
         else:
-            weight = Weight(name, source, transposed) if held else None
+            weight = Weight(name, source, order) if held else None
             yield Linear(node, name, in_features, out_features, weight, path)
 
 
@@ -92,7 +106,7 @@ def stored_weight(node: Node) -> QuantizedWeight | None:
     return QuantizedWeight.parse(str(node.args[1]), parts)
 
 
-def _is_held(node: Node) -> bool:
+def is_held(node: Node) -> bool:
     return node.op == "placeholder" and _torch.is_static(node)
 
 
@@ -124,7 +138,7 @@ def is_transpose(node: Node) -> bool:
 
 def _first_held_ancestor(node: Node, depth: int = 4) -> Node | None:
     """The module's tensor that a computed weight is made from, to name it by."""
-    if _is_held(node):
+    if is_held(node):
         return node
     first = node.all_input_nodes[:1] if depth else []
     return _first_held_ancestor(first[0], depth - 1) if first else None
@@ -134,10 +148,10 @@ def _stored_codes(weight: Node) -> Node | None:
     """The bytes or the tensor subclass from which a weight is decoded, if it needs only what modules hold."""
     found = [weight]
     for node in found:
-        if len(found) > _DECODING_NODES or (node.op == "placeholder" and not _is_held(node)):
+        if len(found) > _DECODING_NODES or (node.op == "placeholder" and not is_held(node)):
             return None
         found += [x for x in node.all_input_nodes if nodes.tensors(x) and x not in found]
-    held = (node for node in found if _is_held(node))
+    held = (node for node in found if is_held(node))
     return next(
         (
             x
@@ -155,14 +169,14 @@ def name_for(weight: Node, call: Node) -> str:
 
 
 def is_quantized(linear: Linear) -> bool:
-    return linear.weight is None and _stored_codes(operands(linear.node)[1]) is not None
+    return linear.weight is None and _stored_codes(linear.operands[1]) is not None
 
 
 def find_other_products(graph: Graph, linears: list[Linear]) -> Iterator[tuple[Node, str]]:
     """Matrices of a module that are multiplied by something that is not matched, and that call's name."""
     matched = {linear.node for linear in linears}
     for placeholder in graph.find_nodes(op="placeholder"):
-        if _is_held(placeholder) and nodes.value(placeholder).dim() == 2:
+        if is_held(placeholder) and nodes.value(placeholder).dim() == 2:
             users = (user for alias in nodes.aliases(placeholder) for user in alias.users)
             for user in users:
                 nested = isinstance(user.target, _torch.HigherOrderOperator)

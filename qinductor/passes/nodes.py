@@ -226,3 +226,14 @@ def emit_in_order(before: Node, node: Node, order: list[int]) -> Node:
     """The node's values, with its dimensions lying in memory in ``order``."""
     dense = emit(before, "contiguous", emit(before, "permute", node, order))
     return emit(before, "permute", dense, [order.index(dim) for dim in range(len(order))])
+
+
+def emit_like(before: Node, node: Node, traced: Tensor) -> Node:
+    """The node's values, lying in memory as ``traced`` does. Patterns look through a ``clone``."""
+    order = memory_order(traced)
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    if order == sorted(order):
+        return emit(before, "clone", node, memory_format=torch.contiguous_format)
+    if order == [0, *range(2, traced.dim()), 1] and traced.dim() in formats:
+        return emit(before, "clone", node, memory_format=formats[traced.dim()])
+    return emit_in_order(before, node, order)

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qinductor import hardware
+from qinductor import _torch, hardware
 from qinductor.layouts import Layout
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import SMALLEST_SCALE, Rule, largest_code
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes import nodes
+from qinductor.passes.context import Context
+from qinductor.passes.linears import Linear
 from qinductor.passes.routes import Input, Route, Scaling, Weights
 
 Parts = Mapping[str, Node]
@@ -47,16 +49,34 @@ def prepare_input(x: Node, at: Node, how: Input, weights: Sequence[Parts], site:
     recipe: Recipe = x
     if divisor or smoothing:
         recipe = Call(steps.rescale, (x, divisor and emit("reciprocal", divisor), smoothing, None))
-    recipe = _rotated(recipe, how.rotation)
+    recipe = rotated(recipe, how.rotation)
 
     if how.rule is None:
-        values = _map_rows(at, recipe, how.dtype, site)
+        values = map_rows(at, recipe, how.dtype, site)
         values.meta["feeds_gemm"] = True
         return Operand(values)
-    codes, scales = _quantize(at, recipe, how.dtype, how.rule, site)
+    codes, scales = quantize(at, recipe, how.dtype, how.rule, site)
     if how.rule.group:
         return Operand(codes, after=divisor, within=scales)
     return Operand(codes, after=emit("mul", scales, divisor) if divisor else scales)
+
+
+def new_parts(stack: Sequence[Linear], layout: Layout, width: int, context: Context) -> dict[str, Node]:
+    """The graph inputs for a stack's quantized weights, added after all others at their first use."""
+    weights = tuple(layer.weight for layer in stack if layer.weight)
+    key = (weights, layout)
+    if key not in context.parts:
+        graph, traced = stack[0].node.graph, nodes.value(weights[0].placeholder)
+        with _torch.tracing(traced):
+            fakes = layout.empty(sum(int(layer.out_features) for layer in stack), width, traced.device)
+        context.parts[key] = {}
+        for name, fake in fakes.items():
+            with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+                placeholder = graph.placeholder(f"quantized_{len(context.parts)}_{name}")
+            placeholder.meta.update(example_value=fake, segment=0)
+            _torch.mark_static(placeholder)
+            context.parts[key][name] = placeholder
+    return context.parts[key]
 
 
 def prepare_weight(
@@ -76,14 +96,14 @@ def prepare_weight(
     recipe = Call(steps.unpack, (codes, group_scales, offsets, table), asdict(packing))
     dtype, site = route.input.dtype, next(sites)
     if route.weights is Weights.WIDENED:
-        return Operand(_map_rows(at, recipe, dtype, site), after=scales)
+        return Operand(map_rows(at, recipe, dtype, site), after=scales)
     if route.weights is Weights.DECODED:
         scaled = Call(steps.rescale, (recipe, emit("unsqueeze", scales, 1), None, None))
-        return Operand(_map_rows(at, scaled, dtype, site), site=site)
+        return Operand(map_rows(at, scaled, dtype, site), site=site)
     # A power of two leaves the mantissas as they are, so MX weights stay exact, and many of NVFP4's.
     rule = Rule.shifting(dtype, widened=True) if dtype.is_floating_point else Rule.filling(dtype)
-    rotated = _rotated(recipe, route.input.rotation // layout.rotation)
-    codes, factors = _quantize(at, rotated, dtype, rule, site)
+    turned = rotated(recipe, route.input.rotation // layout.rotation)
+    codes, factors = quantize(at, turned, dtype, rule, site)
     return Operand(codes, after=emit("mul", emit("flatten", factors), scales))
 
 
@@ -91,23 +111,23 @@ def low_rank_term(x: Node, at: Node, parts: Parts, layout: Layout, sites: Iterat
     emit, dtype = partial(nodes.emit, at), nodes.value(at).dtype
     down = parts["down"]
     if layout.rotation > 1:
-        down = _map_rows(at, _rotated(down, layout.rotation), dtype, next(sites))
+        down = map_rows(at, rotated(down, layout.rotation), dtype, next(sites))
     for factor in (down, parts["up"]):
         x = emit(torch.nn.functional.linear, emit("to", x, dtype), emit("to", factor, dtype))
     return x
 
 
-def _rotated(recipe: Recipe, group: int) -> Recipe:
+def rotated(recipe: Recipe, group: int) -> Recipe:
     return Call(steps.rotate, (recipe,), {"group": group}) if group > 1 else recipe
 
 
-def _map_rows(at: Node, recipe: Recipe, dtype: torch.dtype, site: int) -> Node:
+def map_rows(at: Node, recipe: Recipe, dtype: torch.dtype, site: int) -> Node:
     operands, text = recipes.encode(recipe)
     order = [*range(nodes.value(operands[0]).dim())]
     return nodes.emit(at, carriers.map_rows, operands, text, dtype, order, site)
 
 
-def _quantize(at: Node, recipe: Recipe, dtype: torch.dtype, rule: Rule, site: int) -> tuple[Node, Node]:
+def quantize(at: Node, recipe: Recipe, dtype: torch.dtype, rule: Rule, site: int) -> tuple[Node, Node]:
     text = [] if rule == Rule.filling(dtype) else [rule.text]
     both = nodes.emit(at, carriers.quantize, *recipes.encode(recipe), dtype, site, *text)
     return nodes.emit(at, operator.getitem, both, 0), nodes.emit(at, operator.getitem, both, 1)

@@ -1,5 +1,6 @@
 """What to tell the user about a rewritten graph."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -28,6 +29,8 @@ def warnings_for(context: Context, original: GraphModule) -> list[str]:
     if context.warnings or context.parts or context.was_quantized:
         return context.warnings
     why = _why_nothing_is_quantized(context, original)
+    if why and context.unasked_convolutions:
+        why += "; the option `conv` would take convolutions"
     return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
 
 
@@ -50,9 +53,10 @@ def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | 
         return None if any(layer.scheme for layer in reporting.current().layers) else reasons
     if any(name.endswith("weight_codes") for name, _ in model.named_buffers()):
         return None
-    width = context.options.min_features
+    width, conv = context.options.min_features, context.options.conv
     plain = (p for p in model.parameters() if type(p) is torch.nn.Parameter and p.dtype in nodes.FLOATS)
-    if any(p.dim() == 2 and min(p.shape) >= width for p in plain):
+    weights = (p for p in plain if p.dim() == 2 or (conv and p.dim() > 2))
+    if any(min(p.shape[:2]) * math.prod(p.shape[2:]) >= width for p in weights):
         return None
     return f"no float layer is as wide as min_features={width}"
 

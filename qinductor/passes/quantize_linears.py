@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from qinductor import _torch
 from qinductor.layouts import Layout
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
@@ -118,10 +117,9 @@ def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
     first, linears = stack[0], [chosen.linear for chosen in stack]
     at = first.linear.node
     dtype = nodes.value(at).dtype
-    parts = first.stored_parts or _parts(stack, context)
-    w = operands.prepare_weight(
-        parts, at, first.layout, int(first.linear.in_features), first.route, context.sites
-    )
+    width = int(first.linear.in_features)
+    parts = first.stored_parts or operands.new_parts(linears, first.layout, width, context)
+    w = operands.prepare_weight(parts, at, first.layout, width, first.route, context.sites)
     bias = _bias(linears, parts["scales"])
     if first.route.weights is Weights.DECODED:
         site, product = w.site, nodes.emit(at, torch.nn.functional.linear, x.values, w.values, bias)
@@ -166,23 +164,3 @@ def _bias(linears: list[Linear], like: Node) -> Node | None:
         else:
             parts.append(nodes.emit(at, "to", _bias_source(bias, at), dtype))
     return parts[0] if len(parts) == 1 else nodes.emit(at, torch.cat, parts)
-
-
-def _parts(stack: list[_Chosen], context: Context) -> dict[str, Node]:
-    """The graph inputs for a stack's quantized weights, added after all others at their first use."""
-    first = stack[0]
-    weights = tuple(chosen.linear.weight for chosen in stack if chosen.linear.weight)
-    key = (weights, first.layout)
-    if key not in context.parts:
-        graph, traced = first.linear.node.graph, nodes.value(weights[0].placeholder)
-        rows = sum(int(chosen.linear.out_features) for chosen in stack)
-        with _torch.tracing(traced):
-            fakes = first.layout.empty(rows, int(first.linear.in_features), traced.device)
-        context.parts[key] = {}
-        for name, fake in fakes.items():
-            with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-                placeholder = graph.placeholder(f"quantized_{len(context.parts)}_{name}")
-            placeholder.meta.update(example_value=fake, segment=0)
-            _torch.mark_static(placeholder)
-            context.parts[key][name] = placeholder
-    return context.parts[key]

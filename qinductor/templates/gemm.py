@@ -23,7 +23,7 @@ FLAT_ROWS = 64
 ALL, FLAT, TALL = range(3)
 
 
-def _a_program_a_tile(
+def a_program_a_tile(
     m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any, max: Any
 ) -> tuple[Any, int, int]:
     tall = min(max(m - FLAT_ROWS, 0), 1)
@@ -31,17 +31,17 @@ def _a_program_a_tile(
     return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]) * serves, 1, 1
 
 
-def _resident_programs(
+def resident_programs(
     m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any, max: Any
 ) -> tuple[Any, int, int]:
-    return min(_a_program_a_tile(m, n, meta, cdiv=cdiv, min=min, max=max)[0], meta["PROGRAMS"]), 1, 1
+    return min(a_program_a_tile(m, n, meta, cdiv=cdiv, min=min, max=max)[0], meta["PROGRAMS"]), 1, 1
 
 
-PORTABLE = Template("gemm", _a_program_a_tile)
-PERSISTENT = Template("gemm_tma", _resident_programs)
-UNPACKING = Template("gemm_unpack", _a_program_a_tile)
-MICROSCALED = Template("gemm_microscaled", _a_program_a_tile)
-EPILOGUE = Template("epilogue", _a_program_a_tile)
+PORTABLE = Template("gemm", a_program_a_tile)
+PERSISTENT = Template("gemm_tma", resident_programs)
+UNPACKING = Template("gemm_unpack", a_program_a_tile)
+MICROSCALED = Template("gemm_microscaled", a_program_a_tile)
+EPILOGUE = Template("epilogue", a_program_a_tile)
 _FORMS = {PORTABLE: "portable", PERSISTENT: "tma", UNPACKING: "unpacking", MICROSCALED: "microscaled"}
 
 EPILOGUE_TILE = {"BLOCK_M": 4, "BLOCK_N": 1024, "num_warps": 4, "num_stages": 1}
@@ -157,8 +157,8 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin))):
         if specialized := tma and _specialized(target, problem, tile):
             found.append(specialized)
-        elif not (why := _why_impossible(target, problem, tile)):
-            found.append((tma and _persistent(target, problem, tile)) or _portable(target, tile))
+        elif not (why := why_impossible(target, problem, tile)):
+            found.append((tma and persistent(target, problem, tile)) or portable(target, tile))
     if not found:
         raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
     return found
@@ -194,7 +194,7 @@ def _unpacking_bytes(problem: Problem, tile: Tile) -> int:
     return (tile.block_m * problem.x_bytes * max(tile.num_stages - 1, 1) + weights) * tile.block_k
 
 
-def _why_impossible(target: Target, problem: Problem, tile: Tile) -> str | None:
+def why_impossible(target: Target, problem: Problem, tile: Tile) -> str | None:
     if problem.blocks and tile.block_k > BLOCK:
         return f"{tile} is deeper than a block of weights, {BLOCK}"
     threads = tile.num_warps * target.warp_size
@@ -211,11 +211,11 @@ def _parts(target: Target, tile: Tile) -> int:
     return max(1, min(_sums_a_thread(target, tile) // _EPILOGUE_VALUES, tile.block_n // 16))
 
 
-def _portable(target: Target, tile: Tile) -> Candidate:
+def portable(target: Target, tile: Tile) -> Candidate:
     return Candidate(PORTABLE, tile, _parts(target, tile))
 
 
-def _persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
+def persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
     """Its next tile is loading during the epilogue, which therefore needs shared memory of its own."""
     if (
         max(tile.block_m, tile.block_n, tile.block_k) > _MAX_TMA_BOX

@@ -81,6 +81,9 @@ class Splice:
         self._steps: list[str] = []
         self._given: dict[str, str] = {}
 
+    def size(self, array: Array, dim: int) -> str:
+        return self._show(array.sizes[dim])
+
     def unravel(self, flat: str, without: int = 0) -> str:
         """Lines that set the indices from a row's number."""
         dims = [dim for dim in self._dims if dim != without]
@@ -134,10 +137,13 @@ class Splice:
         tiles = self._emit([self._recipe], _Span(0, width, block, stretches, _SPREAD), _Branches())
         return self._finish(f"{result} = {_tuple(tiles)}")
 
-    def compute_tile(self, tile: str, block: int) -> str:
-        """Lines that run the recipe on ``tile``, which holds its first operand at ``columns``."""
+    def compute_tile(self, tile: str, ragged: bool) -> str:
+        """Lines that run the recipe on ``tile``, which holds its first operand at ``columns``.
+
+        If it is ``ragged``, some of those may lie past the row's end.
+        """
         self._given = {self.operands[0]: tile}
-        span = _Span(0, self.width, block, -(-self.width // block))
+        span = _Span(0, self.width, self.width + ragged, 1)
         return self._finish(f"{tile} = {self._emit([self._recipe], span, _Branches())[0]}")
 
     def _finish(self, last: str) -> str:

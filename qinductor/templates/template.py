@@ -1,6 +1,7 @@
 """Inductor's ``TritonTemplate``, taught to splice in recipes and to bring along device functions."""
 
 import ast
+import math
 import re
 from collections.abc import Callable
 from functools import cache
@@ -20,6 +21,7 @@ _JINJA = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_JINJA.globals.update(zip=zip, prod=math.prod)
 
 
 @cache

@@ -19,7 +19,7 @@ class Source:
 
     name: str
     position: int
-    transposed: bool  # stored as [K, N]
+    order: tuple[int, ...]  # as in `QuantizedWeight`
 
 
 @dataclass(frozen=True)
@@ -107,14 +107,14 @@ def clear() -> None:
 
 def _identity(source: Source, weight: Tensor) -> Hashable:
     storage = id(weight.untyped_storage())
-    return storage, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, source.transposed
+    return storage, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, source.order
 
 
 def _quantize(key: Hashable, pack: Pack, weights: Sequence[Tensor]) -> _Copy:
     device = weights[0].device
     # Parts made under inference mode could not be written again outside it.
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        matrices = [w.t() if s.transposed else w for s, w in zip(pack.sources, weights, strict=True)]
+        matrices = [w.permute(s.order).flatten(1) for s, w in zip(pack.sources, weights, strict=True)]
         copy = _copies.get(key)
         if copy is None:
             empty = pack.layout.empty(sum(map(len, matrices)), matrices[0].shape[1], device)

@@ -17,6 +17,12 @@ def load_tile(
 
 
 @triton.jit
+def is_within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """One comparison for both ends: without its sign, a negative index is beyond every size."""
+    return index.to(tl.uint32) < size.to(tl.uint32)
+
+
+@triton.jit
 def store_row(
     rows: tl.tensor,
     step: tl.tensor,

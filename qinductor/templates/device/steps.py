@@ -49,6 +49,11 @@ def layer_norm(
 
 
 @triton.jit
+def group_norm(x: tl.tensor, factor: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return x * factor + shift
+
+
+@triton.jit
 def modulate(x: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
     return x * (1 + scale) + shift
 
@@ -175,3 +180,8 @@ def rescale(x: tl.tensor, row_scale: tl.tensor, column_scale: tl.tensor, bias: t
     if bias is not None:
         x += bias
     return x
+
+
+@triton.jit
+def saturate(x: tl.tensor, limit: tl.constexpr) -> tl.tensor:
+    return tl.clamp(x, -limit, limit)

@@ -1,0 +1,69 @@
+"""Lower ``scaled_conv``."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from qinductor import _torch, hardware
+from qinductor.lowerings import choices
+from qinductor.lowerings.gemm import lay_out_operands
+from qinductor.lowerings.select import contiguous_layout, dense, hint, select
+from qinductor.ops import carriers
+from qinductor.ops.window import Window
+from qinductor.templates import conv, gemm
+
+
+@_torch.register_lowering(carriers.scaled_conv, type_promotion_kind=None)
+def scaled_conv(
+    x: Any,
+    w: Any,
+    operands: list[Any],
+    recipe: str,
+    dtype: torch.dtype,
+    fast_accum: bool,
+    site: int,
+    window: str,
+) -> Any:
+    x, w, parsed = dense(x), dense(w), Window.parse(window)
+    operands, residual_bytes = lay_out_operands(operands, recipe)
+    *pixels, outputs = _torch.traced_sizes()
+    layout = contiguous_layout(x.get_device(), dtype, [*pixels, outputs])
+    target, is_int8 = hardware.target_of(layout.device), x.get_dtype() == torch.int8
+
+    hints, n, k = tuple(map(hint, pixels)), int(outputs), int(math.prod(w.get_size()[1:]))
+    promoted = not (fast_accum or is_int8)
+    product = gemm.Problem(math.prod(hints), n // parsed.groups, k, dtype, promoted, residual_bytes)
+    problem = conv.Problem(product, parsed, hints)
+    constants = {
+        "RECIPE": repr(recipe),
+        "PTX": bool(target.sm),
+        "SERVES": gemm.ALL,
+        "ACC_TYPE": "tl.int32" if is_int8 else "tl.float32",
+        "FAST_ACCUM": not promoted,
+        "WEIGHT_ONLY": False,
+        "K": k,
+        "CHANNELS": problem.channels,
+        "TAPS": parsed.taps,
+        "STRIDE": parsed.stride,
+        "DILATION": parsed.dilation,
+        "BEFORE": parsed.before,
+        "GROUPS": parsed.groups,
+    }
+    inputs = [x, w, *operands]
+    candidates = {
+        str(candidate): partial(
+            candidate.kernel.template.generate,
+            input_nodes=inputs,
+            layout=layout,
+            call_sizes=candidate.call_sizes(pixels, n, parsed.groups),
+            BOX=candidate.box,
+            **constants,
+            **candidate.kernel.constants(),
+        )
+        for candidate in conv.candidates(target, problem)
+    }
+    output, winner = select("scaled_conv", f"{recipe} {promoted} {window}", candidates, inputs, layout)
+    choices.record(site, "scaled_conv", recipe, layout.size, winner)
+    return output

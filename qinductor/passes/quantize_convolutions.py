@@ -1,0 +1,118 @@
+"""Turn convolutions into ``scaled_conv``, or ``scaled_mm`` if they are 1 × 1, between views of images.
+
+The kernels write channels last. The result is given the strides that it was traced with, but Inductor writes
+that copy only where it leaves the graph, and the next convolution looks through it.
+"""
+
+import math
+import operator
+from functools import partial
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from qinductor.layouts import Layout
+from qinductor.layouts.weight import filter_order
+from qinductor.ops import carriers, steps
+from qinductor.ops import recipe as recipes
+from qinductor.ops.recipe import Call
+from qinductor.ops.window import Window
+from qinductor.passes import effects, eligibility, images, matcher, nodes, operands
+from qinductor.passes.absorb import Absorption
+from qinductor.passes.context import Context
+from qinductor.passes.convolutions import Convolution, find_convolutions
+from qinductor.passes.routes import Route
+
+_SUM = matcher.Operand("x") + matcher.Operand("term")
+
+
+def quantize_convolutions(graph: Graph, context: Context) -> None:
+    convolutions = list(find_convolutions(graph))
+    wanted = [conv for conv in convolutions if conv.stored or context.options.conv]
+    context.unasked_convolutions = len(convolutions) - len(wanted)
+    if not wanted:
+        return
+    facts = eligibility.GraphFacts(graph)
+    facts.has_stored_weights = any(conv.stored for conv in wanted)
+    for conv in wanted:
+        try:
+            layout, route, window = eligibility.choose_for_convolution(conv, context, facts)
+        except eligibility.Declined as declined:
+            scheme = conv.stored.layout.name if conv.stored else None
+            reason = f"decoded for each call: {declined}" if scheme else str(declined)
+            context.layers.append((conv.for_report(scheme, reason), None))
+            continue
+        reported = conv.for_report(layout.name, rotation=route.input.rotation)
+        context.layers.append((reported, _rewrite(conv, layout, route, window, context)))
+    for node in list(graph.nodes):
+        if nodes.name_of(node) == "add" and nodes.is_inference(node):
+            _absorb_sum(node, context)
+
+
+def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, context: Context) -> int:
+    """Returns the site of the product."""
+    at, traced, dims = conv.node, nodes.value(conv.node), len(window.taps)
+    emit = partial(nodes.emit, at)
+    batched = traced.dim() == dims + 2
+    source = (
+        images.find_source(conv.x, window, at) if batched else images.Source(conv.x, window, Absorption(at))
+    )
+    x = images.prepare_image(source, route.input, context)
+
+    outputs, width = int(conv.out_features), int(conv.fans[0])
+    parts: dict[str, Any]
+    if conv.stored:
+        parts, order = dict(conv.stored.parts), conv.stored.order
+    else:
+        parts, order = operands.new_parts([conv], layout, width, context), filter_order(dims)
+    w = operands.prepare_weight(parts, at, layout, width, route, context.sites)
+    bias = conv.bias and emit("to", conv.bias, traced.dtype)
+    (_, *scales), text = recipes.encode(Call(steps.rescale, (carriers.PRODUCT, x.after, w.after, bias)))
+    site = next(context.sites)
+    rest = (scales, text, traced.dtype, context.options.fast_accum, site)
+    if source.window.is_pointwise:
+        image = emit(carriers.scaled_mm, x.values, w.values, *rest)
+    else:
+        shape = (outputs, width // math.prod(window.taps), *window.taps)
+        filters = emit("reshape", w.values, [shape[dim] for dim in order])
+        filters = emit("permute", filters, [order.index(dim) for dim in filter_order(dims)])
+        image = emit(carriers.scaled_conv, x.values, filters, *rest, source.window.text)
+    _substitute(at, image)
+    nodes.erase_unused([at, *conv.path, *source.absorption.taken])
+    return site
+
+
+def _substitute(old: Node, image: Node) -> None:
+    """Unlike a linear layer's, these strides always matter: they carry over to all that is computed later."""
+    traced = nodes.value(old)
+    planes = nodes.emit(old, "movedim", image, -1, 1)
+    if traced.dim() < nodes.value(planes).dim():
+        planes = nodes.emit(old, operator.getitem, planes, 0)
+    else:
+        planes.meta["image"] = image
+    if not nodes.equal(nodes.value(planes).stride(), traced.stride()):
+        planes = nodes.emit_like(old, planes, traced)
+    planes.meta["example_value"] = traced
+    old.replace_all_uses_with(planes)
+
+
+def _absorb_sum(node: Node, context: Context) -> None:
+    """Let a product add the time embedding or the residual that follows it."""
+    for found in _SUM.match(node, matcher.Found(node)):
+        planes, term = found.bound["x"], found.bound["term"]
+        product = getattr(planes, "meta", {}).get("image")
+        if product is None or term is None or term is planes or found.computed != (node,):
+            continue
+        absorption = Absorption(node).taking([product, planes, *found.passed])
+        alone = absorption.frees(product) and effects.same_segment(product, node)
+        if alone and nodes.same_shape(planes, node) and nodes.value(term).device == nodes.value(node).device:
+            x, w, scales, text, _, *rest = product.args
+            term = images.as_image(term, node, nodes.value(node).dim())
+            recipe = Call(steps.add, (recipes.decode([carriers.PRODUCT, *scales], text), term))
+            (_, *scales), text = recipes.encode(recipe)
+            _substitute(
+                node, nodes.emit(node, product.target, x, w, scales, text, nodes.value(node).dtype, *rest)
+            )
+            nodes.erase_unused([node, *absorption.taken])
+            context.fusions["conv+residual"] += 1
+            return

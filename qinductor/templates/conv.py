@@ -1,0 +1,101 @@
+"""The convolution's kernels, which are implicit GEMMs, and the tiles worth timing."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qinductor.hardware import Target
+from qinductor.ops.window import Window
+from qinductor.templates import gemm
+from qinductor.templates.template import Template
+from qinductor.tiles import Tile
+
+GATHERING = Template("conv", gemm.a_program_a_tile)
+BOXED = Template("conv_tma", gemm.resident_programs)
+
+_HOPPER = (
+    Tile(128, 256, 128, num_warps=8, num_stages=3),
+    Tile(256, 128, 128, num_warps=8, num_stages=3),
+    Tile(128, 128, 128, num_warps=4, num_stages=3),
+)
+_GATHERING = (
+    Tile(128, 256, 128, num_warps=8, num_stages=3),
+    Tile(128, 128, 128, num_warps=8, num_stages=3),
+    Tile(64, 128, 64, num_warps=4, num_stages=3),
+)
+_PROMOTED = (Tile(128, 128, 128, num_warps=8, num_stages=3), Tile(64, 128, 64, num_warps=4, num_stages=3))
+_UNALIGNED = (Tile(64, 64, 32, num_warps=4, num_stages=2),)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``product`` is the GEMM of one group."""
+
+    product: gemm.Problem
+    window: Window
+    pixels: tuple[int, ...]  # the output's batch and pixels, as in the call that is being compiled
+
+    @property
+    def channels(self) -> int:
+        return self.product.k // math.prod(self.window.taps)
+
+    @property
+    def aligned(self) -> bool:
+        return self.product.aligned and self.channels % 16 == 0
+
+    @property
+    def fits_boxes(self) -> bool:
+        return self.aligned and {*self.window.stride, self.window.groups} == {1}
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kernel: gemm.Candidate
+    box: tuple[int, ...] = ()  # the pixels of a tile, if TMA loads them
+
+    def __str__(self) -> str:
+        form = f"tma box={'x'.join(map(str, self.box))}" if self.box else "gathering"
+        return f"triton {form} {self.kernel.tile}"
+
+    def call_sizes(self, pixels: Sequence[Any], outputs: int, groups: int) -> list[Any]:
+        """The rows and columns that the tiles cover."""
+        sides = self.box or [1] * len(pixels)
+        rows = math.prod(_round_up(size, side) for size, side in zip(pixels, sides, strict=True))
+        return [rows, _round_up(outputs // groups, self.kernel.tile.block_n) * groups]
+
+
+def candidates(target: Target, problem: Problem) -> list[Candidate]:
+    boxed = target.has_tma and problem.fits_boxes
+    tiles: Sequence[Tile] = _PROMOTED if problem.product.promoted else _HOPPER if boxed else _GATHERING
+    found = []
+    for tile in dict.fromkeys(_fitted(tile, problem) for tile in (tiles if problem.aligned else _UNALIGNED)):
+        if gemm.why_impossible(target, problem.product, tile):
+            continue
+        if kernel := boxed and gemm.persistent(target, problem.product, tile):
+            found.append(Candidate(replace(kernel, template=BOXED), _box(problem.pixels, tile.block_m)))
+        else:
+            found.append(Candidate(replace(gemm.portable(target, tile), template=GATHERING)))
+    return found
+
+
+def _fitted(tile: Tile, problem: Problem) -> Tile:
+    """No wider than the outputs need, and so shallow that at most an eighth of a tap's sum is filling."""
+    block_n, block_k, stages = tile.block_n, tile.block_k, tile.num_stages
+    while block_n > 32 and block_n >= 2 * problem.product.n:
+        block_n //= 2
+    while block_k > 32 and 8 * _round_up(problem.channels, block_k) > 9 * problem.channels:
+        block_k, stages = block_k // 2, stages + 2
+    return replace(tile, block_n=block_n, block_k=block_k, num_stages=stages)
+
+
+def _box(pixels: Sequence[int], rows: int) -> tuple[int, ...]:
+    """The box of so many pixels of which the fewest cover the output. Among equals, the flattest."""
+    sides = [1 << power for power in range(rows.bit_length())]
+    boxes = (box for box in itertools.product(sides, repeat=len(pixels)) if math.prod(box) == rows)
+    return min(boxes, key=lambda box: (math.prod(map(_round_up, pixels, box)), box[0], max(box), box))
+
+
+def _round_up(size: Any, multiple: int) -> Any:
+    return (size + multiple - 1) // multiple * multiple
