@@ -17,7 +17,7 @@ FP8 = torch.float8_e4m3fn
 
 @pytest.fixture
 def conv_kernels(kernels, monkeypatch):
-    return EachCandidate(monkeypatch, calls=4)
+    return EachCandidate(monkeypatch, calls=3)
 
 
 def operands(window, batch, pixels, channels, outputs, codes, device):
@@ -68,7 +68,9 @@ def test_random_windows(seed, kernels, conv_kernels):
     pixels = [draw.randint(7, (150, 13, 8)[dims - 1]) for _ in range(dims)]
     channels = draw.choice([16, 48, 144] if boxed or seed % 4 == 1 else [3, 20, 37])
     outputs = draw.choice([24, 136] if channels % 16 == 0 else [9, 32, 70])
-    given = operands(window, draw.randint(1, 2), pixels, channels, outputs, draw.choice([torch.int8, FP8]), kernels)
+    given = operands(
+        window, draw.randint(1, 2), pixels, channels, outputs, draw.choice([torch.int8, FP8]), kernels
+    )
     check(compile_each(conv_kernels, window), window, given)
     if kernels.type == "cpu" or torch.cuda.get_device_capability() == (9, 0):
         assert any("tma" in choice for choice in conv_kernels.chosen) or not boxed

@@ -17,6 +17,18 @@ def rewritten(model, **options):
     return Rewriter(model, **{"conv": True, "scheme": "fp8", **options})
 
 
+def traced(model, x):
+    """What stock Inductor takes its strides from. After a reflection they are not those of eager code."""
+    found = []
+
+    def backend(gm, inputs):
+        found.append(gm.graph.output_node().args[0][0].meta["example_value"])
+        return gm
+
+    torch.compile(model, backend=backend, dynamic=False)(x.clone())
+    return found[0]
+
+
 def same_strides(a, b):
     return all(n == 1 or s == t for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
 
@@ -35,7 +47,7 @@ def test_any_arguments_give_a_float_convolution_of_the_decoded_operands(seed):
     assert (reported.scheme, reported.reason) == (scheme, None)
     assert sqnr(y, on_decoded_operands(layer, x, scheme, reported.rotation)) > 60
     assert sqnr(y, model(x)) > SQNR[scheme]
-    assert same_strides(y, twin(x))
+    assert same_strides(y, traced(twin, x))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -47,7 +59,7 @@ def test_any_arguments_run_on_the_kernels(seed, kernels):
     assert_ran_on_kernels()
     # The kernel rotates in bfloat16, which moves some codes by a step.
     assert sqnr(y, on_decoded_operands(layer, x, scheme, qinductor.report().layers[0].rotation)) > 42
-    assert same_strides(y, layer(x))
+    assert same_strides(y, traced(layer, x))
 
 
 class Block(nn.Module):
@@ -75,6 +87,7 @@ def in_place(m, x):
 NORMED, SUM = "group_norm+silu+quantize", "conv+residual"
 BODIES = {
     "resnet": (lambda m, x: x + m.b(F.silu(m.norm(m.a(swish(m.norm(x)))))), {NORMED: 2, SUM: 1}),
+    "divided by one": (lambda m, x: (x + m.a(x)) / 1.0, {SUM: 1}),
     "in place": (in_place, {NORMED: 1, SUM: 1}),
     "time and residual": (lambda m, x: m.a(x) + x.mean((2, 3))[:, :, None, None] + x, {SUM: 2}),
     "a map for all channels": (lambda m, x: m.a(x) + x[0, 0], {SUM: 1}),
@@ -106,7 +119,7 @@ def test_what_is_fused(name):
     assert run.fusions == fusions
     assert set(run.layers.values()) == {"int8"}
     assert sqnr(y, expected) > 30
-    assert same_strides(y, expected)
+    assert same_strides(y, traced(block, x))
 
 
 def test_a_one_by_one_convolution_is_a_gemm():

@@ -58,6 +58,7 @@ def scaled_conv(
             input_nodes=inputs,
             layout=layout,
             call_sizes=candidate.call_sizes(pixels, n, parsed.groups),
+            PART_BOX=candidate.part_box,
             BOX=candidate.box,
             **constants,
             **candidate.kernel.constants(),

@@ -46,7 +46,14 @@ def quantize_convolutions(graph: Graph, context: Context) -> None:
         context.layers.append((reported, _rewrite(conv, layout, route, window, context)))
     for node in list(graph.nodes):
         if nodes.name_of(node) == "add" and nodes.is_inference(node):
-            _absorb_sum(node, context)
+            _absorb_sum(_past_division_by_one(node), context)
+
+
+def _past_division_by_one(node: Node) -> Node:
+    """diffusers' blocks end in one, which Inductor would turn into a copy if it ends the graph."""
+    user, *others = node.users or [node]
+    divides = nodes.name_of(user) == "div" and matcher.passes_through(user, may_round=False)
+    return user if divides and not others else node
 
 
 def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, context: Context) -> int:
@@ -101,9 +108,9 @@ def _absorb_sum(node: Node, context: Context) -> None:
     for found in _SUM.match(node, matcher.Found(node)):
         planes, term = found.bound["x"], found.bound["term"]
         product = getattr(planes, "meta", {}).get("image")
-        if product is None or term is None or term is planes or found.computed != (node,):
+        if product is None or term is None or term is planes:
             continue
-        absorption = Absorption(node).taking([product, planes, *found.passed])
+        absorption = Absorption(node).taking([product, planes, *found.computed, *found.passed])
         alone = absorption.frees(product) and effects.same_segment(product, node)
         if alone and nodes.same_shape(planes, node) and nodes.value(term).device == nodes.value(node).device:
             x, w, scales, text, _, *rest = product.args

@@ -15,17 +15,20 @@ from qinductor.tiles import Tile
 GATHERING = Template("conv", gemm.a_program_a_tile)
 BOXED = Template("conv_tma", gemm.resident_programs)
 
-_HOPPER = (
-    Tile(128, 256, 128, num_warps=8, num_stages=3),
+# On an H100, one of these came within 5% of the best of twenty tiles on each of ten layers of a VAE and SDXL.
+_BOXES = (
     Tile(256, 128, 128, num_warps=8, num_stages=3),
     Tile(128, 128, 128, num_warps=4, num_stages=3),
+    Tile(128, 128, 128, num_warps=8, num_stages=4),
 )
-_GATHERING = (
-    Tile(128, 256, 128, num_warps=8, num_stages=3),
+_GATHERED = (Tile(128, 128, 128, num_warps=4, num_stages=3), Tile(64, 128, 128, num_warps=4, num_stages=3))
+# Outside Hopper the operands pass through registers too, so a thread can keep half as many sums.
+_HALF_THE_SUMS = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
     Tile(64, 128, 64, num_warps=4, num_stages=3),
 )
-_PROMOTED = (Tile(128, 128, 128, num_warps=8, num_stages=3), Tile(64, 128, 64, num_warps=4, num_stages=3))
+# For an image too small to give each processor a larger tile.
+_SMALL = Tile(64, 64, 128, num_warps=4, num_stages=4)
 _UNALIGNED = (Tile(64, 64, 32, num_warps=4, num_stages=2),)
 
 
@@ -59,6 +62,15 @@ class Candidate:
         form = f"tma box={'x'.join(map(str, self.box))}" if self.box else "gathering"
         return f"triton {form} {self.kernel.tile}"
 
+    @property
+    def part_box(self) -> tuple[int, ...]:
+        """The pixels that the epilogue takes at a time: a slice of the box's outer dimensions."""
+        sides, left = [], self.kernel.parts
+        for side in self.box:
+            sides.append(max(side // left, 1))
+            left = max(left // side, 1)
+        return tuple(sides)
+
     def call_sizes(self, pixels: Sequence[Any], outputs: int, groups: int) -> list[Any]:
         """The rows and columns that the tiles cover."""
         sides = self.box or [1] * len(pixels)
@@ -67,23 +79,31 @@ class Candidate:
 
 
 def candidates(target: Target, problem: Problem) -> list[Candidate]:
-    boxed = target.has_tma and problem.fits_boxes
-    tiles: Sequence[Tile] = _PROMOTED if problem.product.promoted else _HOPPER if boxed else _GATHERING
     found = []
-    for tile in dict.fromkeys(_fitted(tile, problem) for tile in (tiles if problem.aligned else _UNALIGNED)):
+    for tile in dict.fromkeys(_fitted(tile, problem) for tile in _tiles_for(target, problem)):
         if gemm.why_impossible(target, problem.product, tile):
             continue
-        if kernel := boxed and gemm.persistent(target, problem.product, tile):
+        if kernel := target.has_tma and problem.fits_boxes and gemm.persistent(target, problem.product, tile):
             found.append(Candidate(replace(kernel, template=BOXED), _box(problem.pixels, tile.block_m)))
         else:
             found.append(Candidate(replace(gemm.portable(target, tile), template=GATHERING)))
     return found
 
 
+def _tiles_for(target: Target, problem: Problem) -> Sequence[Tile]:
+    if not problem.aligned:
+        return _UNALIGNED
+    tiles: Sequence[Tile] = _BOXES if problem.fits_boxes else _GATHERED
+    if problem.product.promoted or not target.has_tma:
+        tiles = _HALF_THE_SUMS
+    outputs = problem.product.m * problem.product.n * problem.window.groups
+    return [*tiles[1:], _SMALL] if outputs < 64 * 128 * target.processors else tiles
+
+
 def _fitted(tile: Tile, problem: Problem) -> Tile:
     """No wider than the outputs need, and so shallow that at most an eighth of a tap's sum is filling."""
     block_n, block_k, stages = tile.block_n, tile.block_k, tile.num_stages
-    while block_n > 32 and block_n >= 2 * problem.product.n:
+    while block_n > 64 and block_n >= 2 * problem.product.n:
         block_n //= 2
     while block_k > 32 and 8 * _round_up(problem.channels, block_k) > 9 * problem.channels:
         block_k, stages = block_k // 2, stages + 2
