@@ -72,11 +72,10 @@ def main() -> None:
     report = qinductor.report()
     share = sum(products[layer.name] for layer in report.layers if layer.scheme) / products.total()
     errors = (quantized - exact).square().mean((1, 2, 3))
+    overall, worst = (-10 * error.log10() for error in (errors.mean(), errors.max()))
     print(report, end="\n\n")
     print(f"{share:.1%} of the convolutions' FLOPs are quantized.")
-    print(
-        f"PSNR: {-10 * errors.mean().log10():.1f} dB, and {-10 * errors.max().log10():.1f} for the worst picture."
-    )
+    print(f"PSNR: {overall:.1f} dB, and {worst:.1f} for the worst picture.")
     print(f"Wrote {args.output}.")
 
 

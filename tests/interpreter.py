@@ -21,6 +21,8 @@ def install():
     _round_like_the_hardware()
     _map_libdevice()
     _time_by_running_once()
+    _patch_once_a_launch()
+    _reduce_in_numpy()
 
 
 def _round_like_the_hardware():
@@ -113,3 +115,40 @@ def _time_by_running_once():
 
     TritonTemplateCaller.precompile = lambda self: None
     Benchmarker.benchmark_cpu = run_once
+
+
+def _patch_once_a_launch():
+    """The interpreter patches all of Triton's language again at each call of a device function."""
+    from triton.runtime import interpreter
+
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_for_a_new_module(function):
+        if id(function.__globals__) in modules:
+            return None
+        modules.add(id(function.__globals__))
+        return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        modules.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang = patch_for_a_new_module
+    interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def _reduce_in_numpy():
+    """Inductor's ``amax`` and ``amin`` would be interpreted an element at a time. NumPy's keep a NaN too."""
+    import triton.language as tl
+    from torch._inductor.runtime import triton_helpers
+    from triton.runtime.interpreter import TensorHandle
+
+    def reduction(function):
+        def call(x, dim):
+            data = np.asarray(function(x.handle.data, dim))
+            kind = tl.block_type(x.dtype, list(data.shape)) if data.shape else x.dtype
+            return tl.tensor(TensorHandle(np.atleast_1d(data), x.dtype), kind)
+
+        return call
+
+    triton_helpers.max2, triton_helpers.min2 = reduction(np.max), reduction(np.min)

@@ -276,3 +276,23 @@ def test_under_autocast_by_the_definitions_too():
     assert y.dtype == expected.dtype
     assert sqnr(y - x, expected - x) > 30
     assert qinductor.report().fusions[NORMED] == 2
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_replay_with_new_inputs_and_weights():
+    block = Block(BODIES["resnet"][0], 128).cuda().half()
+    run = compiled(block, conv=True, scheme="int8", mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(2, 128, 40, 24, device="cuda").half()
+        block.b.weight.data.mul_(-1.5)
+        assert sqnr(run(x) - x, block(x) - x) > 30
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_an_image_beyond_32_bit_offsets():
+    block = Block(lambda m, x: (m.a(x) + x, m.valid(x)), 128).cuda().bfloat16()
+    x = torch.randn(1, 4200, 4200, 128, device="cuda", dtype=torch.bfloat16).movedim(-1, 1)
+    results = compiled(block, conv=True, scheme="int8")(x)
+    for y, expected in zip(results, block(x[:, :, -40:]), strict=True):
+        assert sqnr(y[:, :, -8:], expected[:, :, -8:]) > 33
