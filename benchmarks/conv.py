@@ -2,7 +2,8 @@
 
     python benchmarks/conv.py block vae unet
 
-Weights are random and channels last. Each model is compiled whole, and timed as a CUDA graph.
+Weights are random and channels last. Each model is compiled whole, and timed as it is called.
+Without a `--mode` it is also captured as one CUDA graph, whose time leaves the launches out.
 """
 
 import argparse
@@ -86,7 +87,7 @@ def build(name: str, side: int) -> Model:
 
 
 @torch.no_grad()
-def measure(name: str, contender: str, side: int) -> dict[str, Any]:
+def measure(name: str, contender: str, side: int, mode: str | None) -> dict[str, Any]:
     torch.compiler.reset()
     gc.collect()
     model, step = build(name, side)
@@ -94,7 +95,10 @@ def measure(name: str, contender: str, side: int) -> dict[str, Any]:
     stored, options = CONTENDERS[contender]
     if stored is not None:
         qinductor.quantize_(model, **stored)
-    model.compile(backend="inductor" if options is None else "qinductor", options=options, fullgraph=True)
+    if options is None:
+        model.compile(mode=mode, fullgraph=True)
+    else:
+        model.compile(backend="qinductor", options={**options, "mode": mode}, fullgraph=True)
     start = time.perf_counter()
     decibels = sqnr(step().cpu(), expected)
     result: dict[str, Any] = {"first_call_s": time.perf_counter() - start, "sqnr_db": decibels}
@@ -103,9 +107,11 @@ def measure(name: str, contender: str, side: int) -> dict[str, Any]:
 
     torch.cuda.reset_peak_memory_stats()
     repeats = 1000 if name == "block" else 20
-    result["launched_ms"] = sustained(step, warmup=repeats // 2, repeats=repeats)["median"]
+    result["ms"] = sustained(step, warmup=repeats // 2, repeats=repeats)["median"]
     result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-    result["ms"] = microseconds(step, 1, repeats) / 1000
+    result["captured_ms"] = None if mode else microseconds(step, 1, repeats) / 1000
+    if not sqnr(step().cpu(), expected) > decibels - 1:
+        raise SystemExit(f"{contender} is wrong on the {name} after many calls")
     return result | {"kernels": kernel_times(step), "report": str(qinductor.report())}
 
 
@@ -114,6 +120,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--side", type=int, default=1024, help="of the picture, in pixels")
+    parser.add_argument("--mode", help="torch.compile's, such as reduce-overhead")
     parser.add_argument("--json", type=Path, help="write every figure, kernel profile and report here")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -122,20 +129,18 @@ def main() -> None:
     results, rows = {}, []
     for name in args.models:
         for contender in (c for c in args.only if name == "unet" or c != "fp8_linear_only"):
-            result = results[f"{name} {contender}"] = measure(name, contender, args.side)
-            baseline = results.get(f"{name} bf16")
+            result = results[f"{name} {contender}"] = measure(name, contender, args.side, args.mode)
             rows.append([
                 name,
                 contender,
-                *(f"{result[key]:.3f}" for key in ("ms", "launched_ms")),
-                f"{baseline['ms'] / result['ms']:.2f}" if baseline else "",
+                *(f"{result[key]:.3f}" if result[key] else "" for key in ("ms", "captured_ms")),
                 f"{result['peak_gib']:.2f}",
                 *(f"{result[key]:.1f}" for key in ("sqnr_db", "first_call_s")),
             ])  # fmt: skip
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))
     print(machine("diffusers"))
-    print_table(["", "", "ms", "Without a CUDA graph", "Speed", "Peak, GiB", "dB", "First call, s"], rows)
+    print_table(["", "", "ms", "Captured, ms", "Peak, GiB", "dB", "First call, s"], rows)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Sample a small diffusion model in float and with quantized convolutions, and write both grids as a PNG.
 
-    python examples/ddpm.py --scheme int8 --output samples.png
+    ./dev example ddpm --scheme int8 --output samples.png
 
-The float grid is on the left. Needs diffusers, and downloads 143 MB.
+The float grid is on the left. The model is a download of 143 MB.
 """
 
 import argparse

@@ -68,6 +68,7 @@ __all__ = [
 ]
 
 int_mm = torch._int_mm
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 scaled_mm = torch._scaled_mm
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 

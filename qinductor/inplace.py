@@ -19,6 +19,7 @@ from qinductor.modules.slots import Slot, slots_of
 from qinductor.options import Options, matches
 
 Model = TypeVar("Model", bound=nn.Module)
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
 _OPTIONS = (
     "scheme",
@@ -30,7 +31,6 @@ _OPTIONS = (
     "strict",
     "stochastic_rounding",
 )
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # ComfyUI tells a model's sizes from the shapes of these, which a packed or padded layout would change.
 _MEASURED = ("*.img_in", "*.txt_in", "*.vector_in", "*.x_embedder", "*.context_embedder", "*.text_embedder")
 
@@ -59,16 +59,18 @@ class Quantizer:
         return cls(Options.read(given, environ), seed)
 
     def layout_for(
-        self, layer: str, n: int, k: int, device: torch.device, taps: int = 1, *, rotate: bool = True
+        self, layer: str, n: int, k: int, device: torch.device, conv: Convolution | None = None
     ) -> layouts.Layout:
         """For ``n`` outputs of ``k`` inputs a tap. Raises ``Unfit``, with the reason, to stay in float."""
         options, target = self.options, hardware.target_of(device)
         scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
         if scheme == "none":
             raise layouts.Unfit(f"the scheme is 'none' on {target.name}")
-        if why := options.why_float(layer, n * taps, k * taps):
+        if why := options.why_float(layer, *(_fans(conv) if conv else (n, k)), conv=bool(conv)):
             raise layouts.Unfit(why)
-        layout = layouts.named(scheme).fitted(k, target, rotate=options.rotate and rotate)
+        # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
+        rotate = options.rotate and not (conv and conv.transposed)
+        layout = layouts.named(scheme).fitted(k, target, rotate=rotate)
         if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
             raise layouts.Unfit("ComfyUI measures the model by this weight")
         return layout
@@ -91,9 +93,7 @@ class Quantizer:
                     reasons.append(str(unfit))
         if not planned:
             why = "; ".join(dict.fromkeys(reasons)) or "there is no float linear layer"
-            if not self.options.conv and any(
-                isinstance(slot.module, _CONVOLUTIONS) for slot in slots.values()
-            ):
+            if not self.options.conv and any(isinstance(slot.module, Convolution) for slot in slots.values()):
                 why += "; the option `conv` would take convolutions"
             reporting.warn_now(f"no layer is quantized ({why})", strict=self.options.strict)
         self.check_skips(slots)
@@ -105,24 +105,18 @@ class Quantizer:
             raise layouts.Unfit("the weight is tied to a layer of another kind")
         found = []
         for name, slot in tied.items():
-            n, *taps, k = (slot.shape[dim] for dim in order)
-            # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
-            transposed = bool(taps and order[0])
-            groups = slot.module.groups if isinstance(slot.module, _CONVOLUTIONS) else 1
-            n = n if transposed else n // groups
-            found.append(
-                self.layout_for(layer_of(name), n, k, device, math.prod(taps), rotate=not transposed)
-            )
+            conv = slot.module if isinstance(slot.module, Convolution) else None
+            n, k = slot.shape[order[0]], slot.shape[order[-1]]
+            found.append(self.layout_for(layer_of(name), n, k, device, conv))
         return found[0]
 
     def order_of(self, slot: Slot) -> tuple[int, ...] | None:
         """The ``order`` of a weight of a kind that is to be quantized."""
-        order = weight_order(slot.module) if slot.attribute == "weight" else None
-        return (
-            order
-            if order and len(order) == len(slot.shape) and (len(order) == 2 or self.options.conv)
-            else None
+        wanted = slot.attribute == "weight" and (
+            self.options.conv or not isinstance(slot.module, Convolution)
         )
+        order = weight_order(slot.module)
+        return order if wanted and order and len(order) == len(slot.shape) else None
 
     def check_skips(self, names: Collection[str]) -> None:
         for glob in self.options.own_skips:
@@ -150,17 +144,21 @@ def layer_of(weight: str) -> str:
     return weight.rpartition(".")[0]
 
 
-def matrix_order(module: nn.Module) -> tuple[int, int] | None:
-    """The order of dimensions that makes a linear layer's weight ``[N, K]``. GPT-2's ``Conv1D`` is one."""
+def weight_order(module: nn.Module) -> tuple[int, ...] | None:
+    """The order of dimensions that puts a layer's outputs first and its inputs last.
+
+    GPT-2's ``Conv1D`` is a linear layer.
+    """
+    if isinstance(module, Convolution):
+        return filter_order(len(module.kernel_size), transposed=module.transposed)
     if isinstance(module, nn.Linear):
         return 0, 1
     return (1, 0) if type(module).__name__.endswith("Conv1D") and hasattr(module, "nf") else None
 
 
-def weight_order(module: nn.Module) -> tuple[int, ...] | None:
-    if isinstance(module, _CONVOLUTIONS):
-        return filter_order(len(module.kernel_size), transposed=module.transposed)
-    return matrix_order(module)
+def _fans(conv: Convolution) -> tuple[int, int]:
+    taps = math.prod(conv.kernel_size)
+    return conv.in_channels // conv.groups * taps, conv.out_channels // conv.groups * taps
 
 
 def refuse_scattered(model: nn.Module) -> None:

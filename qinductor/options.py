@@ -20,9 +20,9 @@ OUTPUT_HEADS = (
     "score",
     "head",
 )
-# These read or write a UNet's residual stream with no norm between, and its outliers swamp INT8's steps.
+# The default `skip` has these too, for convolutions alone.
+# They read or write a UNet's residual stream with no norm between, and its outliers swamp INT8's steps.
 UNNORMED_CONVOLUTIONS = ("*.conv_in", "*.conv_out", "*.conv_shortcut", "*.nin_shortcut", "*.skip_connection")
-DEFAULT_SKIP = (*OUTPUT_HEADS, *UNNORMED_CONVOLUTIONS)
 LORA_FACTOR = "LoRA factor"
 _LORA_NAMES = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 
@@ -34,7 +34,7 @@ class Options:
     scheme: str = "auto"
     rotate: bool = True
     activations: str = "dynamic"
-    skip: tuple[str, ...] = DEFAULT_SKIP
+    skip: tuple[str, ...] = OUTPUT_HEADS
     min_features: int = 1024
     conv: bool = False
     fast_accum: bool = True
@@ -67,16 +67,17 @@ class Options:
     @property
     def own_skips(self) -> tuple[str, ...]:
         """The globs that the user gave, which are expected to match something."""
-        return () if self.skip == DEFAULT_SKIP else self.skip
+        return () if self.skip == OUTPUT_HEADS else self.skip
 
-    def skipped_by(self, layer: str) -> str | None:
-        return next((glob for glob in self.skip if matches(glob, layer)), None)
+    def skipped_by(self, layer: str, *, conv: bool = False) -> str | None:
+        globs = self.skip + UNNORMED_CONVOLUTIONS if conv and self.skip == OUTPUT_HEADS else self.skip
+        return next((glob for glob in globs if matches(glob, layer)), None)
 
-    def why_float(self, layer: str, *sizes: int) -> str | None:
+    def why_float(self, layer: str, *sizes: int, conv: bool = False) -> str | None:
         """Why a layer of this name, with these fans in and out, is not to be quantized."""
         if _LORA_NAMES.search(layer):
             return LORA_FACTOR
-        if glob := self.skipped_by(layer):
+        if glob := self.skipped_by(layer, conv=conv):
             return f"matches {glob!r} in skip"
         if 0 in sizes:
             return "the weight is empty"

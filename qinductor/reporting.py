@@ -84,15 +84,10 @@ class Report:
     def __str__(self) -> str:
         if not self.graphs:
             return _NOTHING_COMPILED
-        linears = [layer for layer in self.layers if layer.kind == "linear"]
-        convolutions = [layer for layer in self.layers if layer.kind != "linear"]
-        counts = _count(linears, "linear layers")
-        if convolutions:
-            counts += f" and {_count(convolutions, 'convolutions')}"
         graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
         kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)
         sections = [
-            f"qinductor: {counts} quantized, in {graphs}",
+            f"qinductor: {_counts(self.layers)}, in {graphs}",
             table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
             table(("fusion", "count"), self.fusions.items()),
             table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
@@ -107,8 +102,16 @@ class Report:
     __repr__ = __str__
 
 
-def _count(layers: Sequence[Layer], noun: str) -> str:
-    return f"{sum(layer.scheme is not None for layer in layers)} of {len(layers)} {noun}"
+def _counts(layers: Sequence[Layer]) -> str:
+    def count(some: Sequence[Layer], noun: str) -> str:
+        return f"{sum(layer.scheme is not None for layer in some)} of {len(some)} {noun}"
+
+    linears = [layer for layer in layers if layer.kind == "linear"]
+    convolutions = [layer for layer in layers if layer.kind != "linear"]
+    counts = [count(linears, "linear layers")] if linears or not convolutions else []
+    counts += [count(convolutions, "convolutions")] if convolutions else []
+    decoded = sum(bool(layer.scheme and layer.reason) for layer in convolutions)
+    return f"{' and '.join(counts)} quantized" + f" ({decoded} decoded for each call)" * bool(decoded)
 
 
 def _layer_rows(layers: Iterable[Layer]) -> list[tuple[Any, ...]]:

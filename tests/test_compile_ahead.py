@@ -17,34 +17,40 @@ def compile_ahead(*arguments, **variables):
     return [json.loads(line) for line in output.splitlines()]
 
 
-BLACKWELL = "flux:fp8 stored:nvfp4,mxfp4,mxfp8"
+BLACKWELL = "flux:fp8 stored:nvfp4,mxfp4,mxfp8 conv:fp8"
 
 
 @pytest.mark.parametrize(
     ("target", "jobs", "instruction"),
     [
-        ("sm_80", "flux:int8 language:int8 stored:nvfp4,float8_e4m3fn", "mma.sync"),
-        ("sm_89", "flux:fp8", "mma.sync"),
-        pytest.param("sm_90", "flux:fp8 stored:nvfp4", "wgmma.mma_async", marks=pytest.mark.short),
-        ("sm_90", "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8", "wgmma.mma_async"),
+        ("sm_80", "flux:int8 language:int8 stored:nvfp4,float8_e4m3fn conv:int8", "mma.sync"),
+        ("sm_89", "flux:fp8 conv:fp8", "mma.sync"),
+        pytest.param("sm_90", "flux:fp8 stored:nvfp4 conv:fp8", "wgmma.mma_async", marks=pytest.mark.short),
+        (
+            "sm_90",
+            "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8 conv:int8",
+            "wgmma.mma_async",
+        ),
         ("sm_100", BLACKWELL, "tcgen05.mma"),
         ("sm_120", BLACKWELL, "mma.sync"),
-        ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8", "v_mfma"),
-        ("gfx1100", "flux:int8", "v_wmma"),
+        ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8 conv:fp8", "v_mfma"),
+        ("gfx1100", "flux:int8 conv:int8", "v_wmma"),
     ],
 )
 def test_kernels_compile(target, jobs, instruction):
     kernels = compile_ahead(target, *jobs.split())
     gemms = [kernel for kernel in kernels if kernel["kernel"].startswith("gemm")]
+    convolutions = [kernel for kernel in kernels if kernel["kernel"].startswith("conv")]
     names = {kernel["kernel"] for kernel in kernels}
     assert {"quantize", "map_rows", "epilogue", "gemm"} <= names
     assert [kernel for kernel in kernels if not kernel["fits"]] == []
     # ptxas may give up a few registers by choice, to fit one more program on an SM.
-    # RDNA3's GEMMs spill a few hundred bytes: their tiles have not been tuned on such a card.
-    tuned = [kernel for kernel in kernels if target != "gfx1100" or kernel not in gemms]
+    # RDNA3's products spill a few hundred bytes: their tiles have not been tuned on such a card.
+    tuned = [kernel for kernel in kernels if target != "gfx1100" or kernel not in gemms + convolutions]
     assert [kernel for kernel in tuned if kernel["spilled"] > 16] == []
-    assert instruction in gemms[0]["instructions"]
-    assert ("cp.async.bulk.tensor" in gemms[0]["instructions"]) == (target == "sm_90")
+    for product in (gemms[0], convolutions[0]):
+        assert instruction in product["instructions"]
+        assert ("cp.async.bulk.tensor" in product["instructions"]) == (target == "sm_90")
     assert any("tanh.approx" in kernel["instructions"] for kernel in kernels) == target.startswith("sm")
 
     decoding = [
@@ -59,5 +65,7 @@ def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers()
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
     if not ptxas.exists():
         pytest.skip("this torch uses Triton's ptxas")
-    kernels = compile_ahead("sm_90", "flux:fp8", "flux:int8", TRITON_PTXAS_PATH=str(ptxas))
+    kernels = compile_ahead(
+        "sm_90", "flux:fp8", "flux:int8", "conv:fp8", "conv:int8", TRITON_PTXAS_PATH=str(ptxas)
+    )
     assert max(kernel["spilled"] for kernel in kernels) <= 16

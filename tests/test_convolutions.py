@@ -11,6 +11,7 @@ from helpers import DEVICE, SQNR, Rewriter, assert_ran_on_kernels, compiled, sqn
 from torch import nn
 
 import qinductor
+from qinductor import cli
 
 
 def rewritten(model, **options):
@@ -158,7 +159,7 @@ def test_samples_do_not_touch_each_other(scheme, kernels):
 DECLINED = {
     "transposed": lambda: nn.ConvTranspose2d(128, 128, 3),
     "depthwise": lambda: nn.Conv2d(128, 256, 3, groups=128),
-    "narrower than min_features": lambda: nn.Conv2d(128, 64, 3),
+    "narrower than min_features": lambda: nn.Conv2d(128, 64, 3, padding=2),
     "tiny": lambda: nn.Conv2d(128, 128, 3, stride=4),
 }
 
@@ -194,7 +195,8 @@ def test_transposed_convolutions_keep_quantized_weights(dims, scheme, tmp_path):
     y = compiled(lambda x: layer(x, output_size=size))(x)
     assert sqnr(y, layer(x, output_size=size)) > 60
     assert sqnr(y, expected) > SQNR[scheme]
-    assert "transposed" in str(qinductor.report())
+    assert "qinductor: 1 of 1 convolutions quantized (1 decoded for each call)" in str(qinductor.report())
+    assert qinductor.report().layers[0].kind.startswith("transposed conv 3")
 
 
 @pytest.mark.parametrize(
@@ -227,6 +229,52 @@ def test_a_merge_into_the_weight_reaches_the_next_call(stored):
     assert len(run.graphs) == 1
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_lora_takes_effect_unfused_and_merged(stored):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model, x = nn.Sequential(nn.Conv2d(16, 16, 3)), torch.randn(1, 16, 8, 8)
+    if stored:
+        qinductor.quantize_(model, conv=True, scheme="int8", min_features=0)
+    before = model(x)
+    inject_adapter_in_model(LoraConfig(r=4, target_modules=["0"], init_lora_weights=False), model)
+    expected, run = model.eval()(x), rewritten(model, scheme="int8")
+    assert sqnr(run(x), expected) > 35 > 10 > sqnr(before, expected)
+    assert run.layers == {"0.base_layer": "int8", **{f"0.lora_{f}.default": "LoRA factor" for f in "AB"}}
+    model[0].merge()
+    assert sqnr(run(x), expected) > 33
+
+
+@pytest.mark.parametrize("conv", [False, True])
+def test_a_weight_that_a_quantized_linear_layer_computes(conv):
+    model = Block(lambda m, x: F.conv2d(x, m.linear(m.seeds).view(32, 32, 3, 3)))
+    model.seeds, model.linear = nn.Parameter(torch.randn(32, 64)), nn.Linear(64, 288)
+    run, x = rewritten(model, scheme="int8", conv=conv), torch.randn(1, 32, 4, 4)
+    assert sqnr(run(x), model(x)) > 35
+    assert [reason.partition(",")[0] for reason in run.layers.values()] == ["int8", "the weight is computed"][
+        : 1 + conv
+    ]
+
+
+def test_the_default_skips_are_for_convolutions_alone_and_can_be_replaced():
+    def quantized(**options):
+        model = nn.ModuleDict({"conv_in": nn.Conv1d(8, 8, 3), "conv_out": nn.Linear(8, 8)})
+        qinductor.quantize_(model, conv=True, min_features=0, **options)
+        return [hasattr(layer, "weight_codes") for layer in model.values()]
+
+    assert (quantized(), quantized(skip=[])) == ([False, True], [True, True])
+
+
+def test_a_file_is_quantized_as_it_is_loaded_but_not_converted(tmp_path, capsys):
+    model, x = nn.Sequential(nn.Conv2d(16, 16, 3)), torch.randn(1, 16, 8, 8)
+    qinductor.save(model, path := tmp_path / "float.sft")
+    assert cli.main(["convert", str(path), str(tmp_path / "small.sft"), "--scheme", "int8"])
+    assert "for convolutions, use load_" in capsys.readouterr().err
+    loaded = qinductor.load_(copy.deepcopy(model), path, scheme="int8", conv=True, min_features=0)
+    assert loaded[0].weight_codes.shape == (16, 144)
+    assert sqnr(loaded(x), model(x)) > 40
+
+
 def test_a_gradient_keeps_the_layer_in_float():
     model = nn.Sequential(nn.Conv1d(8, 8, 3))
     run = rewritten(model)
@@ -246,7 +294,7 @@ def unet():
 def test_a_unet_keeps_its_unnormed_layers_in_float_and_fuses_the_rest():
     model = unet()
     run = rewritten(model, scheme="int8", min_features=128)
-    x, step = torch.randn(2, 3, 16, 16), torch.tensor([500])
+    x, step = torch.randn(2, 3, 24, 24), torch.tensor([500])
     assert sqnr(run(x, step).sample, model(x, step).sample) > 30
     convolutions = {name for name, module in model.named_modules() if isinstance(module, nn.Conv2d)}
     in_float = {name.rpartition(".")[2] for name in convolutions if run.layers[name] != "int8"}

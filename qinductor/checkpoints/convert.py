@@ -54,7 +54,7 @@ def convert(
         has_scales = len(checkpoint.layers.get(name, ())) > 1
         items[name] = Item(like, partial(checkpoint.read, name)) if has_scales else Item.of(entry)
         is_weight = isinstance(like, QuantizedWeight) or like.dtype in FLOATS
-        if not is_weight or len(like.shape) != 2 or name.rpartition(".")[2] != "weight":
+        if not is_weight or len(like.shape) < 2 or name.rpartition(".")[2] != "weight":
             continue
         try:
             layout = _layout_for(checkpoint, name, like, quantizer, device)
@@ -97,6 +97,8 @@ def _layout_for(
     quantizer: Quantizer,
     device: torch.device,
 ) -> Layout:
+    if len(like.shape) > 2:
+        raise Unfit("not a matrix: for convolutions, use load_ or quantize_ with conv=True")
     layer, (n, k) = layer_of(name), like.shape
     if any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
         raise Unfit("named like an embedding")

@@ -81,7 +81,10 @@ def _check_values(
         for name, value in _read(checkpoint, match, source, slots, torch.device("meta")):
             slot = slots[name]
             if isinstance(value, QuantizedWeight):
-                crosswise += [name] * (inplace.matrix_order(slot.module) not in (None, value.order))
+                is_matrix = len(value.shape) == 2
+                crosswise += [name] * (
+                    is_matrix and inplace.weight_order(slot.module) not in (None, value.order)
+                )
             elif value.is_floating_point() != slot.dtype.is_floating_point:
                 raise checkpoint.error(
                     source, f"it is {value.dtype} without a scale, and the model's is {slot.dtype}"

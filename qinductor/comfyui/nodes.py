@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from qinductor import layouts, reporting, tuning
 from qinductor.comfyui.blocks import TILE_KEY, CompiledBlocks
-from qinductor.options import DEFAULT_SKIP, Options, parse_globs
+from qinductor.options import OUTPUT_HEADS, Options, parse_globs
 from qinductor.tiles import LIMITS, TOOLKIT_DEFAULT, Pins, Tile, parse_tile
 
 _log = logging.getLogger("qinductor")
@@ -42,7 +42,7 @@ class Compile:
         }
 
     def run(self, model: Any, skip: str = "", **options: Any) -> tuple[Any]:
-        options["skip"] = parse_globs(skip) or DEFAULT_SKIP
+        options["skip"] = parse_globs(skip) or OUTPUT_HEADS
         Options.read(options, os.environ)  # so that this node gets the blame, and not the sampler
         # Weights under dynamic VRAM have no lasting place on the device.
         clone = model.clone(disable_dynamic=True)

@@ -16,13 +16,19 @@ from qinductor.ops import carriers
 _INT_MM_FEWEST_ROWS = 17
 
 
+def _matrix(dense: Tensor, rows: int, columns: int) -> Tensor:
+    """``view``, at half the cost. A model of many small layers takes the time of its launches."""
+    return _torch.reinterpret(dense, (rows, columns), (columns, 1))
+
+
 def _as_candidate(gemm: Callable[..., None]) -> Any:
     """Cached code calls a library GEMM by name, so it must exist even when no lowering runs."""
 
     def call(x: Tensor, w: Tensor, *args: Any, fewest_rows: int, out: Tensor, **kwargs: Any) -> Tensor:
-        rows = x.view(-1, w.shape[1])
-        if len(rows) >= fewest_rows:  # otherwise another kernel fills `out`
-            gemm(rows, w, *args, out=out.view(-1, w.shape[0]), **kwargs)
+        n, k = w.shape
+        m = out.numel() // n
+        if m >= fewest_rows:  # otherwise another kernel fills `out`
+            gemm(_matrix(x, m, k), w, *args, out=_matrix(out, m, n), **kwargs)
         return out
 
     return _torch.ExternKernelChoice(call, name=f"qinductor_{gemm.__name__}")
@@ -39,7 +45,14 @@ def fp8_mm(
     fast_accum: bool,
     out: Tensor,
 ) -> None:
-    operands = (x, w.t(), x_scales.view(-1, 1), w_scales.view(1, -1), bias)
+    (m, k), n = x.shape, w.shape[0]
+    operands = (
+        x,
+        _torch.reinterpret(w, (k, n), (1, k)),
+        _matrix(x_scales, m, 1),
+        _matrix(w_scales, 1, n),
+        bias,
+    )
     _torch.scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out)
 
 

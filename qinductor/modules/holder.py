@@ -28,6 +28,11 @@ class Holder(nn.Module):
     weight_dtype: torch.dtype
     weight_writes = 0
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """A new layer is a float one. peft makes a convolution's LoRA factors by calling its class."""
+        self.__class__ = self.float_class  # type: ignore[assignment]
+        self.__init__(*args, **kwargs)  # type: ignore[misc]
+
     @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():

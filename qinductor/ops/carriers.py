@@ -132,7 +132,8 @@ def scaled_mm(
 def _scaled_conv_fake(
     x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: torch.dtype, *rest: Any
 ) -> Tensor:
-    pixels = Window.parse(rest[-1]).output_pixels(x.shape[1:-1])
+    *_, window = rest
+    pixels = Window.parse(window).output_pixels(x.shape[1:-1])
     return x.new_empty([x.shape[0], *pixels, w.shape[0]], dtype=dtype)
 
 

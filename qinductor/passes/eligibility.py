@@ -11,11 +11,14 @@ from qinductor.ops.window import Window
 from qinductor.passes import effects, matcher, nodes, routes
 from qinductor.passes.context import Context
 from qinductor.passes.convolutions import Convolution
-from qinductor.passes.linears import Linear, is_quantized, stored_weight
+from qinductor.passes.linears import Linear, is_quantized
 
 _KEEPS_ROWS = ("linear", "add", "mul", "sub", "cat", "silu", "gelu", "tanh", "sigmoid")
-# With so few output pixels in a batch, a convolution takes less time than the launches that quantizing adds.
-_FEW_PIXELS = 64
+_OVERFLOW = f"a sum over more than {routes.MAX_INT8_SUM} inputs could overflow"
+# Parts that only a linear layer applies.
+_EXTRAS = {"up", "smoothing"}
+# On an H100, a block of 512 channels lost to cuDNN on so many pixels, and drew level on four times as many.
+_FEW_PIXELS = 256
 
 
 class Declined(Exception):
@@ -25,9 +28,9 @@ class Declined(Exception):
 class GraphFacts:
     """What is worked out once for all the layers of a graph."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, has_stored_weights: bool) -> None:
         self.conditioning = _find_conditioning(graph)
-        self.has_stored_weights = any(map(stored_weight, graph.nodes))
+        self.has_stored_weights = has_stored_weights
         written = filter(effects.may_be_written, graph.find_nodes(op="placeholder"))
         self.written_storages: set[int] = set().union(*map(nodes.storages, written))
 
@@ -70,13 +73,21 @@ def choose_for_convolution(
     if "float" in (options.activations, stored and stored.activations):
         raise Declined("with activations in float, torch's convolution is the fastest")
 
-    channels, by_taps = int(conv.row_length), not stored or stored.order == filter_order(len(window.taps))
-    unrotated = layout.rotation == 1 or (by_taps and channels % layout.rotation == 0)
-    if not unrotated or (stored and (stored.order[0] or {"up", "smoothing"} & set(stored.parts))):
-        raise Declined("the weight is not stored as the kernels read it")
-    route = routes.by_rows(layout, target, channels, rotate=options.rotate and by_taps)
-    if route is None or (route.input.dtype == torch.int8 and conv.fans[0] > routes.MAX_INT8_SUM):
-        raise Declined(f"no convolution multiplies {layout.name} on {target.name}")
+    channels = int(conv.row_length)
+    channels_last = not stored or stored.order == filter_order(len(window.taps))
+    rotates_within_taps = layout.rotation == 1 or (channels_last and channels % layout.rotation == 0)
+    outputs_first = not stored or stored.order[0] == 0
+    if (
+        layout.blocks
+        or not (rotates_within_taps and outputs_first)
+        or (stored and _EXTRAS & set(stored.parts))
+    ):
+        raise Declined(f"the kernels cannot read this weight in {layout.name}")
+    route = routes.by_rows(layout, target, channels, rotate=options.rotate and channels_last)
+    if route is None:
+        raise Declined(f"{target.name} has no 8-bit type for {layout.name}")
+    if route.input.dtype == torch.int8 and conv.fans[0] > routes.MAX_INT8_SUM:
+        raise Declined(_OVERFLOW)
     if target.is_gpu and (why := target.why_no_triton_gemm(route.input.dtype)):
         raise Declined(why)
     return layout, route, window
@@ -89,8 +100,12 @@ def _check_window(conv: Convolution, context: Context) -> Window:
         raise Declined("the weight's size or the window is dynamic")
     if conv.window.groups > 1 and conv.row_length == 1:
         raise Declined("depthwise: it takes the time of reading its input, which quantizing would add to")
-    fewest = _FEW_PIXELS if context.options.min_features else 0
-    if statically_known_true(nodes.value(conv.node).numel() <= fewest * conv.out_features):
+    values = nodes.value(conv.node).numel()
+    if statically_known_true(values == 0):
+        raise Declined("the output is empty")
+    # A stored weight would have to be decoded for torch, which costs more than the launches that this spares.
+    fewest = carriers.FEW_ROWS if conv.stored else _FEW_PIXELS
+    if context.options.min_features and statically_known_true(values <= fewest * conv.out_features):
         raise Declined(f"tiny: no more than {fewest} pixels")
     return conv.window
 
@@ -116,12 +131,12 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
     except layouts.Unfit as unfit:
         raise Declined(str(unfit)) from None
     if layout.element == "int8" and int(linear.fans[0]) > routes.MAX_INT8_SUM:
-        raise Declined(f"a sum over more than {routes.MAX_INT8_SUM} inputs could overflow")
+        raise Declined(_OVERFLOW)
     return layout
 
 
 def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
-    if why := context.options.why_float(linear.name):
+    if why := context.options.why_float(linear.name, conv=isinstance(linear, Convolution)):
         raise Declined(why)
     if linear.node in facts.conditioning and not context.options.modulation:
         raise Declined("modulation layer: its error would reach every token alike")

@@ -37,7 +37,7 @@ _MEASURED_TOGETHER = 256
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     """A convolution's input: ``x``, then perhaps a group norm, then perhaps SiLU, then ``moves``."""
 
     x: Node
@@ -49,37 +49,37 @@ class Source:
     moves: tuple[Node, ...] = ()
 
 
-def find_source(x: Node, window: Window, at: Node) -> Source:
+def find_origin(x: Node, window: Window, at: Node) -> Origin:
     """Go back from a convolution's input over all that nothing else needs."""
-    source = _past_moves(Source(x, window, Absorption(at)))
-    for call, grown in source.absorption.readings(source.x, lambda step: step is steps.silu):
-        source = replace(source, x=call.args[0], absorption=grown, activated=True)
+    origin = _past_moves(Origin(x, window, Absorption(at)))
+    for call, grown in origin.absorption.readings(origin.x, lambda step: step is steps.silu):
+        origin = replace(origin, x=call.args[0], absorption=grown, activated=True)
         break
-    for found in _GROUP_NORM.match(source.x, Found(at)):
-        grown = source.absorption.taking([*found.computed, *found.passed])
+    for found in _GROUP_NORM.match(origin.x, Found(at)):
+        grown = origin.absorption.taking([*found.computed, *found.passed])
         if all(map(grown.frees, found.computed)):
             norm = tuple(found.bound[name] for name in ("weight", "bias", "groups", "eps"))
-            return replace(source, x=found.bound["x"], absorption=grown, norm=norm)
-    return source
+            return replace(origin, x=found.bound["x"], absorption=grown, norm=norm)
+    return origin
 
 
-def _past_moves(source: Source) -> Source:
-    at, window = source.absorption.at, source.window
-    node, passed = matcher.unwrap(source.x, at, may_round=False)
-    source = replace(source, x=node, absorption=source.absorption.taking(passed))
-    grown = source.absorption.taking([node])
+def _past_moves(origin: Origin) -> Origin:
+    at, window = origin.absorption.at, origin.window
+    node, passed = matcher.unwrap(origin.x, at, may_round=False)
+    origin = replace(origin, x=node, absorption=origin.absorption.taking(passed))
+    grown = origin.absorption.taking([node])
     if window.is_pointwise or not (grown.frees(node) and effects.same_segment(node, at)):
-        return source
-    zeros = None if source.moves else _added_zeros(node, len(window.taps))
+        return origin
+    zeros = None if origin.moves else _added_zeros(node, len(window.taps))
     if zeros:
         before = tuple(map(operator.add, window.before, zeros[0]))
         after = tuple(map(operator.add, window.after, zeros[1]))
-        source = replace(source, window=replace(window, before=before, after=after))
+        origin = replace(origin, window=replace(window, before=before, after=after))
     elif _repeats_pixels(node, len(window.taps)):
-        source = replace(source, moves=(node, *source.moves))
+        origin = replace(origin, moves=(node, *origin.moves))
     else:
-        return source
-    return _past_moves(replace(source, x=node.all_input_nodes[0], absorption=grown))
+        return origin
+    return _past_moves(replace(origin, x=node.all_input_nodes[0], absorption=grown))
 
 
 def _padding(node: Node, dims: int) -> tuple[list[int], str, Any] | None:
@@ -112,14 +112,14 @@ def _repeats_pixels(node: Node, dims: int) -> bool:
     )
 
 
-def prepare_image(source: Source, how: Input, context: Context) -> operands.Operand:
-    at = source.absorption.at
+def prepare_image(origin: Origin, how: Input, context: Context) -> operands.Operand:
+    at = origin.absorption.at
     emit = partial(nodes.emit, at)
-    recipe, peaks = _producer(source)
+    recipe, peaks = _producer(origin)
     if labels := recipes.labels(recipe):
         context.fusions["+".join([*labels, "quantize"])] += 1
     recipe = operands.rotated(recipe, how.rotation)
-    if source.window.is_pointwise:
+    if origin.window.is_pointwise:
         codes, scales = operands.quantize(at, recipe, how.dtype, Rule.filling(how.dtype), next(context.sites))
         return operands.Operand(codes, after=scales)
 
@@ -134,27 +134,27 @@ def prepare_image(source: Source, how: Input, context: Context) -> operands.Oper
     codes = operands.map_rows(
         at, Call(steps.saturate, (scaled,), {"limit": limit}), how.dtype, next(context.sites)
     )
-    for move in source.moves:
+    for move in origin.moves:
         planes = emit("movedim", emit("view", codes, torch.uint8), -1, 1)
         moved = emit(move.target, planes, *move.args[1:], **move.kwargs)
         codes = emit("view", emit("movedim", moved, 1, -1), how.dtype)
     return operands.Operand(codes, after=scale)
 
 
-def _producer(source: Source) -> tuple[Recipe, Node | None]:
+def _producer(origin: Origin) -> tuple[Recipe, Node | None]:
     """The recipe for the image's values, and pixels that have its largest magnitude, if they are known."""
-    emit = partial(nodes.emit, source.absorption.at)
-    image = as_image(source.x, source.absorption.at, len(source.window.taps) + 2)
+    emit = partial(nodes.emit, origin.absorption.at)
+    image = as_image(origin.x, origin.absorption.at, len(origin.window.taps) + 2)
     recipe: Recipe = image
-    if source.window.is_pointwise and set(source.window.stride) != {1}:
-        met = (slice(None, None, stride) for stride in source.window.stride)
+    if origin.window.is_pointwise and set(origin.window.stride) != {1}:
+        met = (slice(None, None, stride) for stride in origin.window.stride)
         recipe = emit(operator.getitem, image, (slice(None), *met))
     peaks = None
-    if source.norm:
-        statistics = emit(GROUP_STATISTICS, image, *source.norm)
+    if origin.norm:
+        statistics = emit(GROUP_STATISTICS, image, *origin.norm)
         factor, shift, peaks = (emit(operator.getitem, statistics, index) for index in range(3))
         recipe = Call(steps.group_norm, (recipe, factor, shift))
-    if source.activated:
+    if origin.activated:
         recipe, peaks = Call(steps.silu, (recipe,)), peaks and emit(torch.nn.functional.silu, peaks)
     return recipe, peaks
 

@@ -107,7 +107,8 @@ def stored_weight(node: Node) -> QuantizedWeight | None:
 
 
 def is_held(node: Node) -> bool:
-    return node.op == "placeholder" and _torch.is_static(node)
+    """Whether a node is a module's tensor. Inputs that a pass has added are static too, but have no name."""
+    return node.op == "placeholder" and _torch.is_static(node) and "layer_name" in node.meta
 
 
 def _trace_back(node: Node) -> tuple[Node, tuple[Node, ...], bool]:

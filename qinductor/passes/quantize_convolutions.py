@@ -32,8 +32,8 @@ def quantize_convolutions(graph: Graph, context: Context) -> None:
     context.unasked_convolutions = len(convolutions) - len(wanted)
     if not wanted:
         return
-    facts = eligibility.GraphFacts(graph)
-    facts.has_stored_weights = any(conv.stored for conv in wanted)
+    # That only the linear layers are stored is no choice against the convolutions.
+    facts = eligibility.GraphFacts(graph, has_stored_weights=any(conv.stored for conv in wanted))
     for conv in wanted:
         try:
             layout, route, window = eligibility.choose_for_convolution(conv, context, facts)
@@ -50,7 +50,7 @@ def quantize_convolutions(graph: Graph, context: Context) -> None:
 
 
 def _past_division_by_one(node: Node) -> Node:
-    """diffusers' blocks end in one, which Inductor would turn into a copy if it ends the graph."""
+    """diffusers divides a block's result by 1.0, which at the end of a graph Inductor would make a copy."""
     user, *others = node.users or [node]
     divides = nodes.name_of(user) == "div" and matcher.passes_through(user, may_round=False)
     return user if divides and not others else node
@@ -61,10 +61,10 @@ def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, co
     at, traced, dims = conv.node, nodes.value(conv.node), len(window.taps)
     emit = partial(nodes.emit, at)
     batched = traced.dim() == dims + 2
-    source = (
-        images.find_source(conv.x, window, at) if batched else images.Source(conv.x, window, Absorption(at))
+    origin = (
+        images.find_origin(conv.x, window, at) if batched else images.Origin(conv.x, window, Absorption(at))
     )
-    x = images.prepare_image(source, route.input, context)
+    x = images.prepare_image(origin, route.input, context)
 
     outputs, width = int(conv.out_features), int(conv.fans[0])
     parts: dict[str, Any]
@@ -77,15 +77,15 @@ def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, co
     (_, *scales), text = recipes.encode(Call(steps.rescale, (carriers.PRODUCT, x.after, w.after, bias)))
     site = next(context.sites)
     rest = (scales, text, traced.dtype, context.options.fast_accum, site)
-    if source.window.is_pointwise:
+    if origin.window.is_pointwise:
         image = emit(carriers.scaled_mm, x.values, w.values, *rest)
     else:
         shape = (outputs, width // math.prod(window.taps), *window.taps)
         filters = emit("reshape", w.values, [shape[dim] for dim in order])
         filters = emit("permute", filters, [order.index(dim) for dim in filter_order(dims)])
-        image = emit(carriers.scaled_conv, x.values, filters, *rest, source.window.text)
+        image = emit(carriers.scaled_conv, x.values, filters, *rest, origin.window.text)
     _substitute(at, image)
-    nodes.erase_unused([at, *conv.path, *source.absorption.taken])
+    nodes.erase_unused([at, *conv.path, *origin.absorption.taken])
     return site
 
 
@@ -95,31 +95,37 @@ def _substitute(old: Node, image: Node) -> None:
     planes = nodes.emit(old, "movedim", image, -1, 1)
     if traced.dim() < nodes.value(planes).dim():
         planes = nodes.emit(old, operator.getitem, planes, 0)
-    else:
-        planes.meta["image"] = image
     if not nodes.equal(nodes.value(planes).stride(), traced.stride()):
         planes = nodes.emit_like(old, planes, traced)
     planes.meta["example_value"] = traced
     old.replace_all_uses_with(planes)
 
 
+def _product_behind(planes: Node) -> Node | None:
+    """The op whose image a node shows with its channels second."""
+    if nodes.name_of(planes) != "movedim" or planes.args[1:] != (-1, 1):
+        return None
+    image = planes.all_input_nodes[0]
+    return image if image.target in (carriers.scaled_conv, carriers.scaled_mm) else None
+
+
 def _absorb_sum(node: Node, context: Context) -> None:
     """Let a product add the time embedding or the residual that follows it."""
     for found in _SUM.match(node, matcher.Found(node)):
         planes, term = found.bound["x"], found.bound["term"]
-        product = getattr(planes, "meta", {}).get("image")
+        product = _product_behind(planes)
         if product is None or term is None or term is planes:
             continue
         absorption = Absorption(node).taking([product, planes, *found.computed, *found.passed])
         alone = absorption.frees(product) and effects.same_segment(product, node)
         if alone and nodes.same_shape(planes, node) and nodes.value(term).device == nodes.value(node).device:
-            x, w, scales, text, _, *rest = product.args
+            arguments: Any = product.args
+            x, w, scales, text, _, *rest = arguments  # both ops begin so
             term = images.as_image(term, node, nodes.value(node).dim())
             recipe = Call(steps.add, (recipes.decode([carriers.PRODUCT, *scales], text), term))
             (_, *scales), text = recipes.encode(recipe)
-            _substitute(
-                node, nodes.emit(node, product.target, x, w, scales, text, nodes.value(node).dtype, *rest)
-            )
+            image = nodes.emit(node, product.target, x, w, scales, text, nodes.value(node).dtype, *rest)
+            _substitute(node, image)
             nodes.erase_unused([node, *absorption.taken])
             context.fusions["conv+residual"] += 1
             return

@@ -39,7 +39,7 @@ class _Chosen:
 
 def quantize_linears(graph: Graph, context: Context) -> None:
     linears = list(find_linears(graph))
-    facts = eligibility.GraphFacts(graph)
+    facts = eligibility.GraphFacts(graph, has_stored_weights=any(map(stored_weight, graph.nodes)))
     context.was_quantized |= facts.has_stored_weights
     for node in filter(effects.is_surely_written, filter(stored_weight, graph.nodes)):
         raise QinductorError(

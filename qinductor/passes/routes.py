@@ -77,7 +77,7 @@ def with_codes(layout: Layout, target: Target, width: int, *, static: bool, rota
 
 def by_rows(layout: Layout, target: Target, width: int, *, rotate: bool) -> Route | None:
     """``with_codes``, for a kernel that takes plain codes and applies no scale within its sum."""
-    route = None if layout.blocks else with_codes(layout, target, width, static=False, rotate=rotate)
+    route = with_codes(layout, target, width, static=False, rotate=rotate)
     if route and route.weights is Weights.PACKED and target.fp8:
         return Route(Weights.REQUANTIZED, Input(target.fp8, layout.rotation, Rule.filling(target.fp8)))
     return route

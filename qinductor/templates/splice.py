@@ -143,7 +143,8 @@ class Splice:
         If it is ``ragged``, some of those may lie past the row's end.
         """
         self._given = {self.operands[0]: tile}
-        span = _Span(0, self.width, self.width + ragged, 1)
+        # To the span it is one tile as wide as the row, or wider.
+        span = _Span(0, self.width, self.width + 1 if ragged else self.width, 1)
         return self._finish(f"{tile} = {self._emit([self._recipe], span, _Branches())[0]}")
 
     def _finish(self, last: str) -> str:
