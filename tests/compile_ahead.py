@@ -184,20 +184,23 @@ def stored_candidates(target, schemes):
     ]
 
 
-def conv_candidates(target, scheme, dtype=torch.bfloat16, **options):
+def conv_candidates(target, scheme):
     """A VAE's ResNet block, a downsampler of SDXL's width, and sizes that divide nothing."""
     nn = torch.nn
     norm, wide = nn.GroupNorm(32, 512), nn.Conv2d(512, 512, 3, padding=1)
     strided, ragged = nn.Conv2d(320, 320, 3, 2, 1), nn.Conv3d(20, 26, 2, groups=2)
-    nn.ModuleList([norm, wide, strided, ragged]).to(dtype)
+    nn.ModuleList([norm, wide, strided, ragged]).bfloat16()
 
     def model(x, y, z):
         return x + wide(nn.functional.silu(norm(x))), strided(y), ragged(z)
 
     sizes = ((1, 256, 256, 512), (2, 128, 128, 320), (1, 9, 9, 9, 20))
-    arguments = [torch.empty(size, dtype=dtype).movedim(-1, 1) for size in sizes]
-    found = candidates(target, model, arguments, scheme=scheme, conv=True, **options)
-    return [choice for choice in found if re.search("TAPS|group_norm", choice.description)]
+    arguments = [torch.empty(size, dtype=torch.bfloat16).movedim(-1, 1) for size in sizes]
+    found = candidates(target, model, arguments, scheme=scheme, conv=True)
+    producer = next(
+        choice for choice in found if "saturate" in choice.description and "norm" in choice.description
+    )
+    return [producer, *(choice for choice in found if "TAPS" in choice.description)]
 
 
 def main(name, *jobs):

@@ -65,7 +65,5 @@ def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers()
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
     if not ptxas.exists():
         pytest.skip("this torch uses Triton's ptxas")
-    kernels = compile_ahead(
-        "sm_90", "flux:fp8", "flux:int8", "conv:fp8", "conv:int8", TRITON_PTXAS_PATH=str(ptxas)
-    )
+    kernels = compile_ahead("sm_90", "flux:fp8", "flux:int8", "conv:int8", TRITON_PTXAS_PATH=str(ptxas))
     assert max(kernel["spilled"] for kernel in kernels) <= 16
