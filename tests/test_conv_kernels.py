@@ -49,8 +49,9 @@ def compile_each(each, window, dynamic=False, fast_accum=True):
 
 
 def check(run, window, given):
+    expected = oracle(window, *given)
     for result in run(*given):
-        assert_rows_close(result, oracle(window, *given), 40)
+        assert_rows_close(result, expected, 40)
 
 
 def random_window(draw, dims, boxed):

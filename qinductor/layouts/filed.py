@@ -70,10 +70,6 @@ class Filed:
         return {"input_scale": self.take_number("input_scale")} if "input_scale" in self.tensors else {}
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def resized(matrix: Tensor, rows: int, columns: int) -> Tensor:
     """A contiguous matrix of bytes or codes, cropped or padded with zeros."""
     if matrix.shape == (rows, columns):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import Filed, resized, round_up
+from qinductor.layouts.filed import Filed, resized
 from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
+from qinductor.ops.packing import round_up
 
 
 @dataclass(frozen=True)

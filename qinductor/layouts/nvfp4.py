@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import FLOATS, Filed, resized, round_up
+from qinductor.layouts.filed import FLOATS, Filed, resized
 from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
-from qinductor.ops.packing import row_bytes, spread
+from qinductor.ops.packing import round_up, row_bytes, spread
 
 _SCALE_TYPES = (torch.float8_e4m3fn, torch.uint8)
 

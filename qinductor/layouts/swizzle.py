@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from qinductor.layouts.filed import resized, round_up
+from qinductor.layouts.filed import resized
+from qinductor.ops.packing import round_up
 
 
 def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:

@@ -116,6 +116,10 @@ def spread(scales: Tensor, group: int, length: int, dim: int = -1) -> Tensor:
     )
 
 
+def round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
 def row_bytes(width: int, bits: int) -> int:
     return width if bits == 8 else -(-width // ROW_MULTIPLE) * ROW_MULTIPLE * bits // 8
 

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from qinductor import _torch
 from qinductor.layouts import Layout
+from qinductor.ops import recipe as recipes
 from qinductor.options import Options
 from qinductor.reporting import Layer
 
@@ -36,3 +37,8 @@ class Context:
     was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
     unasked_convolutions: int = 0  # those that stay in float because `conv` is off
     sites: Iterator[int] = field(default_factory=itertools.count)
+
+    def count_fusion(self, recipe: recipes.Recipe, name: str) -> None:
+        """The labels of the recipe's steps, if it has any, stand for the ``{}`` in ``name``."""
+        if labels := recipes.labels(recipe):
+            self.fusions[name.format("+".join(labels))] += 1

@@ -67,9 +67,10 @@ def choose_for_convolution(
     """Raises ``Declined`` for one that is left to torch, which gets a stored weight decoded."""
     options, stored, target = context.options, conv.stored, hardware.target_of(nodes.value(conv.node).device)
     window = _check_window(conv, context)
+    if stored:
+        _check_wanted(conv, context, facts)
+        _check_operands(conv, context)
     layout = stored.layout if stored else _choose_layout(conv, context, facts)
-    _check_wanted(conv, context, facts)
-    _check_operands(conv, context)
     if "float" in (options.activations, stored and stored.activations):
         raise Declined("with activations in float, torch's convolution is the fastest")
 

@@ -40,7 +40,7 @@ def absorb_producers(graph: Graph, context: Context) -> None:
         if total:
             _keep(node, total)
         nodes.erase_unused(absorption.taken)
-        _count(context, recipe, "{}+quantize")
+        context.count_fusion(recipe, "{}+quantize")
 
 
 def _adapters_fed_by(quantize: Node, x: Node) -> frozenset[Node]:
@@ -129,8 +129,7 @@ def expand_public_ops(graph: Graph, context: Context) -> None:
             node.replace_all_uses_with(nodes.insert(node, carrier, arguments, {}, nodes.value(node)))
             graph.erase_node(node)
             context.was_quantized = True
-            _count(
-                context,
+            context.count_fusion(
                 recipes.decode(*arguments[:2]),
                 "{}+quantize" if carrier is carriers.quantize else "{}",
             )
@@ -157,7 +156,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
                 fused = nodes.emit(node, carriers.map_rows, *emit_operands(recipe, node), *arguments)
                 _replace(node, fused, absorption)
                 erased |= absorption.taken
-                _count(context, recipe, "{}")
+                context.count_fusion(recipe, "{}")
                 break
 
 
@@ -184,8 +183,3 @@ def _has_static_rows(recipe: Recipe) -> bool:
 def _replace(old: Node, new: Node, absorption: Absorption) -> None:
     effects.substitute(old, new)
     nodes.erase_unused([old, *absorption.taken])
-
-
-def _count(context: Context, recipe: Recipe, name: str) -> None:
-    if labels := recipes.labels(recipe):
-        context.fusions[name.format("+".join(labels))] += 1

@@ -12,7 +12,6 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qinductor.ops import recipe as recipes
 from qinductor.ops import steps
 from qinductor.ops.codes import SMALLEST_SCALE, Rule, largest_code
 from qinductor.ops.group_norm import GROUP_STATISTICS
@@ -116,8 +115,7 @@ def prepare_image(origin: Origin, how: Input, context: Context) -> operands.Oper
     at = origin.absorption.at
     emit = partial(nodes.emit, at)
     recipe, peaks = _producer(origin)
-    if labels := recipes.labels(recipe):
-        context.fusions["+".join([*labels, "quantize"])] += 1
+    context.count_fusion(recipe, "{}+quantize")
     recipe = operands.rotated(recipe, how.rotation)
     if origin.window.is_pointwise:
         codes, scales = operands.quantize(at, recipe, how.dtype, Rule.filling(how.dtype), next(context.sites))

@@ -4,7 +4,6 @@ The kernels write channels last. The result is given the strides that it was tra
 that copy only where it leaves the graph, and the next convolution looks through it.
 """
 
-import math
 import operator
 from functools import partial
 from typing import Any
@@ -66,7 +65,7 @@ def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, co
     )
     x = images.prepare_image(origin, route.input, context)
 
-    outputs, width = int(conv.out_features), int(conv.fans[0])
+    width = int(conv.fans[0])
     parts: dict[str, Any]
     if conv.stored:
         parts, order = dict(conv.stored.parts), conv.stored.order
@@ -80,7 +79,7 @@ def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, co
     if origin.window.is_pointwise:
         image = emit(carriers.scaled_mm, x.values, w.values, *rest)
     else:
-        shape = (outputs, width // math.prod(window.taps), *window.taps)
+        shape = (int(conv.out_features), int(conv.row_length), *window.taps)
         filters = emit("reshape", w.values, [shape[dim] for dim in order])
         filters = emit("permute", filters, [order.index(dim) for dim in filter_order(dims)])
         image = emit(carriers.scaled_conv, x.values, filters, *rest, origin.window.text)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qinductor.hardware import Target
+from qinductor.ops.packing import round_up
 from qinductor.ops.window import Window
 from qinductor.templates import gemm
 from qinductor.templates.template import Template
@@ -15,7 +16,7 @@ from qinductor.tiles import Tile
 GATHERING = Template("conv", gemm.a_program_a_tile)
 BOXED = Template("conv_tma", gemm.resident_programs)
 
-# On an H100, one of these came within 5% of the best of twenty tiles on each of ten layers of a VAE and SDXL.
+# On an H100 one of these was within 5% of the best of about twenty tiles, on five layers of a VAE and SDXL.
 _BOXES = (
     Tile(256, 128, 128, num_warps=8, num_stages=3),
     Tile(128, 128, 128, num_warps=4, num_stages=3),
@@ -74,8 +75,8 @@ class Candidate:
     def call_sizes(self, pixels: Sequence[Any], outputs: int, groups: int) -> list[Any]:
         """The rows and columns that the tiles cover."""
         sides = self.box or [1] * len(pixels)
-        rows = math.prod(_round_up(size, side) for size, side in zip(pixels, sides, strict=True))
-        return [rows, _round_up(outputs // groups, self.kernel.tile.block_n) * groups]
+        rows = math.prod(round_up(size, side) for size, side in zip(pixels, sides, strict=True))
+        return [rows, round_up(outputs // groups, self.kernel.tile.block_n) * groups]
 
 
 def candidates(target: Target, problem: Problem) -> list[Candidate]:
@@ -105,17 +106,13 @@ def _fitted(tile: Tile, problem: Problem) -> Tile:
     block_n, block_k, stages = tile.block_n, tile.block_k, tile.num_stages
     while block_n > 64 and block_n >= 2 * problem.product.n:
         block_n //= 2
-    while block_k > 32 and 8 * _round_up(problem.channels, block_k) > 9 * problem.channels:
+    while block_k > 32 and 8 * round_up(problem.channels, block_k) > 9 * problem.channels:
         block_k, stages = block_k // 2, stages + 2
     return replace(tile, block_n=block_n, block_k=block_k, num_stages=stages)
 
 
 def _box(pixels: Sequence[int], rows: int) -> tuple[int, ...]:
-    """The box of so many pixels of which the fewest cover the output. Among equals, the flattest."""
+    """The box of so many pixels of which the fewest cover the output. Among equals, the squarest."""
     sides = [1 << power for power in range(rows.bit_length())]
     boxes = (box for box in itertools.product(sides, repeat=len(pixels)) if math.prod(box) == rows)
-    return min(boxes, key=lambda box: (math.prod(map(_round_up, pixels, box)), box[0], max(box), box))
-
-
-def _round_up(size: Any, multiple: int) -> Any:
-    return (size + multiple - 1) // multiple * multiple
+    return min(boxes, key=lambda box: (math.prod(map(round_up, pixels, box)), box[0], max(box), box))
