@@ -6,12 +6,14 @@ The names exported here are the public interface. Everything else is internal; f
 
     cli/, comfyui/               the command line and the ComfyUI nodes
     backend, activations, tuning what they and the user call
+    racing                       times registered ops against the templates
     passes/                      rewrite Dynamo's graph into qinductor ops
     lowerings/                   offer each op's kernels to Inductor's autotuner
     checkpoints/, inplace        read and write files, and quantize a model in place
     modules/                     hold a quantized weight in place of a float one
     weights/                     keep quantized copies in step with the model's float weights
-    templates/                   the Triton kernels
+    templates/, cuda/            the Triton kernels, and the CUDA ones
+    candidates                   the registered ops
     layouts/                     how a quantized weight is stored
     ops/                         each op's PyTorch definition
     options, tiles, hardware, reporting, _torch
@@ -24,6 +26,7 @@ from qinductor import ops
 from qinductor.reporting import CheckpointError, QinductorError, QinductorWarning, report
 
 if TYPE_CHECKING:
+    from qinductor.candidates import register_candidate
     from qinductor.checkpoints.load import load_
     from qinductor.checkpoints.reader import read_checkpoint
     from qinductor.checkpoints.save import save
@@ -36,6 +39,7 @@ _HOMES = {
     "load_": "checkpoints.load",
     "quantize_": "inplace",
     "read_checkpoint": "checkpoints.reader",
+    "register_candidate": "candidates",
     "register_layout": "layouts",
     "save": "checkpoints.save",
 }
@@ -49,6 +53,7 @@ __all__ = [
     "ops",
     "quantize_",
     "read_checkpoint",
+    "register_candidate",
     "register_layout",
     "report",
     "save",

@@ -14,10 +14,12 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, maybe_mark_dynamic
 from torch._dynamo.utils import counters
-from torch._guards import TracingContext
+from torch._guards import TracingContext, compile_context
+from torch._guards import tracing as tracing_context
 from torch._higher_order_ops.out_dtype import out_dtype
 from torch._inductor import config as inductor_config
 from torch._inductor import cpp_builder, ir, list_mode_options
+from torch._inductor.codecache import PersistentCache, write_atomic
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
@@ -26,6 +28,7 @@ from torch._inductor.lowering import empty_strided, register_lowering
 from torch._inductor.lowering import to_dtype_bitcast as bitcast
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.runtime.benchmarking import benchmarker
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch._inductor.select_algorithm import (
     AlgorithmSelectorCache,
     ExternKernelChoice,
@@ -56,6 +59,7 @@ __all__ = [
     "V",
     "benchmarker",
     "bitcast",
+    "cache_dir",
     "compile_fx",
     "empty_strided",
     "inductor_config",
@@ -65,9 +69,12 @@ __all__ = [
     "register_lowering",
     "texpr",
     "tree_map_only",
+    "write_atomic",
 ]
 
+hold_gpu = torch.cuda._sleep
 int_mm = torch._int_mm
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 scaled_mm = torch._scaled_mm
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
@@ -104,6 +111,10 @@ def before_multi_tensor_writes(notify: Callable[[Sequence[torch.Tensor]], None])
             for op in (getattr(packet, overload) for overload in packet.overloads()):
                 library.impl(op, partial(kernel, op), "BackendSelect", with_keyset=True)
     return library
+
+
+def tensors_in(nested: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
 def is_subclass(fake: torch.Tensor) -> bool:
@@ -160,6 +171,18 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def apart_from_this_graph() -> Iterator[None]:
+    """Compile and run another graph, on real tensors, while Dynamo waits for this one."""
+    with tracing_context(None), compile_context(None), unset_fake_temporarily(), torch.no_grad():
+        yield
+
+
+def hint(size: Any) -> int:
+    """A traced size as it is in the call being compiled. Adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def trace_to_aten(function: Callable[..., Any], *fakes: Any) -> Graph:
     with tracing(fakes):
         return make_fx(function)(*fakes).graph
@@ -190,6 +213,25 @@ def describe_op(target: Any) -> tuple[str, str, bool] | None:
         return None
     namespace, name = schemas[0].name.split("::")
     return namespace, name, any(schema.is_mutable for schema in schemas)
+
+
+def overload_of(op: Any) -> OpOverload | None:
+    """The operator behind what ``torch.library.custom_op`` returned, or behind a name in ``torch.ops``."""
+    op = getattr(op, "_opoverload", op)
+    op = getattr(op, "default", None) if isinstance(op, OpOverloadPacket) else op
+    return op if isinstance(op, OpOverload) else None
+
+
+def parameters_of(op: OpOverload) -> list[Any]:
+    return list(op._schema.arguments)
+
+
+def count_results(op: OpOverload) -> int:
+    return len(op._schema.returns)
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
 
 
 def copy_graph(gm: GraphModule) -> GraphModule:
@@ -385,6 +427,19 @@ def autotune(
             name, list(choices), list(inputs), layout, input_gen_fns=generators, return_multi_template=False
         )
     return built[-1]
+
+
+def cached_timings(name: str, problem: str, choices: Sequence[Any], measure: Callable[[Any], Any]) -> Any:
+    """Each choice's time from the autotuner's cache on disk, or else from ``measure(choices)``."""
+    return PersistentCache().lookup(list(choices), name, problem, measure)
+
+
+def also_writes(output: Any, buffer: Any) -> None:
+    """Tell Inductor that the extern kernel behind ``output`` writes one of its inputs as well."""
+    kernel = V.graph.get_buffer(output.get_name())
+    kernel.mutation_outputs.append(
+        ir.MutationOutput(ir.NoneLayout(device=buffer.get_device()), buffer, kernel)
+    )
 
 
 def cxx_compiler() -> str | None:

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 from qinductor import _torch, lowerings, passes, reporting
 from qinductor.options import Options
 from qinductor.passes import outcome
+from qinductor.racing import Race, why_no_cuda_ops
 from qinductor.weights import store
 
 
@@ -34,7 +35,7 @@ class Backend:
         if settings.disable:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 
-        rewritten = passes.rewrite(gm, example_inputs, settings)
+        rewritten = passes.rewrite(gm, example_inputs, settings, Race(settings))
         for message in outcome.warnings_for(rewritten.context, gm):
             reporting.warn(message, strict=settings.strict)
         if not rewritten.has_carriers:
@@ -45,7 +46,10 @@ class Backend:
         local = rewritten.inputs.local(example_inputs)
         inputs = [local[position] for position in rewritten.inputs.kept]
         inputs += _torch.fakes_like(rewritten.parts)
-        compiled, chosen = lowerings.compile_graph(rewritten.gm, inputs, config, settings.pins)
+        compiled, chosen = lowerings.compile_graph(
+            rewritten.gm, inputs, config, settings.pins, settings.cuda_ops
+        )
+        rewritten.context.notes += why_no_cuda_ops(settings, inputs, chosen.kernels.values())
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
         outcome.add_to_report(rewritten.context, chosen.kernels)

@@ -46,6 +46,7 @@ class Options:
     inductor: Mapping[str, Any] = field(default_factory=dict)
     modulation: bool = False
     tile: Tile | None = None
+    cuda_ops: bool = True
 
     @classmethod
     def read(cls, given: Mapping[str, Any], environ: Mapping[str, str]) -> "Options":
@@ -142,6 +143,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "fast_accum": _flag,
     "attention": lambda value: _one_of(value, ("exact",)),
     "tile": lambda value: None if value is None else parse_tile(value),
+    "cuda_ops": _flag,
     "strict": _flag,
     "mode": lambda value: None if value is None else _one_of(value, _torch.list_mode_options()),
 }

@@ -66,7 +66,7 @@ class Report:
     skips: dict[str, bool] = field(default_factory=dict)  # whether each of the user's globs matched a layer
     graphs: int = 0
     quantizations: int = 0
-    notes: list[str] = field(default_factory=list)  # on quantizing code that was not recognised
+    notes: list[str] = field(default_factory=list)  # on code that was not recognised, and ops that declined
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts as plain values that ``json`` can write."""

@@ -23,10 +23,12 @@ if not GPU:
 
 pytest.register_assert_rewrite("helpers", "candidates")
 
+import cuda_stand_in  # noqa: E402
 from candidates import EachCandidate  # noqa: E402
 
-from qinductor import hardware  # noqa: E402
+from qinductor import _torch, hardware  # noqa: E402
 from qinductor.backend import backend  # noqa: E402
+from qinductor.cuda import gemm as cuda_gemm  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -70,13 +72,35 @@ def kernels(pretend):
 
 
 @pytest.fixture
+def hopper(kernels, monkeypatch):
+    """As `kernels`, with the CUDA GEMM. Without a GPU, a definition stands in for its launch."""
+    why = cuda_gemm.why_unavailable(hardware.target_of(kernels) if GPU else hardware.Target("sm_90"))
+    if why:
+        pytest.skip(why)
+    if not GPU:
+        cuda_stand_in.install(monkeypatch)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield kernels
+
+
+@pytest.fixture
+def registered_ops_win(monkeypatch):
+    """Each race is run, and won by the last op that gives the right result."""
+
+    def timings(name, problem, contestants, measure):
+        return {contestant: -place for place, contestant in enumerate(measure(contestants))}
+
+    monkeypatch.setattr(_torch, "cached_timings", timings)
+
+
+@pytest.fixture
 def row_kernels(kernels, monkeypatch):
     return EachCandidate(monkeypatch, calls=2)
 
 
 @pytest.fixture
 def gemm_kernels(kernels, monkeypatch):
-    return EachCandidate(monkeypatch, calls=5)
+    return EachCandidate(monkeypatch, calls=9 if GPU else 5)
 
 
 @pytest.fixture

@@ -21,13 +21,13 @@ def compiled(model, dynamic=None, fullgraph=True, **options):
 class Rewriter:
     """A backend that runs the passes, then the rewritten graph eagerly: each op by its definition."""
 
-    def __init__(self, model, dynamic=None, **options):
-        self.options = Options.read({"min_features": 0, **options}, {})
+    def __init__(self, model, dynamic=None, referee=None, **options):
+        self.options, self.referee = Options.read({"min_features": 0, **options}, {}), referee
         self.run = torch.compile(model, backend=self.backend, fullgraph=True, dynamic=dynamic)
         self.graphs = []
 
     def backend(self, gm, example_inputs):
-        rewritten = passes.rewrite(gm, example_inputs, self.options)
+        rewritten = passes.rewrite(gm, example_inputs, self.options, self.referee)
         self.graphs.append(rewritten)
         return rewritten.inputs.adapt(rewritten.gm, strict=False)
 

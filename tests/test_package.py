@@ -1,6 +1,7 @@
 """The package's shape: its layers, its import, and ``qinductor doctor``."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,10 +21,12 @@ LAYERS = [
     {"__main__"},
     {"cli", "comfyui"},
     {"backend", "activations", "tuning"},
+    {"racing"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
     {"options", "weights", "modules"},
-    {"templates", "layouts"},
+    {"templates", "layouts", "cuda"},
+    {"candidates"},
     {"ops", "tiles", "hardware"},
     {"reporting", "_torch"},
 ]
@@ -64,8 +67,9 @@ def test_private_torch_names_pass_through_one_module():
     assert {part for part, tree in modules() if any(map(is_private, names_used(tree)))} == {"_torch"}
 
 
-def test_each_step_has_a_triton_twin():
-    assert set(steps.STEPS) - set(template._device_functions(ptx=True)) == {"concat", "join", "keep"}
+def test_each_step_has_a_twin():
+    in_cuda = re.findall(r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "steps.cuh").read_text(encoding="utf-8"))
+    assert set(steps.STEPS) - {*template._device_functions(ptx=True), *in_cuda} == {"concat", "join", "keep"}
 
 
 def python(code, **environ):

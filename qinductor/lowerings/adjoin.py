@@ -1,7 +1,7 @@
 """Concatenate parts of GEMM outputs for attention without a copy, by allocating those outputs end to end.
 
-A double block joins the values of two streams, each a third of the columns of its own GEMM. At batch 1, with
-one output right behind the other in memory, the joined values are a single strided view.
+A double block joins the q, k and v of two streams, each a third of the columns of its own GEMM. At batch 1,
+with one output right behind the other in memory, each of the three is a single strided view.
 """
 
 import operator
@@ -33,15 +33,18 @@ _ADJOIN = torch.ops.qinductor.adjoin.default
 
 def mark_concatenations(graph: Graph) -> None:
     """Mark each ``cat`` whose result may share memory with its inputs, because all of them are only read."""
+    by_sources: dict[tuple[Node, ...], list[Node]] = {}
     for cat in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
-        gemms = set(map(_base, cat.args[0]))
+        by_sources.setdefault(tuple(map(_base, cat.args[0])), []).append(cat)
+    for gemms, cats in by_sources.items():
         if (
-            len(gemms) == len(cat.args[0]) > 1
+            len(set(gemms)) == len(gemms) > 1
             and all(gemm.target is carriers.scaled_mm for gemm in gemms)
-            and all(r is cat or r.target in carriers.DEFINITIONS for gemm in gemms for r in _readers(gemm))
-            and all(map(_torch.is_attention, _readers(cat)))
+            and all(r in cats or r.target in carriers.DEFINITIONS for gemm in gemms for r in _readers(gemm))
+            and all(_torch.is_attention(reader) for cat in cats for reader in _readers(cat))
         ):
-            cat.target = _ADJOIN
+            for cat in cats:
+                cat.target = _ADJOIN
 
 
 def _is_view(node: Node) -> bool:
@@ -96,6 +99,8 @@ def _places(layout: Any, dim: int) -> list[Any]:
 
 def _allocate_end_to_end(buffers: Sequence[Any]) -> Any:
     """Inductor's own concatenation, but flat: that one would copy buffers whose strides are already fixed."""
+    if isinstance(buffers[0].layout, ir.NonOwningLayout):  # another of their `cat`s came first
+        return buffers[0].layout.view.data
     *starts, total = accumulate((buffer.get_numel() for buffer in buffers), initial=0)
     layout = contiguous_layout(buffers[0].get_device(), buffers[0].get_dtype(), [total])
     kernel = ir.ConcatKernel(name=None, layout=layout, inputs=list(buffers))

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import choices, library
-from qinductor.lowerings.prepare import current_pins
+from qinductor.lowerings import choices, hopper, library, prepare
 from qinductor.lowerings.select import contiguous_layout, dense, hint, in_memory, select
 from qinductor.ops import carriers
 from qinductor.ops import recipe as recipes
@@ -61,12 +60,16 @@ class _Gemm:
 
     @property
     def pin(self) -> Pin:
-        return Pin() if self.weight_only or self.packing else current_pins().of(self.w.get_dtype())
+        return Pin() if self.weight_only or self.packing else prepare.current().pins.of(self.w.get_dtype())
 
     @property
     def variant(self) -> str:
         """What tells two calls apart whose operands are alike."""
         return f"{self.recipe} {self.fast_accum} {self.packing} {list(self.extras)}"
+
+    @property
+    def fewest_rows(self) -> int:
+        return gemm.FLAT_ROWS + 1 if self.serves == gemm.TALL else 0
 
     def constants(self) -> dict[str, Any]:
         """What the GEMM's kernels and the pass after a library GEMM have in common."""
@@ -112,7 +115,10 @@ def scaled_mm(
     call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
-    if declined:
+    if hopper.is_alone_in_running(recipe):
+        call = replace(call, operands=[*map(hopper.aligned, operands)])
+        output, winner = call.select(_cuda(call))
+    elif declined:
         output, winner = call.select(_library(call))
         winner += f": {declined}"
     elif call.pin or packing:
@@ -170,7 +176,13 @@ def _candidates(call: _Gemm) -> Candidates:
     """The likeliest winner comes first."""
     if call.weight_only:
         return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
-    return _templates(call) | _library(call) if call.is_int8 else _library(call) | _templates(call)
+    others = _templates(call) | _library(call) if call.is_int8 else _library(call) | _templates(call)
+    suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
+    return _cuda(call) | others if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else others
+
+
+def _cuda(call: _Gemm) -> Candidates:
+    return hopper.candidates(call.inputs, call.recipe, call.layout, call.fewest_rows)
 
 
 def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
@@ -243,8 +255,7 @@ def _library(call: _Gemm) -> Candidates:
 
     def make_choice() -> Any:
         layout = contiguous_layout(call.layout.device, found.dtype, call.layout.size)
-        fewest_rows = gemm.FLAT_ROWS + 1 if call.serves == gemm.TALL else 0
-        product = found.function.bind(found.inputs, layout, fewest_rows=fewest_rows, **found.settings)
+        product = found.function.bind(found.inputs, layout, fewest_rows=call.fewest_rows, **found.settings)
         return library.LibraryChoice(product, None if finished else make_pass, call.inputs, call.layout)
 
     return {found.name if finished else f"{found.name} + triton epilogue": make_choice}

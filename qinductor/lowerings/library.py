@@ -87,16 +87,24 @@ class LibraryChoice(ir.ChoiceCaller):
     """A library's GEMM and the pass over its product, timed together against kernels with an epilogue.
 
     ``make_pass`` turns the buffer that holds the product into a template's choice.
+    ``build`` compiles a GEMM that is not compiled yet.
     """
 
     def __init__(
-        self, gemm: Any, make_pass: Callable[[Any], Any] | None, inputs: Sequence[Any], layout: Any
+        self,
+        gemm: Any,
+        make_pass: Callable[[Any], Any] | None,
+        inputs: Sequence[Any],
+        layout: Any,
+        build: Callable[[], Any] | None = None,
     ) -> None:
         super().__init__(gemm.name, list(inputs), layout, description="library GEMM")
-        self._gemm, self._make_pass = gemm, make_pass
+        self._gemm, self._make_pass, self._build = gemm, make_pass, build
         self._pass = make_pass(scratch(gemm.layout)) if make_pass else None
 
     def precompile(self) -> None:
+        if self._build:
+            self._build()
         if self._pass:
             self._pass.precompile()
 

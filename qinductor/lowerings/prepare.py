@@ -22,8 +22,8 @@ from qinductor.tiles import Pins
 class PrepareOps(_torch.CustomGraphPass):
     """Inductor's caches know nothing of lowerings, templates or our variables, but they hash ``uuid``."""
 
-    def __init__(self, pins: Pins, theirs: Any = None) -> None:
-        self.pins = pins
+    def __init__(self, pins: Pins, theirs: Any = None, cuda_ops: bool = True) -> None:
+        self.pins, self.cuda_ops = pins, cuda_ops
         # The passes that the user had put in this slot.
         self.theirs = [run for run in (theirs if isinstance(theirs, list | tuple) else [theirs]) if run]
 
@@ -31,7 +31,7 @@ class PrepareOps(_torch.CustomGraphPass):
         theirs = [run.uuid() if isinstance(run, _torch.CustomGraphPass) else None for run in self.theirs]
         if not all(theirs):
             return None  # as in stock Inductor, a pass without an identity turns the caches off
-        return hashlib.sha256(repr((source_hash(), self.pins, theirs)).encode()).hexdigest()
+        return hashlib.sha256(repr((source_hash(), self.pins, self.cuda_ops, theirs)).encode()).hexdigest()
 
     def __call__(self, graph: Graph) -> None:
         for op, definition in carriers.DEFINITIONS.items():
@@ -53,17 +53,19 @@ class PrepareOps(_torch.CustomGraphPass):
         adjoin.mark_concatenations(graph)
 
 
-def current_pins() -> Pins:
-    """The pins of the compilation under way: the very ones in its cache key."""
+def current() -> PrepareOps:
+    """The settings of the compilation under way: the very ones in its cache key."""
     installed = _torch.inductor_config.post_grad_custom_pre_pass
-    return installed.pins if isinstance(installed, PrepareOps) else Pins()
+    return installed if isinstance(installed, PrepareOps) else PrepareOps(Pins())
 
 
 @cache
 def source_hash() -> str:
     package = Path(__file__).parents[1]
     digest = hashlib.sha256()
-    for file in sorted(file for pattern in ("*.py", "*.jinja") for file in package.rglob(pattern)):
+    for file in sorted(
+        file for pattern in ("*.py", "*.jinja", "*.cu", "*.cuh") for file in package.rglob(pattern)
+    ):
         digest.update(file.relative_to(package).as_posix().encode() + b"\0" + file.read_bytes())
     return digest.hexdigest()
 
@@ -83,7 +85,7 @@ def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | 
         return f"on {target.name}", False
     if node.target is carriers.scaled_mm:
         return _why_no_gemm(target, **arguments)
-    if node.target is carriers.scaled_conv:
+    if node.target in (carriers.scaled_conv, carriers.scaled_mm_quantize):
         return None  # the pass has asked the target
     recipe = recipes.decode(arguments["operands"], arguments["recipe"])
     rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 
 from qinductor import _torch
@@ -12,6 +13,9 @@ from qinductor.reporting import QinductorError
 # The winner for each problem. A model poses each one dozens of times, and even a candidate whose timing
 # Inductor has cached must be rendered and imported.
 _winners: dict[Hashable, str] = {}
+
+# What the host spends on a candidate, by the start of its description, on the server of an H100.
+_LAUNCH_MS = {"cuda": 0.020, "triton tma": 0.035, "triton": 0.016, "": 0.045}
 
 
 def hint(size: Any) -> int:
@@ -41,12 +45,27 @@ def in_memory(x: Any) -> Any:
 def dense(x: Any) -> Any:
     """An operand that is contiguous and aligned, as TMA and libraries need."""
     x = _realized(x)
-    if x.get_layout().offset != 0 or x.get_name() in V.graph.unaligned_buffers:
+    if not _starts_aligned(x):
         x = ir.ExternKernel.copy_input(x)
     strides = ir.FlexibleLayout.contiguous_strides(x.get_size())
     x = ir.ExternKernel.realize_input(ir.ExternKernel.require_exact_strides(x, strides))
     ir.as_storage_and_layout(x, freeze=True)
     return x
+
+
+def _starts_aligned(x: Any) -> bool:
+    offset = x.get_layout().offset * x.get_dtype().itemsize
+    return x.get_name() not in V.graph.unaligned_buffers and V.graph.sizevars.statically_known_multiple_of(
+        offset, 16
+    )
+
+
+def has_aligned_rows(x: Any) -> bool:
+    """Whether an operand in memory can be loaded 16 bytes at a time, or has one value a row."""
+    *leading, (width, step) = [(1, 1), *zip(x.get_size(), x.get_stride(), strict=True)]
+    strides = (_torch.Mod(stride, 8) for size, stride in leading if size != 1)
+    aligned = (V.graph.sizevars.guard_or_false(sympy.Eq(rest, 0)) for rest in strides)
+    return bool(width == 1 or (step == 1 and _starts_aligned(x) and all(aligned)))
 
 
 def contiguous_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any]) -> Any:
@@ -65,6 +84,8 @@ def select(
     """The fastest candidate's output and description. A candidate makes one of Inductor's choices."""
     if _torch.inductor_config.cpp_wrapper:
         raise QinductorError("qinductor: its kernels are launched from Python. Turn `cpp_wrapper` off.")
+    if not _torch.inductor_config.triton.cudagraphs:
+        name += "_launched"
     problem = (
         name,
         recipe,
@@ -75,10 +96,25 @@ def select(
     )
     running = [_winners[problem]] if problem in _winners else list(candidates)
     choices = [candidates[description]() for description in running]
+    if not _torch.inductor_config.triton.cudagraphs:
+        for description, choice in zip(running, choices, strict=True):
+            _count_launch(choice, description)
     codes = {at: _random_codes for at, x in enumerate(inputs) if x.get_dtype() in (torch.int8, torch.uint8)}
     output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, layout, codes)
     _winners[problem] = running[winner]
     return sealed(output), running[winner]
+
+
+def _count_launch(choice: Any, description: str) -> None:
+    """A launch that outlasts its kernel idles the GPU, unless earlier work is queued. So half counts."""
+    launch = next(time for start, time in _LAUNCH_MS.items() if description.startswith(start))
+    benchmark = choice.benchmark
+
+    def with_launch(*args: Any, **kwargs: Any) -> float:
+        kernel = benchmark(*args, **kwargs)
+        return kernel + max(launch - kernel, 0) / 2
+
+    choice.benchmark = with_launch
 
 
 def sealed(output: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qinductor import _torch
-from qinductor.ops import codes, steps
+from qinductor.ops import codes, steps, strips
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule
 from qinductor.ops.packing import Packing, spread
@@ -31,12 +31,16 @@ MICROSCALED_DEPTH = 128
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def _op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def define(
+    fake: Callable[..., Any], table: dict[Any, Any] = DEFINITIONS
+) -> Callable[[Callable[..., Any]], Any]:
+    """Make a definition an op, whose results are contiguous unless it says otherwise."""
+
     def register(definition: Callable[..., Any]) -> Any:
         name = definition.__name__
         torch.library.custom_op(f"qinductor::{name}", definition, mutates_args=()).register_fake(fake)
         op = getattr(torch.ops.qinductor, name).default
-        DEFINITIONS[op] = definition
+        table[op] = definition
         return op
 
     return register
@@ -49,7 +53,7 @@ def _quantize_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, site
     return tuple(operands[0].new_empty([*leading, length], dtype=kind) for length, kind in parts)
 
 
-@_op(_quantize_fake)
+@define(_quantize_fake)
 def quantize(
     operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str = ""
 ) -> tuple[Tensor, Tensor]:
@@ -67,7 +71,7 @@ def _quantize_and_keep_fake(operands: list[Tensor], recipe: str, *arguments: Any
     return *_quantize_fake(operands, recipe, *rest), operands[0].new_empty(shape, dtype=kept)
 
 
-@_op(_quantize_and_keep_fake)
+@define(_quantize_and_keep_fake)
 def quantize_and_keep(
     operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str, kept: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,7 +85,7 @@ def _scaled_mm_fake(x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: tor
     return x.new_empty([*x.shape[:-1], w.shape[0]], dtype=dtype)
 
 
-@_op(_scaled_mm_fake)
+@define(_scaled_mm_fake)
 def scaled_mm(
     x: Tensor,
     w: Tensor,
@@ -129,6 +133,20 @@ def scaled_mm(
     return recipes.evaluate(recipes.decode([product, *operands], recipe)).to(dtype).contiguous()
 
 
+def _scaled_mm_quantize_fake(x: Tensor, w: Tensor, operands: Any, recipe: str, before: Any, site: int) -> Any:
+    width = w.shape[0] + (0 if before is None else before.shape[-1])
+    parts = ((width, strips.CODES), (1, torch.float32))
+    return tuple(x.new_empty([*x.shape[:-1], length], dtype=dtype) for length, dtype in parts)
+
+
+@define(_scaled_mm_quantize_fake)
+def scaled_mm_quantize(
+    x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, before: Tensor | None, site: int
+) -> tuple[Tensor, Tensor]:
+    """The FP8 codes and row scales of ``cat([before, scaled_mm(...)], -1)``, by the rule of ``strips``."""
+    return strips.quantize(DEFINITIONS[scaled_mm](x, w, operands, recipe, torch.float32, True, site), before)
+
+
 def _scaled_conv_fake(
     x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: torch.dtype, *rest: Any
 ) -> Tensor:
@@ -137,7 +155,7 @@ def _scaled_conv_fake(
     return x.new_empty([x.shape[0], *pixels, w.shape[0]], dtype=dtype)
 
 
-@_op(_scaled_conv_fake)
+@define(_scaled_conv_fake)
 def scaled_conv(
     x: Tensor,
     w: Tensor,
@@ -172,7 +190,7 @@ def _map_rows_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, orde
     return torch.empty_permuted(shape, order, dtype=dtype, device=operands[0].device)
 
 
-@_op(_map_rows_fake)
+@define(_map_rows_fake)
 def map_rows(operands: list[Tensor], recipe: str, dtype: torch.dtype, order: list[int], site: int) -> Tensor:
     """Run a recipe and round once, to ``dtype``. Dimensions lie in memory in ``order``, outermost first."""
     result = recipes.evaluate(recipes.decode(operands, recipe))

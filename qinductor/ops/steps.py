@@ -3,13 +3,14 @@
 A step takes and returns float32, unrounded. Its first argument has the shape of its result, and the
 others broadcast to it over the leading dimensions; only ``unpack`` takes its operands as they are stored.
 Each step but ``concat``, ``join`` and ``keep``, which
-only say where values lie, has a Triton twin of the same name in ``templates/device``.
+only say where values lie, has a twin of the same name: in ``cuda/steps.cuh`` for the ``head_`` steps, and in
+``templates/device`` for all others.
 """
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -148,6 +149,28 @@ def rope_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each column with the one that is half a row away. The width is a power of two, up to 256."""
     first, second = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-second, first], dim=-1) * sin
+
+
+@step("norm")
+def head_norm(x: Tensor, weight: Tensor, *, eps: float, start: int, stop: int) -> Tensor:
+    """``rms_norm`` on each head between two columns. A head is as wide as ``weight``."""
+    return _on_heads(partial(rms_norm, eps=eps), x, start, stop, weight)
+
+
+@step("rope")
+def head_rope(x: Tensor, cos: Tensor, sin: Tensor, *, start: int, stop: int) -> Tensor:
+    return _on_heads(rope, x, start, stop, cos, sin)
+
+
+@step("rope")
+def head_rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor, *, start: int, stop: int) -> Tensor:
+    return _on_heads(rope_matrix, x, start, stop, on_even, on_odd)
+
+
+def _on_heads(change: Callable[..., Tensor], x: Tensor, start: int, stop: int, *shared: Tensor) -> Tensor:
+    heads = x[..., start:stop].unflatten(-1, (-1, shared[0].shape[-1]))
+    changed = change(heads, *(operand.unsqueeze(-2) for operand in shared))
+    return torch.cat([x[..., :start], changed.flatten(-2), x[..., stop:]], dim=-1)
 
 
 def _interleave(even: Tensor, odd: Tensor) -> Tensor:

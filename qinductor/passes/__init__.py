@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from qinductor import _torch
+from qinductor.candidates import Referee
 from qinductor.ops import carriers
 from qinductor.options import Options
 from qinductor.passes import nodes
@@ -20,7 +21,9 @@ from qinductor.passes.fuse import (
     expand_public_ops,
     fuse_head_norm_and_rope,
 )
+from qinductor.passes.halves import offer_halves
 from qinductor.passes.names import name_inputs
+from qinductor.passes.offers import offer_carriers
 from qinductor.passes.quantize_convolutions import quantize_convolutions
 from qinductor.passes.quantize_linears import quantize_linears
 from qinductor.passes.rotations import respell_rotations
@@ -42,6 +45,8 @@ PASSES = (
     absorb_producers,
     quantize_convolutions,
     expand_public_ops,
+    offer_halves,
+    offer_carriers,
 )
 
 
@@ -54,14 +59,19 @@ class Rewritten:
 
     @property
     def has_carriers(self) -> bool:
-        return any(node.target in carriers.DEFINITIONS for node in self.gm.graph.nodes)
+        """Or ops that stand in for them."""
+        return bool(self.context.kernels) or any(
+            node.target in carriers.DEFINITIONS for node in self.gm.graph.nodes
+        )
 
 
-def rewrite(original: GraphModule, values: Sequence[Any], options: Options) -> Rewritten:
+def rewrite(
+    original: GraphModule, values: Sequence[Any], options: Options, referee: Referee | None = None
+) -> Rewritten:
     """Run the passes on a copy of the graph, whose inputs in this call are ``values``."""
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
-    context = Context(options, _torch.compiled_call())
+    context = Context(options, _torch.compiled_call(), referee)
     name_inputs(gm.graph, values, context.call.model)
     sharded = open_sharded_linears(gm.graph)
     open_subclasses(gm.graph)

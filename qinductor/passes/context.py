@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from qinductor import _torch
+from qinductor.candidates import Referee
 from qinductor.layouts import Layout
 from qinductor.ops import recipe as recipes
 from qinductor.options import Options
-from qinductor.reporting import Layer
+from qinductor.reporting import Kernel, Layer
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,11 @@ class Weight:
 class Context:
     options: Options
     call: _torch.CompiledCall
+    referee: Referee | None = None  # None if no registered op may run
     # Each layer, with the site of the op that runs it if it is quantized.
     layers: list[tuple[Layer, int | None]] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
+    kernels: dict[int, Kernel] = field(default_factory=dict)  # the registered ops that won, by site
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The new graph inputs, in their order, that stand for each stack of quantized weights.

@@ -108,7 +108,7 @@ def _sees_strides(user: Node) -> bool:
 def substitute(old: Node, new: Node) -> None:
     """Give a node's users another with its values, in its strides if they matter. Earlier users keep it."""
     if not nodes.equal(nodes.value(new).stride(), nodes.value(old).stride()) and strides_matter(old):
-        new = nodes.emit_in_order(max(old, new.next), new, nodes.memory_order(nodes.value(old)))
+        new = nodes.emit_like(max(old, new.next), new, nodes.value(old))
     # Views of the old node were traced on its memory, and must stay recognisable as views.
     new.meta["example_value"] = nodes.value(old)
     old.replace_all_uses_with(new, lambda user: user > new)

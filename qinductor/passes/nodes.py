@@ -205,8 +205,36 @@ def between(first: Node, last: Node) -> Iterator[Node]:
 def erase_unused(candidates: Iterable[Node]) -> None:
     """Erase those of the candidates that nothing but other erased candidates uses."""
     for node in sorted(set(candidates), reverse=True):
-        if not node.users and node.op != "placeholder":
+        if not node.users and node.op != "placeholder" and not _torch.is_erased(node):
             node.graph.erase_node(node)
+
+
+def erase_with_inputs(candidates: Iterable[Node]) -> None:
+    """``erase_unused``, and then the views, indexing and qinductor ops that only those nodes needed."""
+    for node in sorted(candidates, reverse=True):
+        ours = (_torch.describe_op(node.target) or [""])[0] == "qinductor"
+        if not node.users and not _torch.is_erased(node) and (ours or name_of(node) in _RESHAPES):
+            inputs = node.all_input_nodes
+            node.graph.erase_node(node)
+            erase_with_inputs(inputs)
+
+
+def dependents(sources: Iterable[Node], before: Node) -> set[Node]:
+    """The sources and all that is computed from them, as far as they come before a node."""
+    found = [node for node in set(sources) if node < before]
+    for node in found:
+        found += [user for user in node.users if user < before and user not in found]
+    return set(found)
+
+
+def same_values(a: Any, b: Any) -> bool:
+    """Whether two arguments are the same, or the same calls of torch's on the same values."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(same_values, a, b))
+    if a is b or not (isinstance(a, Node) and isinstance(b, Node)):
+        return bool(a == b)
+    alike = a.target == b.target and a.meta.get("segment") == b.meta.get("segment") and a.kwargs == b.kwargs
+    return alike and name_of(a) in _RESHAPES and same_values(a.args, b.args)
 
 
 def memory_order(traced: Tensor) -> list[int]:
@@ -222,12 +250,6 @@ def memory_order(traced: Tensor) -> list[int]:
     return order
 
 
-def emit_in_order(before: Node, node: Node, order: list[int]) -> Node:
-    """The node's values, with its dimensions lying in memory in ``order``."""
-    dense = emit(before, "contiguous", emit(before, "permute", node, order))
-    return emit(before, "permute", dense, [order.index(dim) for dim in range(len(order))])
-
-
 def emit_like(before: Node, node: Node, traced: Tensor) -> Node:
     """The node's values, lying in memory as ``traced`` does. Patterns look through a ``clone``."""
     order = memory_order(traced)
@@ -236,4 +258,5 @@ def emit_like(before: Node, node: Node, traced: Tensor) -> Node:
         return emit(before, "clone", node, memory_format=torch.contiguous_format)
     if order == [0, *range(2, traced.dim()), 1] and traced.dim() in formats:
         return emit(before, "clone", node, memory_format=formats[traced.dim()])
-    return emit_in_order(before, node, order)
+    dense = emit(before, "contiguous", emit(before, "permute", node, order))
+    return emit(before, "permute", dense, [order.index(dim) for dim in range(len(order))])

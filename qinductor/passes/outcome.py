@@ -62,13 +62,15 @@ def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | 
 
 
 def add_to_report(context: Context, kernels: Mapping[int, reporting.Kernel]) -> None:
-    """``kernels`` holds what was chosen for each site."""
+    """``kernels`` holds what the lowerings chose for each site."""
+    kernels = {**context.kernels, **kernels}
     report = reporting.current()
     graph = report.graphs
     report.graphs += 1
     report.fusions.update(context.fusions)
-    report.notes += [f"in graph {graph}, {note}" for note in context.notes]
-    report.kernels += [replace(kernel, graph=graph) for _, kernel in sorted(kernels.items())]
+    report.notes += [f"in graph {graph}, {note}" for note in dict.fromkeys(context.notes)]
+    distinct = {id(kernel): kernel for _, kernel in sorted(kernels.items())}  # a half has several sites
+    report.kernels += [replace(kernel, graph=graph) for kernel in distinct.values()]
     for layer, site in context.layers:
         choice = kernels[site].choice if site is not None and site in kernels else None
         report.layers.append(replace(layer, kernel=choice, graph=graph))

@@ -1,0 +1,8 @@
+"""The CUDA kernels for Hopper. NVRTC compiles them at their first use, so they include no toolkit's header.
+
+gemm.cu       the GEMM; gemm.py writes out its constants and its epilogue, and launches it
+hopper.cuh    barriers, TMA and wgmma
+strip.cuh     the values that an epilogue works on, and how it loads and stores them
+steps.cuh     the twins of ``ops/steps.py``
+codes.cuh     FP8 straight from an epilogue, which settle.cu completes
+"""

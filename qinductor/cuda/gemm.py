@@ -1,0 +1,321 @@
+"""The CUDA GEMM: what it accepts, its tiles, the source of one variant, and its launch."""
+
+import ast
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qinductor.cuda import driver, nvrtc
+from qinductor.hardware import Target
+from qinductor.ops import recipe as recipes
+from qinductor.ops import steps, strips
+from qinductor.ops.recipe import Call, Recipe
+
+PIECE, DEPTH = 32, 128  # as in the source
+HEADS = (32, 64, 128)
+_STEPS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
+_FLOATS = {"float32", "bfloat16", "float16"}
+_THREADS, _SHARED_BYTES, _BARRIER_BYTES = 384, 227 * 1024, 16
+_BAND_BYTES, _WAVE_SIDE = 16 << 20, 1536
+_PRODUCTS = {
+    "float8_e4m3fn": ("float", "f", "f32.e4m3.e4m3", ", 1, 1"),
+    "int8": ("int", "r", "s32.s8.s8", ""),
+}
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    cluster_rows: int
+    cluster_columns: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} cluster={self.cluster_rows}x{self.cluster_columns}"
+
+    @property
+    def height(self) -> int:
+        """Of a cluster."""
+        return self.rows * self.cluster_rows
+
+    @property
+    def width(self) -> int:
+        return self.columns * self.cluster_columns
+
+    @property
+    def stages(self) -> int:
+        return (_SHARED_BYTES - self.scale_bytes) // self.stage_bytes
+
+    @property
+    def scale_bytes(self) -> int:
+        return 8 * 4 * (2 * self.columns + self.rows // 4)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.rows + self.columns) * DEPTH + _BARRIER_BYTES
+
+
+class Form(NamedTuple):
+    """What the source knows of an operand ``[outer, inner, columns]``."""
+
+    dtype: str
+    width: int  # 0 for that of the output
+    has_outer: bool = True
+    has_inner: bool = True
+
+    @classmethod
+    def of(cls, operand: Any, w: Any) -> "Form":
+        outer, inner, width = (1, 1, 1, *operand.shape)[-3:]
+        return cls(
+            _name(operand.dtype), 0 if width == w.shape[0] else int(width), bool(outer != 1), bool(inner != 1)
+        )
+
+    def row(self, index: int, inner_start: str = "0") -> str:
+        flags = f"{self.has_outer}, {self.has_inner}".lower()
+        return f"row<{self.dtype}, {self.width}, {flags}>(a.operands[{index}], at, {inner_start})"
+
+
+class Variant(NamedTuple):
+    """One compiled kernel. It serves every size."""
+
+    codes: str
+    recipe: str
+    forms: tuple[Form, ...]  # of the recipe's operands, and then of the output
+    ragged: bool  # whether tiles reach past the last column
+    tile: Tile
+
+    def text(self) -> str:
+        return repr((self.codes, self.recipe, [*map(tuple, self.forms)], self.ragged, tuple(self.tile)))
+
+    @classmethod
+    def parse(cls, text: str) -> "Variant":
+        codes, recipe, forms, ragged, tile = ast.literal_eval(text)
+        return cls(codes, recipe, tuple(Form(*form) for form in forms), ragged, Tile(*tile))
+
+    @classmethod
+    def of(
+        cls, x: Any, w: Any, operands: Sequence[Any], recipe: str, output: torch.dtype, tile: Tile
+    ) -> "Variant":
+        """Of the tensors, only ``shape`` and ``dtype`` are read."""
+        n, batched = int(w.shape[0]), bool((1, 1, *x.shape)[-3] != 1)
+        forms = (*(Form.of(operand, w) for operand in operands), Form(_name(output), 0, batched))
+        return cls(_name(w.dtype), recipe, forms, n % tile.width > 0, tile)
+
+    @property
+    def writes_codes(self) -> bool:
+        return self.forms[-1].dtype == _name(strips.CODES)
+
+    def source(self) -> str:
+        tile = self.tile
+        constants = {name.upper(): size for name, size in tile._asdict().items()}
+        constants |= {"STAGES": tile.stages, "OPERANDS": len(self.forms) + self.writes_codes}
+        constants["STRIP"] = math.gcd(tile.columns, strips.STRIP)
+        return "\n".join([
+            _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
+            _wgmma(self.codes, tile.columns),
+            " \\\n  ".join(["#define EPILOGUE", *self._epilogue()]),
+            '#include "gemm.cu"',
+        ])  # fmt: skip
+
+    def _epilogue(self) -> Iterator[str]:
+        last = len(self.forms) - 1
+        recipe = recipes.decode(range(-1, last), self.recipe)
+        for name, index in zip(steps.rescale.operands[1:], recipes.rescale_operands(recipe), strict=True):
+            row = f"Constant{{{int(name != 'bias')}}}" if index is None else self._expression(index)
+            yield f"auto {name}(const Arguments& a, const Place& at) {{ return {row}; }}"
+        finished = recipe.step is steps.rescale and not self.writes_codes
+        arguments = f"{'products' if finished else self._expression(recipe)}, {self.forms[last].row(last)}"
+        exponents = self.forms[last]._replace(dtype="signed char").row(last + 1)
+        store = f"store_codes({arguments}, {exponents})" if self.writes_codes else f"store({arguments})"
+        yield f"using Product = {'float32' if self.writes_codes else self.forms[last].dtype};"
+        yield "void finish(const Arguments& a, const Place& at, const Packed<Product>* products)"
+        yield f"{{ {store}; }}"
+
+    def _expression(self, recipe: Recipe) -> str:
+        if not isinstance(recipe, Call):
+            return self.forms[recipe].row(recipe)
+        if recipe.step is steps.rescale:
+            return "unpack(products, at)"
+        if recipe.step is steps.join:
+            first, second = recipe.args
+            boundary = f"a.operands[{first}].inner_size"
+            return f"join({self._expression(first)}, {self.forms[second].row(second, boundary)}, {boundary})"
+        arguments = [*map(self._expression, recipe.args), *map(repr, recipe.constants.values())]
+        return f"{recipe.step.name}({', '.join(arguments)})"
+
+
+def why_unavailable(target: Target) -> str | None:
+    return nvrtc.why_unavailable() if target.sm == 90 else f"the CUDA GEMM is for sm_90, not {target.name}"
+
+
+def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | None:
+    """Of the tensors, only ``shape`` and ``dtype`` are read. Their rows must also be aligned to 16 bytes."""
+    if x.dtype != w.dtype or _name(w.dtype) not in _PRODUCTS:
+        return f"it multiplies {' or '.join(_PRODUCTS)}"
+    if w.shape[0] % PIECE or w.shape[1] % 16:
+        return f"its outputs are a multiple of {PIECE} wide, and its inputs of 16"
+    if max(len(tensor.shape) for tensor in (x, *operands)) > 3:
+        return "it takes at most three dimensions"
+    forms = [Form.of(operand, w) for operand in operands]
+    if not {form.dtype for form in forms} <= _FLOATS or not all(
+        form.width in (0, 1, *HEADS) for form in forms
+    ):
+        return f"its operands are floats, and its heads are {', '.join(map(str, HEADS))} wide"
+    calls = recipes.calls(recipes.decode([None, *forms], recipe))
+    return next((f"it has no such `{call.step.name}`" for call in calls if not _has_twin(call)), None)
+
+
+def _has_twin(call: Call) -> bool:
+    """The recipe's operands are forms."""
+    if call.step is steps.join:
+        return call.constants["dim"] == -2 and len(call.args) == 2 and call.args[0] == call.args[1]
+    _, *others = call.args
+    if call.step is steps.rescale:
+        row_scale, *by_column = others
+        varies = any(form and (form.has_outer or form.has_inner) for form in by_column)
+        return call.args[0] is None and not varies and (row_scale is None or row_scale.width == 1)
+    return call.step.name in _STEPS and all(x.step is steps.join for x in others if isinstance(x, Call))
+
+
+def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
+    """The tiles worth timing.
+
+    The large ones load least, but leave no registers for a product in float32 or for ragged columns.
+    Clusters of four run on only 120 of an H100's 132 SMs, which pays if the sums are long.
+    """
+    n, k = map(int, w.shape)
+    large = [Tile(192, 128, 1, 2)]
+    if "head_" not in recipe and output != strips.CODES:  # those need whole strips
+        large.append(Tile(128, 192, 2, 1))
+    if k >= 8192:
+        large.append(Tile(192, 128, 2, 2))
+    return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), Tile(128, 128, 1, 2)]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _constants(**own: int) -> str:
+    shared = {name: getattr(strips, name) for name in ("STRIP", "USUAL_EXPONENT", "SLACK", "EXPONENT_LIMIT")}
+    return "\n".join(f"constexpr int {name} = {int(value)};" for name, value in (shared | own).items())
+
+
+def _wgmma(codes: str, columns: int) -> str:
+    """``sums += x @ w.T`` for 64 rows and 32 bytes of depth. PTX names every one of the registers."""
+    kind, constraint, types, signs = _PRODUCTS[codes]
+    count = columns // 2
+    registers = ", ".join(f"%{i}" for i in range(count))
+    sums = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
+    return f"""
+using Sum = {kind};
+inline void wgmma(Sum (&sums)[{count}], unsigned long long x, unsigned long long w) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k32.{types} {{{registers}}},"
+               "%{count}, %{count + 1}, 1{signs};" : {sums} : "l"(x), "l"(w));
+}}"""
+
+
+@lru_cache(maxsize=4096)
+def _x_map(address: int, m: int, k: int, rows: int) -> bytes:
+    return driver.tensor_map(address, (k, m), (k,), (DEPTH, rows))
+
+
+@lru_cache(maxsize=4096)
+def _w_map(address: int, n: int, k: int, rows: int) -> bytes:
+    """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``run_epilogue`` tells why."""
+    return driver.tensor_map(
+        address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (DEPTH, 2, 4, 4, rows // PIECE)
+    )
+
+
+def _band(m: int, k: int, height: int) -> int:
+    """How many rows of clusters stay in L2 while all weights pass, or else make one wave square.
+
+    The bands are made alike.
+    """
+    down = -(-m // height)
+    return -(-down // -(-down // max(_BAND_BYTES // (height * k), _WAVE_SIDE // height)))
+
+
+def _operand(x: Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), *(0, 0, 0, *x.stride())[-3:-1], (1, 1, *x.shape)[-2]
+
+
+@cache
+def launcher(text: str, device: int) -> Callable[..., None]:
+    """A function of ``x``, ``w``, the recipe's operands and the outputs, for the variant with that text."""
+    variant = Variant.parse(text)
+    tile = variant.tile
+    function = driver.Function(
+        variant.source(),
+        "qinductor_gemm",
+        device,
+        _THREADS,
+        tile.stages * tile.stage_bytes + tile.scale_bytes,
+    )
+    cluster = tile.cluster_rows * tile.cluster_columns
+    resident = function.resident_clusters(cluster)
+    height, width = tile.height, tile.width
+    x_share, w_share = tile.rows // tile.cluster_columns, tile.columns // tile.cluster_rows
+    # The padding covers the struct's alignment.
+    pack = struct.Struct(f"128s128s{4 * (len(variant.forms) + variant.writes_codes)}q5i44x").pack
+
+    def launch(x: Tensor, w: Tensor, *tensors: Tensor) -> None:
+        n, k = w.shape
+        if m := x.numel() // k:
+            operands = [number for tensor in tensors for number in _operand(tensor)]
+            with function.device:
+                maps = _x_map(x.data_ptr(), m, k, x_share), _w_map(w.data_ptr(), n, k, w_share)
+                clusters = min(-(-m // height) * -(-n // width), resident)
+                function.launch(
+                    clusters * cluster, pack(*maps, *operands, m, n, k, operands[-1], _band(m, k, height))
+                )
+
+    return launch
+
+
+_SETTLE_THREADS = 128
+
+
+def settle_source(dtype: torch.dtype, floats: int) -> str:
+    constants = _constants(RAGGED=False, THREADS=_SETTLE_THREADS, FLOATS=floats)
+    return f'{constants}\n#define Float {_name(dtype)}\n#include "settle.cu"'
+
+
+@cache
+def _settle(dtype: torch.dtype, floats: int, device: int) -> driver.Function:
+    return driver.Function(settle_source(dtype, floats), "qinductor_settle", device, _SETTLE_THREADS)
+
+
+def settle(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | None) -> None:
+    rows, floats = scales.numel(), 0 if before is None else before.shape[-1]
+    function = _settle(torch.float32 if before is None else before.dtype, floats, codes.device.index)
+    pointers = codes.data_ptr(), scales.data_ptr(), exponents.data_ptr()
+    operand = (0, 0, 0, 1) if before is None else _operand(before)
+    arguments = struct.pack("7q2i", *pointers, *operand, rows, codes.shape[-1] - floats)
+    if rows:
+        with function.device:
+            function.launch(-(-rows * 32 // _SETTLE_THREADS), arguments)
+
+
+def multiply(x: Tensor, *tensors: Tensor, variant: str, fewest_rows: int, out: Tensor) -> Tensor:
+    if not fewest_rows or x.numel() >= fewest_rows * x.shape[-1]:  # otherwise another kernel fills `out`
+        launcher(variant, x.get_device())(x, *tensors, out)
+    return out
+
+
+def multiply_and_quantize(
+    scales: Tensor, x: Tensor, w: Tensor, *operands: Tensor, variant: str, out: Tensor
+) -> Tensor:
+    """If ``out`` is wider than the product, the last operand holds the floats that come before it."""
+    n = w.shape[0]
+    before = operands[-1] if out.shape[-1] > n else None
+    exponents = x.new_empty([*x.shape[:-1], -(-n // strips.STRIP)], dtype=torch.int8)
+    own = operands if before is None else operands[:-1]
+    launcher(variant, x.get_device())(x, w, *own, out[..., -n:], exponents)
+    settle(out, scales, exponents, before)
+    return out

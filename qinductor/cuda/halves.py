@@ -1,0 +1,112 @@
+"""The single block's halves on the CUDA GEMM, registered as any other candidate is.
+
+They are composite ops: AOTAutograd traces them into carriers, with recipes that only this GEMM runs. So their
+tiles are tuned, and their results allocated, by Inductor.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qinductor import hardware
+from qinductor.candidates import register_candidate
+from qinductor.cuda import gemm
+from qinductor.ops import carriers, halves, steps, strips
+from qinductor.ops import recipe as recipes
+from qinductor.ops.recipe import Call
+
+
+def _candidate(target: str, accepts: Callable[[Any], bool | str]) -> Callable[[Callable[..., Any]], Any]:
+    def register(definition: Callable[..., Any]) -> Any:
+        name = definition.__name__
+        torch.library.define(f"qinductor::{name}", torch.library.infer_schema(definition, mutates_args=()))
+        torch.library.impl(f"qinductor::{name}", "CompositeImplicitAutograd", definition)
+        return register_candidate(target, getattr(torch.ops.qinductor, name), accepts)
+
+    return register
+
+
+def _accepts(call: Any, x: Any, w: Tensor, recipe: Call) -> bool | str:
+    if gemm.why_unavailable(hardware.target_of(w.device)):
+        return False  # the report says so once for the graph
+    if not call.fast_accum and w.dtype != torch.int8:
+        return "it sums FP8 only as `fast_accum` does"
+    (_, *operands), text = recipes.encode(recipe)
+    return gemm.why_declined(x, w, operands, text) or True
+
+
+def _prepared(
+    product: Call, width: int, weights: list[Tensor], eps: float, rope: str, tables: list[Tensor]
+) -> Call:
+    for at, weight in enumerate(weights):
+        product = Call(
+            steps.head_norm, (product, weight), {"eps": eps, "start": at * width, "stop": (at + 1) * width}
+        )
+    return Call(steps.STEPS[f"head_{rope}"], (product, *tables), {"start": 0, "stop": 2 * width})
+
+
+def _accepts_prepare(call: Any) -> bool | str:
+    product = halves.rescaled(None, call.w_scales, call.bias)
+    recipe = _prepared(
+        product, len(call.w) // 3, [call.q_weight, call.k_weight], call.eps, call.rope, call.tables
+    )
+    return _accepts(call, call.w, call.w, recipe)
+
+
+@_candidate("ssb_prepare", _accepts_prepare)
+def ssb_prepare_sm90(
+    operands: list[Tensor],
+    recipe: str,
+    w: Tensor,
+    dtype: torch.dtype,
+    w_scales: Tensor,
+    bias: Tensor | None,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    eps: float,
+    rope: str,
+    tables: list[Tensor],
+    sites: list[int],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    codes, scales = carriers.quantize(operands, recipe, w.dtype, sites[0])
+    width = w.shape[0] // 3
+    # Each head loads the tables again. In 16 bits that saves FLUX's GEMM 13 of 236 µs on an H100.
+    tables = list(torch.stack(torch.broadcast_tensors(*tables)).to(dtype))
+    heads = _prepared(halves.rescaled(scales, w_scales, bias), width, [q_weight, k_weight], eps, rope, tables)
+    q, k, v = halves.multiply(codes, w, heads, dtype, True, sites[1]).split(width, -1)
+    return q, k, v, codes, scales
+
+
+def _accepts_finish(call: Any) -> bool | str:
+    if call.w.dtype != strips.CODES or call.rotation > 1:
+        return False  # INT8 needs a row's scale before its first code, and its GEMMs are raced one by one
+    if call.attended is not None and call.attended.shape[-1] % 8:
+        return "the attention's width is not a multiple of 8"
+    return _accepts(call, call.x, call.up, halves.rescaled(call.x_scales, call.up_scales, call.up_bias))
+
+
+@_candidate("ssb_finish", _accepts_finish)
+def ssb_finish_sm90(
+    x: Tensor,
+    x_scales: Tensor,
+    w: Tensor,
+    dtype: torch.dtype,
+    w_scales: Tensor,
+    bias: Tensor | None,
+    up: Tensor,
+    up_scales: Tensor,
+    up_bias: Tensor | None,
+    activation: str,
+    attended: Tensor | None,
+    gate: Tensor | None,
+    residual: list[Tensor],
+    sites: list[int],
+) -> Tensor:
+    (_, *operands), text = recipes.encode(
+        Call(steps.STEPS[activation], (halves.rescaled(x_scales, up_scales, up_bias),))
+    )
+    codes, scales = carriers.scaled_mm_quantize(x, up, operands, text, attended, sites[0])
+    recipe = halves.with_residual(halves.rescaled(scales, w_scales, bias), gate, residual)
+    return halves.multiply(codes, w, recipe, dtype, True, sites[2])

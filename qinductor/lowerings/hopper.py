@@ -1,0 +1,90 @@
+"""The CUDA GEMM as a candidate, and the lowering of ``scaled_mm_quantize``, which has no other."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from qinductor import _torch, hardware
+from qinductor.cuda import gemm, nvrtc
+from qinductor.lowerings import choices
+from qinductor.lowerings.library import LibraryChoice
+from qinductor.lowerings.select import (
+    contiguous_layout,
+    dense,
+    has_aligned_rows,
+    in_memory,
+    scratch,
+    select,
+)
+from qinductor.ops import carriers, strips
+
+Candidates = dict[str, Callable[[], Any]]
+
+# Cached code calls these by name, so they must exist even when no lowering runs.
+_MULTIPLY = _torch.ExternKernelChoice(gemm.multiply, name="qinductor_cuda_mm")
+_MULTIPLY_AND_QUANTIZE = _torch.ExternKernelChoice(
+    gemm.multiply_and_quantize, name="qinductor_cuda_mm_quantize"
+)
+
+
+class _Described(NamedTuple):
+    shape: Sequence[Any]
+    dtype: torch.dtype
+
+
+def _described(inputs: Sequence[Any]) -> tuple[_Described, _Described, list[_Described]]:
+    sizevars = _torch.V.graph.sizevars
+    x, w, *operands = (_Described([*map(sizevars.simplify, x.get_size())], x.get_dtype()) for x in inputs)
+    return x, w, operands
+
+
+def is_alone_in_running(recipe: str) -> bool:
+    """Whether a recipe has steps without a Triton twin. Only a half that this GEMM accepted has them."""
+    return "head_" in recipe
+
+
+def aligned(operand: Any) -> Any:
+    operand = in_memory(operand)
+    return operand if has_aligned_rows(operand) else dense(operand)
+
+
+def accepts(inputs: Sequence[Any], recipe: str, layout: Any) -> bool:
+    """``inputs`` are ``x``, ``w`` and the recipe's operands."""
+    why = gemm.why_unavailable(hardware.target_of(layout.device)) or gemm.why_declined(
+        *_described(inputs), recipe
+    )
+    return not why and all(map(has_aligned_rows, inputs))
+
+
+def candidates(inputs: Sequence[Any], recipe: str, layout: Any, fewest_rows: int) -> Candidates:
+    bind = partial(_MULTIPLY.bind, inputs, layout, fewest_rows=fewest_rows)
+    return _for_each_tile(bind, inputs, recipe, layout)
+
+
+def _for_each_tile(bind: Callable[..., Any], inputs: Sequence[Any], recipe: str, layout: Any) -> Candidates:
+    x, w, operands = _described(inputs)
+
+    def make_choice(tile: gemm.Tile) -> Any:
+        variant = gemm.Variant.of(x, w, operands, recipe, layout.dtype, tile)
+        call = bind(variant=variant.text())
+        return LibraryChoice(call, None, call.input_nodes, layout, partial(nvrtc.cubin, variant.source()))
+
+    return {f"cuda {tile}": partial(make_choice, tile) for tile in gemm.tiles(w, recipe, layout.dtype)}
+
+
+@_torch.register_lowering(carriers.scaled_mm_quantize, type_promotion_kind=None)
+def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before: Any, site: int) -> Any:
+    own = [dense(x), dense(w), *map(aligned, operands)]
+    floats = [] if before is None else [aligned(before)]
+    leading, width = x.get_size()[:-1], w.get_size()[0] + sum(part.get_size()[-1] for part in floats)
+    layout = contiguous_layout(x.get_device(), strips.CODES, [*leading, width])
+    scales = scratch(contiguous_layout(layout.device, torch.float32, [*leading, 1]))
+    inputs = [scales, *own, *floats]
+    bind = partial(_MULTIPLY_AND_QUANTIZE.bind, inputs, layout)
+    offered = _for_each_tile(bind, own, recipe, layout)
+    codes, winner = select("scaled_mm_quantize", recipe, offered, inputs, layout)
+    _torch.also_writes(codes, scales)
+    choices.record(site, "scaled_mm_quantize", recipe, layout.size, winner)
+    return codes, _torch.ir.TensorBox(scales)

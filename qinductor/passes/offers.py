@@ -1,0 +1,58 @@
+"""Offer calls to the ops that are registered for them. Unless one wins, the graph stays as it is."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from qinductor import _torch, candidates
+from qinductor.candidates import Candidate
+from qinductor.ops import carriers
+from qinductor.passes import nodes
+from qinductor.passes.context import Context
+from qinductor.reporting import Kernel
+
+
+def offer_carriers(graph: Graph, context: Context) -> None:
+    wanted = [op for op in carriers.DEFINITIONS if candidates.registered(op)]
+    for node in [node for node in graph.nodes if node.target in wanted]:
+        parameters = _torch.parameters_of(node.target)
+        call = {parameter.name: parameter.default_value for parameter in parameters}
+        call |= dict(zip(call, node.args, strict=False))
+        if winner := offer(node.target, [call], context):
+            result = emit_call(node, winner, call, call["site"], context)
+            if isinstance(nodes.value(node), Sequence):
+                for part in list(node.users):
+                    _replace(part, nodes.emit(node, operator.getitem, result, part.args[1]))
+                graph.erase_node(node)
+            else:
+                _replace(node, result)
+
+
+def _replace(old: Node, new: Node) -> None:
+    """What follows was traced on the carrier's strides."""
+    traced = nodes.value(old)
+    if not nodes.equal(nodes.value(new).stride(), traced.stride()):
+        new = nodes.emit_like(old, new, traced)
+    new.meta["example_value"] = traced
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def offer(target: Any, calls: Sequence[Mapping[str, Any]], context: Context) -> Candidate | None:
+    """The op that wins these calls, whose tensors are nodes."""
+    traced = [{name: _traced(argument) for name, argument in call.items()} for call in calls]
+    return context.referee.winner(target, traced, context.notes) if context.referee else None
+
+
+def _traced(argument: Any) -> Any:
+    return [*map(nodes.value, argument)] if isinstance(argument, list | tuple) else nodes.value(argument)
+
+
+def emit_call(at: Node, winner: Candidate, call: Mapping[str, Any], site: int, context: Context) -> Node:
+    """If the op is traced into carriers, their entry in the report takes the place of this one."""
+    result = nodes.emit(at, winner.op, **winner.takes(call))
+    shape = " x ".join(map(str, nodes.tensors(result)[0].shape))
+    context.kernels[site] = Kernel(winner.target.name().removeprefix("qinductor::"), shape, winner.name)
+    return result

@@ -1,0 +1,48 @@
+"""Definitions in place of the CUDA kernels, so that all that leads up to a launch runs without a GPU."""
+
+import torch
+
+from qinductor.cuda import gemm
+from qinductor.ops import carriers, strips
+
+
+def install(monkeypatch):
+    unsettled = {}
+
+    def launcher(text, device):
+        variant = gemm.Variant.parse(text)
+
+        def launch(x, w, *tensors):
+            *operands, out = tensors[: len(variant.forms)]
+            assert variant == gemm.Variant.of(x, w, operands, variant.recipe, out.dtype, variant.tile)
+            assert x.is_contiguous()
+            assert w.is_contiguous()
+            assert all(map(_loads_in_vectors, (x, w, *operands, out)))
+            product = carriers.scaled_mm(x, w, operands, variant.recipe, torch.float32, True, 0)
+            if variant.writes_codes:
+                unsettled[tensors[-1].data_ptr()] = product
+            else:
+                out.copy_(product)
+
+        return launch
+
+    def settle(codes, scales, exponents, before):
+        assert before is None or _loads_in_vectors(before)
+        settled = strips.quantize(unsettled.pop(exponents.data_ptr()), before)
+        codes.copy_(settled[0])
+        scales.copy_(settled[1])
+
+    monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
+    monkeypatch.setattr(gemm, "launcher", launcher)
+    monkeypatch.setattr(gemm, "settle", settle)
+
+
+def _loads_in_vectors(x):
+    """Eight elements at a time, and at most 16 bytes."""
+    starts = [
+        x.storage_offset(),
+        *(step for size, step in zip(x.shape, x.stride()[:-1], strict=False) if size > 1),
+    ]
+    return x.shape[-1] == 1 or (
+        x.stride(-1) == 1 and not any(start * x.itemsize % min(8 * x.itemsize, 16) for start in starts)
+    )

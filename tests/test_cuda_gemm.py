@@ -1,0 +1,189 @@
+"""The CUDA GEMM: each tile and epilogue compiles, and on an H100 agrees with the definition."""
+
+import random
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import sqnr, without_interpreter
+
+from qinductor import QinductorError
+from qinductor.cuda import gemm, nvrtc
+from qinductor.ops import carriers, codes, halves, steps, strips
+from qinductor.ops import recipe as recipes
+from qinductor.ops.recipe import Call
+
+FP8, INT8 = torch.float8_e4m3fn, torch.int8
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+EPILOGUES = ["plain", "gelu", "lora", "gate", "rope", "rope_matrix", "codes"]
+
+pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
+
+
+class Problem:
+    """Operands as a model has them: the later ones are views, whose rows lie apart."""
+
+    def __init__(self, epilogue, dtype, out, batch, tokens, n, k, head=128, device="cuda"):
+        def noise(*shape, dtype=BF16 if out == FP32 else out):
+            return torch.randn(*shape[:-1], shape[-1] + 16, device=device).to(dtype)[..., 16:]
+
+        (self.x, x_scales), (self.w, w_scales) = (
+            codes.quantize(torch.randn(*rows, k, device=device) * k**-0.25, dtype, codes.Rule.filling(dtype))
+            for rows in ((batch, tokens), (n,))
+        )
+        recipe = halves.rescaled(x_scales, w_scales[:, 0], None if epilogue == "gate" else noise(n))
+        if epilogue in ("gelu", "codes"):
+            recipe = Call(steps.gelu if epilogue == "gelu" else steps.gelu_tanh, (recipe,))
+        if epilogue == "lora":
+            recipe = Call(steps.adapt, (recipe, noise(batch, tokens, n)))
+        if epilogue in ("lora", "gate"):
+            parts = [noise(batch, count, n) for count in ((9, tokens - 9) if tokens > 10 else (tokens,))]
+            recipe = halves.with_residual(recipe, noise(batch, 1, n), parts)
+        if epilogue.startswith("rope"):
+            width = n // head // 3 * head
+            for start in (0, width):
+                limits = {"eps": 1e-6, "start": start, "stop": start + width}
+                recipe = Call(steps.head_norm, (recipe, noise(head)), limits)
+            tables = [noise(batch if "matrix" in epilogue else 1, tokens, head) for _ in range(2)]
+            recipe = Call(steps.STEPS[f"head_{epilogue}"], (recipe, *tables), {"start": 0, "stop": 2 * width})
+        (_, *self.operands), self.recipe = recipes.encode(recipe)
+        self.out = FP8 if epilogue == "codes" else out
+        self.before = noise(batch, tokens, n // 32 * 8) if epilogue == "codes" and batch != 2 else None
+        assert gemm.why_declined(self.x, self.w, self.operands, self.recipe) is None
+
+    def variants(self):
+        tiles = gemm.tiles(self.w, self.recipe, self.out)
+        return [gemm.Variant.of(self.x, self.w, self.operands, self.recipe, self.out, tile) for tile in tiles]
+
+    def expected(self):
+        product = carriers.scaled_mm(self.x, self.w, self.operands, self.recipe, FP32, False, 0)
+        return product if self.before is None else torch.cat([self.before.float(), product], -1)
+
+    def run(self, variant):
+        """The values that the kernels write. All of their memory starts as NaN."""
+        width = len(self.w) + (0 if self.before is None else self.before.shape[-1])
+        out, scales = (
+            torch.full((*self.x.shape[:-1], size), torch.nan, device="cuda").to(dtype)
+            for size, dtype in ((width, self.out), (1, FP32))
+        )
+        if self.out != FP8:
+            gemm.multiply(self.x, self.w, *self.operands, variant=variant.text(), fewest_rows=0, out=out)
+            return out.float()
+        floats = [] if self.before is None else [self.before]
+        gemm.multiply_and_quantize(
+            scales, self.x, self.w, *self.operands, *floats, variant=variant.text(), out=out
+        )
+        return out.float() * scales
+
+
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_the_sources_compile_and_do_not_spill(epilogue):
+    """Every tile as FLUX has it, then all that costs registers: a batch, ragged columns and float32."""
+    problems = [Problem(epilogue, FP8, BF16, 1, 20, 768, 8192 if epilogue == "gate" else 16, device="cpu")]
+    problems += [Problem(epilogue, INT8, FP32, 3, 20, 416, 16, 32, "cpu")]
+    sources = [variant.source() for problem in problems for variant in problem.variants()]
+    sources += [gemm.settle_source(BF16, 3072), gemm.settle_source(FP32, 0)] if epilogue == "codes" else []
+    for source in sources:
+        _, log = nvrtc.build(source)
+        # The LoRA's term costs the widest tile one register too many.
+        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 4 * (epilogue == "lora"), source
+        # ptxas tells when it has to serialise the products, or ignores the sharing out of registers.
+        assert not re.search("warning|Performance Loss|ignored", log), log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_every_tile_on_ragged_problems(hopper, epilogue, seed):
+    pick, head = random.Random(f"{epilogue} {seed}").choice, [128, 64, 32, 128][seed]
+    dtype, out = [(FP8, BF16), (INT8, FP16), (FP8, FP32), (INT8, BF16)][seed]
+    batch, tokens = [(1, 4611), (3, 777), (2, 1), (1, 193)][seed]
+    n = 1536 if seed < 2 else head * pick([3, 7, 25]) if "rope" in epilogue else pick([32, 416, 3104])
+    problem = Problem(epilogue, dtype, out, batch, tokens, n, pick([16, 400, 1040]) if seed else 8208, head)
+    expected = problem.expected()
+    for variant in problem.variants():
+        assert sqnr(problem.run(variant), expected, -1) > (25 if epilogue == "codes" else 42), variant.tile
+
+
+@pytest.mark.gpu
+def test_int8_sums_are_exact(hopper):
+    problem = Problem("plain", INT8, FP32, 1, 700, 416, 1024)
+    for operand, value in zip(problem.operands, (1, 1, 0), strict=True):
+        operand.fill_(value)
+    for variant in problem.variants():
+        assert torch.equal(problem.run(variant).double(), problem.x.double() @ problem.w.double().T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 2])
+def test_codes_are_the_definitions_whatever_the_strips_scales(hopper, batch):
+    problem = Problem("codes", INT8, BF16, batch, 333, 3040 + 32 * batch, 64)
+    x_scales, w_scales, bias = problem.operands
+    x_scales *= torch.randint_like(x_scales, -12, 12).exp2()
+    x_scales[0, 5], problem.recipe = 0, "rescale(t0, t1, t2, t3)"
+    w_scales[[7, 2000]] *= 300
+    bias.zero_()
+    for scales in (x_scales, w_scales):
+        scales.log2_().round_().exp2_()  # so that the product is exact in any order
+    expected = carriers.scaled_mm_quantize(
+        problem.x, problem.w, problem.operands, problem.recipe, problem.before, 0
+    )
+    for variant in problem.variants():
+        assert torch.equal(problem.run(variant), expected[0].float() * expected[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [FP8, INT8])
+@pytest.mark.parametrize("epilogue", ["gate", "rope", "codes"])
+def test_a_thousand_repeats_give_the_same_bits(hopper, epilogue, dtype):
+    problem = Problem(epilogue, dtype, BF16, 1, 4611, 1536, 8208 if epilogue == "gate" else 1040)
+    for variant in problem.variants():
+        first = problem.run(variant)
+        assert not sum((problem.run(variant) != first).any() for _ in range(1000))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_strips_lose_no_more_than_one_scale_a_row_would(seed):
+    pick = random.Random(seed).choice
+    values = torch.randn(9, pick([32, 416, 1024])) * torch.randint(-9, 12, (9, 1)).exp2()
+    values[1:4, 5] *= 2.0 ** pick([3, 10])
+    values[4] = 0
+    before = torch.randn(9, 24).bfloat16() if seed % 2 else None
+    exact = values if before is None else torch.cat([before.float(), values], -1)
+    rounded, scales = strips.quantize(values, before)
+    assert ((rounded.float() * scales - exact).abs() <= torch.maximum(exact.abs() / 16, scales * 2**-9)).all()
+    assert (exact.abs().amax(-1, keepdim=True) / scales)[values.any(-1)].min() > 448 / 2**strips.SLACK
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_stays_in_its_row(bad):
+    values = torch.ones(2, 256)
+    values[0, 3] = bad
+    rounded, scales = strips.quantize(values, None)
+    assert (rounded.float() * scales).isfinite().all(-1).tolist() == [False, True]
+
+
+def test_an_error_of_the_compiler_is_shown():
+    with pytest.raises(QinductorError, match=r"(?s)`cuda_ops` off.*no_such_name"):
+        nvrtc.cubin("__global__ void kernel() { no_such_name(); }")
+
+
+def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path, monkeypatch):
+    source = gemm.settle_source(FP16, 8)
+    code = f"import sys; from qinductor.cuda import nvrtc; sys.stdout.buffer.write(nvrtc.cubin({source!r}))"
+    environ = without_interpreter(TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(
+            lambda _: subprocess.check_output([sys.executable, "-c", code], env=environ), "ab"
+        )
+    (file,) = (tmp_path / "qinductor").iterdir()
+    assert first == second == file.read_bytes()[: len(first)]
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    file.write_bytes(file.read_bytes()[:-100])
+    assert nvrtc.cubin.__wrapped__(source) == first
+    monkeypatch.delattr(nvrtc, "build")
+    assert nvrtc.cubin.__wrapped__(source) == first

@@ -1,0 +1,152 @@
+"""The halves of FLUX's blocks are offered to registered ops, and run on the CUDA GEMM."""
+
+import pytest
+import torch
+from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned, compiled, sqnr
+from models import Reference, SingleBlock, flux_block, randomize
+
+import qinductor
+from qinductor.candidates import Candidate
+from qinductor.ops import carriers, halves
+from qinductor.passes import nodes
+
+COUNT = {"single": 1, "double": 2}
+
+
+class Definitions:
+    """A referee that gives each half to its own op."""
+
+    def winner(self, target, calls, notes):
+        return Candidate(target, target, None) if target in halves.DEFINITIONS else None
+
+
+def offered(fusions):
+    return fusions.get("ssb_prepare", 0), fusions.get("ssb_finish", 0)
+
+
+def calls(run):
+    ops = (*carriers.DEFINITIONS, *halves.DEFINITIONS)
+    return [node.target._opname for node in run.graphs[-1].gm.graph.nodes if node.target in ops]
+
+
+@pytest.mark.parametrize("kind", COUNT)
+@pytest.mark.parametrize(
+    ("spelling", "scheme", "heads", "head_dim", "dynamic"),
+    [
+        pytest.param("diffusers", "fp8", 2, 32, False, marks=pytest.mark.short),
+        ("diffusers", "int8", 1, 48, True),
+        ("diffusers fused", "int8", 4, 12, False),
+        ("bfl", "fp8", 3, 16, True),
+        ("comfyui", "fp8", 2, 24, True),
+    ],
+)
+def test_the_halves_take_over_and_change_no_bit(spelling, kind, scheme, heads, head_dim, dynamic):
+    block, arguments, _ = flux_block(spelling, kind, heads, head_dim, batch=3, text=9)
+    expected = Rewriter(block, dynamic, scheme=scheme)(*cloned(arguments))
+    torch.compiler.reset()
+    run = Rewriter(block, dynamic, Definitions(), scheme=scheme)
+    assert all(map(torch.equal, run(*cloned(arguments)), expected))
+    assert offered(run.fusions) == (COUNT[kind], COUNT[kind])
+    between = ["quantize", "scaled_mm", "quantize"] * 2 if kind == "double" else []
+    # A dynamic graph keeps the carriers whose sizes it reads.
+    assert dynamic or sorted(calls(run)) == sorted(["ssb_prepare", "ssb_finish"] * COUNT[kind] + between)
+
+
+def test_the_fake_kernels_describe_the_results():
+    block, arguments, _ = flux_block("diffusers", "single", 3, 16)
+    run = Rewriter(block, referee=Definitions(), scheme="int8")
+    run(*arguments)
+    for op in halves.DEFINITIONS:
+        (node,) = run.graphs[0].gm.graph.find_nodes(op="call_function", target=op)
+        given = torch.fx.map_arg(
+            node.kwargs, lambda x: torch.ones(nodes.value(x).shape).to(nodes.value(x).dtype)
+        )
+        torch.library.opcheck(op, (), dict(given), test_utils=("test_schema", "test_faketensor"))
+
+
+class NormsOnlyQ(SingleBlock):
+    def qkv(self, projected):
+        q, k, v = self.style.heads(projected, self.count)
+        return self.query_norm(q).to(v), k, v
+
+
+class TurnsKOtherwise(SingleBlock):
+    def attend(self, q, k, v, matrices):
+        q, k = self.style.rope(q, matrices), self.style.rope(k, matrices.flip(2))
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+class ReadsQAgain(SingleBlock):
+    def qkv(self, projected):
+        q, k, v = super().qkv(projected)
+        return q, k, v + self.style.heads(projected, self.count)[0]
+
+
+class HasVFirst(SingleBlock):
+    def qkv(self, projected):
+        v, q, k = self.style.heads(projected, self.count)
+        return self.query_norm(q).to(v), self.key_norm(k).to(v), v
+
+
+@pytest.mark.parametrize("near_miss", [NormsOnlyQ, TurnsKOtherwise, ReadsQAgain, HasVFirst])
+def test_a_near_miss_keeps_its_carriers(near_miss):
+    _, arguments, _ = flux_block("bfl", "single")
+    block = randomize(near_miss(Reference, 2, 32)).bfloat16()
+    expected = Rewriter(block, scheme="fp8")(*arguments)
+    torch.compiler.reset()
+    run = Rewriter(block, referee=Definitions(), scheme="fp8")
+    assert torch.equal(run(*arguments)[0], expected[0])
+    assert offered(run.fusions) == (0, 1)
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_any_gelu_mlp_is_a_second_half_unless_its_hidden_values_are_read(shares):
+    up, down, x = torch.nn.Linear(32, 64), torch.nn.Linear(64, 48), torch.randn(20, 32)
+
+    def mlp(x):
+        hidden = up(x)
+        return down(torch.nn.functional.gelu(hidden)) + (hidden[:, :48] if shares else 0)
+
+    run = Rewriter(mlp, referee=Definitions(), scheme="int8")
+    assert sqnr(run(x), mlp(x)) > 30
+    assert offered(run.fusions) == (0, not shares)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind", "scheme", "dtype", "batch", "dynamic"),
+    [
+        pytest.param("diffusers", "single", "fp8", torch.bfloat16, 1, False, marks=pytest.mark.short),
+        ("comfyui", "single", "int8", torch.float16, 2, True),
+        ("diffusers", "double", "fp8", torch.bfloat16, 1, True),
+    ],
+)
+def test_blocks_run_on_the_cuda_gemm(
+    hopper, registered_ops_win, spelling, kind, scheme, dtype, batch, dynamic
+):
+    sizes = {"heads": 2, "head_dim": 32, "batch": batch, "text": 19, "dtype": dtype, "device": hopper}
+    block, arguments, residuals = flux_block(spelling, kind, image=70, **sizes)
+    run = compiled(block, dynamic=dynamic, scheme=scheme)
+    assert_block_agrees(run, block, arguments, residuals, 19 if scheme == "fp8" else 30)
+    if dynamic:
+        assert_block_agrees(run, block, *flux_block(spelling, kind, image=5, **sizes)[1:], 19)
+    report = qinductor.report()
+    assert (report.graphs, report.notes) == (1, [])
+    assert offered(report.fusions) == (COUNT[kind], COUNT[kind] * (scheme == "fp8"))
+    choices = {kernel.op: kernel.choice for kernel in report.kernels}
+    assert choices["scaled_mm[norm+rope]"].startswith("cuda")
+    assert scheme == "int8" or choices["scaled_mm_quantize[gelu]"].startswith("cuda")
+    assert all(layer.kernel for layer in report.layers if layer.scheme)
+    assert_ran_on_kernels()
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_capture_the_halves(hopper, registered_ops_win):
+    sizes = {"heads": 2, "head_dim": 128, "text": 77, "image": 300, "device": hopper}
+    block, *_ = flux_block("diffusers", "single", **sizes)
+    run = compiled(block, scheme="fp8", mode="reduce-overhead")
+    torch._dynamo.utils.counters.clear()
+    for _ in range(4):
+        assert_block_agrees(run, block, *flux_block("diffusers", "single", **sizes)[1:], 19)
+    assert offered(qinductor.report().fusions) == (1, 1)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).current_node

@@ -1,0 +1,162 @@
+"""A user's op is offered the calls that it accepts, checked, raced, and accounted for in the report."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DEVICE, SQNR, assert_block_agrees, assert_rows_close, compiled
+from models import flux_block
+from torch import Tensor
+from torch._inductor.utils import fresh_cache
+
+import qinductor
+from qinductor import candidates, hardware, racing
+from qinductor.cuda import nvrtc
+from qinductor.ops import carriers, halves
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "registered_op.py"))
+NAME = "example::int8_linear"
+
+
+@pytest.fixture(autouse=True)
+def _only_this_tests_ops(monkeypatch):
+    monkeypatch.setattr(candidates, "_registered", [])
+
+
+def wrapped(name, target, change=lambda result: result):
+    """An opaque op with a target's arguments, as an extension would have. It counts its calls."""
+    schema = str(target._schema).removeprefix(target.name())
+
+    def run(*arguments):
+        op.calls += 1
+        return change(target(*arguments))
+
+    op = torch.library.custom_op(f"tests::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(target)
+    op.calls = 0
+    return op
+
+
+def run_layer(bias=True, rows=40, **options):
+    layer, x = torch.nn.Linear(64, 96, bias, DEVICE), torch.randn(rows, 64, device=DEVICE)
+    assert_rows_close(compiled(layer, scheme="int8", **options)(x), layer(x), SQNR["int8"])
+    return qinductor.report()
+
+
+def notes():
+    return "\n".join(qinductor.report().notes)
+
+
+@pytest.mark.short
+def test_the_example_runs_the_layer_if_it_wins(registered_ops_win):
+    EXAMPLE["register"]()
+    assert run_layer().layers[0].kernel == NAME
+
+
+def test_the_report_tells_why_an_op_declined(registered_ops_win):
+    EXAMPLE["register"]()
+    assert run_layer(bias=False).layers[0].kernel != NAME
+    assert f"{NAME} declined scaled_mm: it has a bias and no other epilogue" in notes()
+
+
+def test_the_faster_one_wins_and_the_race_is_run_once(monkeypatch):
+    times = iter([1.0, 2.0])  # of the templates, then of the op
+    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
+    qinductor.register_candidate("quantize", op := wrapped("slow", carriers.quantize), lambda call: True)
+    with fresh_cache():
+        for _ in range(2):
+            torch.compiler.reset()
+            run_layer()
+            assert "tests::slow lost quantize to the templates" in notes()
+    assert op.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [(lambda y: y.flip(0), "its result differs"), (lambda y: y * torch.nan, "its result differs")],
+    ids=["wrong", "nan"],
+)
+def test_an_op_with_a_wrong_result_is_left_out(registered_ops_win, change, fault):
+    qinductor.register_candidate("scaled_mm", wrapped("wrong", carriers.scaled_mm, change), lambda call: True)
+    with pytest.warns(qinductor.QinductorWarning, match=f"tests::wrong is left out .* {fault}"):
+        assert run_layer().layers[0].kernel != "tests::wrong"
+
+
+def test_an_op_with_two_results_serves_any_number_of_rows(registered_ops_win):
+    qinductor.register_candidate("quantize", op := wrapped("rows", carriers.quantize), lambda call: True)
+    layer = torch.nn.Linear(64, 96, device=DEVICE)
+    run = compiled(layer, dynamic=True, scheme="int8")
+    for rows in (40, 70):
+        x, op.calls = torch.randn(rows, 64, device=DEVICE), 0
+        assert_rows_close(run(x), layer(x), SQNR["int8"])
+    assert (op.calls, qinductor.report().graphs) == (1, 1)
+
+
+def test_a_users_ops_run_both_halves_of_a_single_block(registered_ops_win):
+    for name in ("ssb_prepare", "ssb_finish"):
+        qinductor.register_candidate(name, wrapped(name, getattr(halves, name)), lambda call: True)
+    block, arguments, residuals = flux_block("diffusers", "single", heads=3, head_dim=24, device=DEVICE)
+    assert_block_agrees(compiled(block, scheme="int8"), block, arguments, residuals, 25)
+    report = qinductor.report()
+    assert [kernel.choice for kernel in report.kernels] == ["tests::ssb_prepare", "tests::ssb_finish"]
+    kernels = {layer.name: layer.kernel for layer in report.layers}
+    assert (kernels["attn.to_v"], kernels["proj_mlp"]) == ("tests::ssb_prepare", "tests::ssb_finish")
+
+
+@pytest.mark.parametrize("off", [{"cuda_ops": False}, {"tile": "64,64,64,8,4,3"}], ids=str)
+def test_the_option_and_a_pinned_tile_turn_registered_ops_off(registered_ops_win, off):
+    EXAMPLE["register"]()
+    assert not run_layer(**off).layers[0].kernel.startswith((NAME, "cuda"))
+
+
+def test_a_removed_op_is_offered_nothing(registered_ops_win):
+    EXAMPLE["register"]()
+    EXAMPLE["register"]().remove()
+    assert run_layer().layers[0].kernel != NAME
+
+
+def test_an_op_gets_no_call_with_an_argument_that_it_would_ignore():
+    verdict = EXAMPLE["register"]().verdict
+    call = dict.fromkeys(parameter.name for parameter in carriers.scaled_mm._schema.arguments)
+    assert verdict(call | {"w_blocks": torch.ones(1)}) == "it has no argument `w_blocks`"
+
+
+@torch.library.custom_op("tests::misnamed", mutates_args=())
+def misnamed(weight: Tensor) -> Tensor:
+    return weight.clone()
+
+
+@torch.library.custom_op("tests::in_place", mutates_args=["x"])
+def in_place(x: Tensor) -> None:
+    x.zero_()
+
+
+@pytest.mark.parametrize(
+    ("target", "op", "error", "message"),
+    [
+        ("linear", misnamed, ValueError, "use one of quantize, scaled_mm"),
+        ("scaled_mm", torch.mm, TypeError, "an op of `torch.library`"),
+        ("scaled_mm", misnamed, ValueError, "has the argument `weight`, but those of scaled_mm are x, w"),
+        ("scaled_mm", in_place, ValueError, "must neither write `x`"),
+    ],
+)
+def test_a_bad_registration_says_what_is_wrong(target, op, error, message):
+    with pytest.raises(error, match=message):
+        qinductor.register_candidate(target, op, lambda call: True)
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "no_nvrtc", "reason"),
+    [
+        ("sm_89", {}, None, "the CUDA GEMM is for sm_90, not sm_89"),
+        ("sm_90", {}, "NVRTC cannot be loaded", "NVRTC cannot be loaded"),
+        ("sm_90", {"cuda_ops": False}, None, "the option `cuda_ops` is off"),
+    ],
+)
+def test_without_the_cuda_gemm_the_report_says_why(pretend, monkeypatch, card, options, no_nvrtc, reason):
+    monkeypatch.setattr(nvrtc, "why_unavailable", lambda: no_nvrtc)
+    pretend(hardware.Target(card))  # without Triton, so that the definitions run
+    with pytest.warns(qinductor.QinductorWarning, match="Triton is not installed"):
+        run_layer(fx_graph_cache=False, **options)
+    assert f"without CUDA ops: {reason}" in notes()
