@@ -3,21 +3,25 @@
 python benchmarks/real_weights.py language   # SmolLM2-135M-Instruct: KL to the float model
 python benchmarks/real_weights.py layouts    # the same in each stored layout, with and without 8-bit GEMMs
 python benchmarks/real_weights.py vision     # DINOv2-S: the GPU's kernels against the ops' definitions
+python benchmarks/real_weights.py strips     # DINOv2-S, GPT-2 and BERT: FP8 straight from GELU
 """
 
 import argparse
 import copy
 import inspect
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from harness import machine, print_table, sqnr
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import qinductor
 from qinductor import lowerings, passes
-from qinductor.ops import carriers
+from qinductor.ops import carriers, codes, strips
 from qinductor.options import Options
 from qinductor.tiles import Pins
 
@@ -29,6 +33,12 @@ RECIPES = {
     "fp8, promoted": {"scheme": "fp8", "fast_accum": False},
 }
 STORED = ("int8_tensorwise", "float8_e4m3fn", "mxfp8", "asym_w4a8_int8", "nvfp4", "mxfp4", "convrot_w4a4")
+# Models with a GELU, and the names of the layers that follow it.
+GELU_MODELS = {
+    "facebook/dinov2-small": r"mlp\.fc2$",
+    "openai-community/gpt2": r"mlp\.c_proj$",
+    "google-bert/bert-base-uncased": r"\d\.output\.dense$",
+}
 
 
 def compiled(model: torch.nn.Module, options: dict[str, Any]) -> Any:
@@ -139,14 +149,18 @@ def compare_ops(calls: list[Any]) -> list[str]:
     return [f"{min(equal):.2%}", f"{min(quantize):.1f}", f"{min(gemm):.1f}"]
 
 
-def vision(args: argparse.Namespace) -> None:
+def photograph() -> torch.Tensor:
     from skimage.data import astronaut
 
-    name = args.model or "facebook/dinov2-small"
-    model = AutoModel.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
     image = torch.from_numpy(astronaut()[:504, :504]).permute(2, 0, 1)[None] / 255
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    pixels = ((image - mean) / deviation).to(DEVICE, torch.bfloat16)
+    return (image - mean) / deviation
+
+
+def vision(args: argparse.Namespace) -> None:
+    name = args.model or "facebook/dinov2-small"
+    model = AutoModel.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
+    pixels = photograph().to(DEVICE, torch.bfloat16)
     exact, rows = model(pixels)[0], []
     for recipe in args.recipes:
         calls: list[Any] = []
@@ -161,17 +175,75 @@ def vision(args: argparse.Namespace) -> None:
     print_table(["", "Layers", *ops, "Kernels to float, dB", "Definitions to float, dB"], rows)
 
 
+def gelu_in_strips(args: argparse.Namespace) -> None:
+    """Each model in FP8, with either rule for the layers that follow a GELU. Rounding is done in hooks."""
+    rows = []
+    for name, after_gelu in GELU_MODELS.items():
+        model = AutoModel.from_pretrained(name, dtype=torch.float32)
+        if model.main_input_name == "pixel_values":
+            inputs = photograph()
+        else:
+            ids = AutoTokenizer.from_pretrained(name)(args.text.read_text(), return_tensors="pt").input_ids
+            inputs = ids[0, :4096].view(8, 512)
+        exact, seen = model(inputs)[0], []
+        layers = {
+            path: layer
+            for path, layer in model.named_modules()
+            if isinstance(layer, torch.nn.Linear | Conv1D)
+        }
+        special = [layer for path, layer in layers.items() if re.search(after_gelu, path)]
+        hooks = [layer.register_forward_hook(partial(compare_rules, seen=seen)) for layer in special]
+        model(inputs)
+        for hook in hooks:
+            hook.remove()
+        for layer in layers.values():
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            weight.copy_(by_row(weight))
+            layer.rule = by_row
+            layer.register_forward_pre_hook(lambda layer, given: layer.rule(*given))
+        whole = []
+        for rule in (by_row, by_strips):
+            for layer in special:
+                layer.rule = rule
+            whole.append(sqnr(model(inputs)[0], exact))
+        *alone, shifted, largest = torch.tensor(seen).T
+        pairs = ([decibels.mean() for decibels in alone], whole)
+        cells = ["{:.1f} / {:.1f}".format(*pair) for pair in pairs]
+        rows.append([name, f"{largest.max():.0f}", *cells, f"{shifted.mean():.2%}"])
+    print(f"dB with one scale a row / by strips; {machine('transformers')}")
+    print_table(["", "Largest value", "That rounding alone, dB", "Whole model, dB", "Strips shifted"], rows)
+
+
+def by_row(x: torch.Tensor) -> torch.Tensor:
+    rounded, scales = codes.quantize(x, strips.CODES, codes.Rule.filling(strips.CODES))
+    return rounded.float() * scales
+
+
+def by_strips(x: torch.Tensor) -> torch.Tensor:
+    rounded, scales = strips.quantize(x, None)
+    return rounded.float() * scales
+
+
+def compare_rules(layer: Any, given: Any, exact: torch.Tensor, seen: list[list[float]]) -> None:
+    (x,) = given
+    exponents = strips.split(x)[1]
+    shifted = (exponents != exponents.amax(-2, keepdim=True)).float().mean()
+    decibels = [sqnr(layer.forward(rule(x)), exact) for rule in (by_row, by_strips)]
+    seen.append([*decibels, shifted.item(), x.abs().max().item()])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("task", choices=["language", "layouts", "vision"])
+    tasks = {"language": language, "layouts": layouts, "vision": vision, "strips": gelu_in_strips}
+    parser.add_argument("task", choices=tasks)
     parser.add_argument("--model", help="a folder or hub name to load instead")
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES), metavar="RECIPE")
     args = parser.parse_args()
     with torch.no_grad():
-        {"language": language, "layouts": layouts, "vision": vision}[args.task](args)
+        tasks[args.task](args)
 
 
 if __name__ == "__main__":
