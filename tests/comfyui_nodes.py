@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import Rewriter, schemes, sqnr
+from helpers import Rewriter, fusions, schemes, sqnr
 from models import comfyui_sized_flux
 
 import qinductor
@@ -118,7 +118,7 @@ def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(loa
     assert 35 < sqnr(first, expected) < 100
     report = qinductor.report()
     assert (report.graphs, schemes().count("int8")) == (2, 8 + 2)
-    assert report.fusions == {
+    assert fusions() == {
         "norm+modulate+quantize": 5,
         "norm+rope": 4,
         "gelu+quantize": 2,

@@ -64,7 +64,7 @@ def candidates(target, model, arguments, **options):
         found.extend(getattr(choice, "_pass", choice) for choice in choices)
         return choices[0].output_node(), 0
 
-    options |= {"cpu_backend": "triton", "fx_graph_cache": False, "min_features": 0}
+    options |= {"cpu_backend": "triton", "fx_graph_cache": False, "min_features": 0, "cuda_ops": False}
     with (
         mock.patch.object(hardware, "target_of", return_value=target),
         mock.patch.object(_torch, "autotune", first_wins),

@@ -87,6 +87,11 @@ def schemes():
     return [layer.scheme for layer in qinductor.report().layers]
 
 
+def fusions():
+    """Without the halves, which on an H100 depend on a race."""
+    return {name: count for name, count in qinductor.report().fusions.items() if not name.startswith("ssb_")}
+
+
 def assert_ran_on_kernels():
     choices = [kernel.choice for kernel in qinductor.report().kernels]
     assert choices

@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, compiled
+from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, compiled, fusions
 from models import flux_block
-
-import qinductor
 
 SPELLINGS = ["diffusers", "diffusers fused", "bfl", "comfyui"]
 FUSIONS = {
@@ -96,5 +94,5 @@ def test_blocks_run_on_the_kernels(kernels, spelling, kind, scheme, dtype, dynam
     )
     run = compiled(block, dynamic=dynamic, scheme=scheme)
     assert_block_agrees(run, block, arguments, residuals, 19 if scheme == "fp8" else 30)
-    assert qinductor.report().fusions == expected_fusions(spelling, kind)
+    assert fusions() == expected_fusions(spelling, kind)
     assert_ran_on_kernels()

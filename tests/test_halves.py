@@ -1,5 +1,7 @@
 """The halves of FLUX's blocks are offered to registered ops, and run on the CUDA GEMM."""
 
+from unittest import mock
+
 import pytest
 import torch
 from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned, compiled, sqnr
@@ -7,6 +9,7 @@ from models import Reference, SingleBlock, flux_block, randomize
 
 import qinductor
 from qinductor.candidates import Candidate
+from qinductor.lowerings import adjoin
 from qinductor.ops import carriers, halves
 from qinductor.passes import nodes
 
@@ -41,7 +44,7 @@ def calls(run):
     ],
 )
 def test_the_halves_take_over_and_change_no_bit(spelling, kind, scheme, heads, head_dim, dynamic):
-    block, arguments, _ = flux_block(spelling, kind, heads, head_dim, batch=3, text=9)
+    block, arguments, _ = flux_block(spelling, kind, heads, head_dim, 3 if kind == "single" else 1, 19, 23)
     expected = Rewriter(block, dynamic, scheme=scheme)(*cloned(arguments))
     torch.compiler.reset()
     run = Rewriter(block, dynamic, Definitions(), scheme=scheme)
@@ -99,6 +102,13 @@ def test_a_near_miss_keeps_its_carriers(near_miss):
     assert offered(run.fusions) == (0, 1)
 
 
+def test_the_streams_of_a_batch_are_not_prepared_apart():
+    block, arguments, residuals = flux_block("diffusers", "double", batch=2, text=9)
+    run = Rewriter(block, referee=Definitions(), scheme="int8")
+    assert_block_agrees(run, block, arguments, residuals, 25)
+    assert offered(run.fusions) == (0, 2)
+
+
 @pytest.mark.parametrize("shares", [False, True])
 def test_any_gelu_mlp_is_a_second_half_unless_its_hidden_values_are_read(shares):
     up, down, x = torch.nn.Linear(32, 64), torch.nn.Linear(64, 48), torch.randn(20, 32)
@@ -126,7 +136,9 @@ def test_blocks_run_on_the_cuda_gemm(
     sizes = {"heads": 2, "head_dim": 32, "batch": batch, "text": 19, "dtype": dtype, "device": hopper}
     block, arguments, residuals = flux_block(spelling, kind, image=70, **sizes)
     run = compiled(block, dynamic=dynamic, scheme=scheme)
-    assert_block_agrees(run, block, arguments, residuals, 19 if scheme == "fp8" else 30)
+    with mock.patch.object(adjoin, "_allocate_end_to_end", wraps=adjoin._allocate_end_to_end) as adjoined:
+        assert_block_agrees(run, block, arguments, residuals, 19 if scheme == "fp8" else 30)
+    assert adjoined.call_count == (3 if kind == "double" else 0)
     if dynamic:
         assert_block_agrees(run, block, *flux_block(spelling, kind, image=5, **sizes)[1:], 19)
     report = qinductor.report()

@@ -10,6 +10,7 @@ from importlib import metadata
 import torch
 
 from qinductor import _torch, hardware
+from qinductor.cuda import gemm
 from qinductor.options import Options
 
 _SUPPORTED_TORCH = ((2, 11), (2, 16))
@@ -59,6 +60,9 @@ def _facts(devices: Sequence[torch.device]) -> Iterator[tuple[str, str]]:
             str(device),
             f"{card}scheme 'auto' picks {target.auto_scheme!r}" + (f"; {limit}" if limit else ""),
         )
+        if target.is_gpu:
+            why = gemm.why_unavailable(target)
+            yield "", f"the templates run without CUDA ops: {why}" if why else "the CUDA GEMM is available"
     for variable in sorted(name for name in os.environ if name.startswith(("QINDUCTOR_", "INT8_TRITON_"))):
         yield "set", f"{variable}={os.environ[variable]}"
 

@@ -14,7 +14,7 @@ from qinductor.reporting import QinductorError
 # Inductor has cached must be rendered and imported.
 _winners: dict[Hashable, str] = {}
 
-# What the host spends on a candidate, by the start of its description, on the server of an H100.
+# Roughly what a server's CPU spends on launching a candidate, by the start of its description.
 _LAUNCH_MS = {"cuda": 0.020, "triton tma": 0.035, "triton": 0.016, "": 0.045}
 
 

@@ -104,6 +104,8 @@ def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
     same_rope = q.rope.step is k.rope.step and nodes.same_values(q.rope.args[1:], k.rope.args[1:])
     if not same_rope or not all(_is_projection(*pair, {q.node, k.node}, at) for pair in pairs):
         return
+    if len(pairs) > 1 and nodes.static_size(nodes.value(at).shape[0]) != 1:
+        return  # q and k would have to be joined by copies, which the race does not count
     # The op stands where the later RoPE stood, so what reads the products before that must wait.
     views = [view for stream in q.streams for view in stream.product.views]
     waiting = nodes.dependents(
