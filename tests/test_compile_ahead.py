@@ -18,23 +18,22 @@ def compile_ahead(*arguments, **variables):
 
 
 BLACKWELL = "flux:fp8 stored:nvfp4,mxfp4,mxfp8 conv:fp8"
+TARGETS = [
+    ("sm_80", "flux:int8 language:int8 stored:nvfp4,float8_e4m3fn conv:int8", "mma.sync"),
+    ("sm_89", "flux:fp8 conv:fp8", "mma.sync"),
+    ("sm_90", "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8 conv:int8", "wgmma.mma_async"),
+    ("sm_100", BLACKWELL, "tcgen05.mma"),
+    ("sm_120", BLACKWELL, "mma.sync"),
+    ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8 conv:fp8", "v_mfma"),
+    ("gfx1100", "flux:int8 conv:int8", "v_wmma"),
+]
 
 
 @pytest.mark.parametrize(
     ("target", "jobs", "instruction"),
     [
-        ("sm_80", "flux:int8 language:int8 stored:nvfp4,float8_e4m3fn conv:int8", "mma.sync"),
-        ("sm_89", "flux:fp8 conv:fp8", "mma.sync"),
         pytest.param("sm_90", "flux:fp8 stored:nvfp4 conv:fp8", "wgmma.mma_async", marks=pytest.mark.short),
-        (
-            "sm_90",
-            "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8 conv:int8",
-            "wgmma.mma_async",
-        ),
-        ("sm_100", BLACKWELL, "tcgen05.mma"),
-        ("sm_120", BLACKWELL, "mma.sync"),
-        ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8 conv:fp8", "v_mfma"),
-        ("gfx1100", "flux:int8 conv:int8", "v_wmma"),
+        *(pytest.param(*target, marks=pytest.mark.targets) for target in TARGETS),
     ],
 )
 def test_kernels_compile(target, jobs, instruction):
@@ -61,6 +60,7 @@ def test_kernels_compile(target, jobs, instruction):
     assert sum("block_scale" in gemm["instructions"] for gemm in gemms) == (3 if jobs == BLACKWELL else 0)
 
 
+@pytest.mark.targets
 def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers():
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
     if not ptxas.exists():
