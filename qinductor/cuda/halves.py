@@ -73,7 +73,7 @@ def ssb_prepare_sm90(
     codes, scales = carriers.quantize(operands, recipe, w.dtype, sites[0])
     width = w.shape[0] // 3
     # Each head loads the tables again. In 16 bits that saves FLUX's GEMM 13 of 236 µs on an H100.
-    tables = list(torch.stack(torch.broadcast_tensors(*tables)).to(dtype))
+    tables = list(torch.stack([table.to(dtype) for table in torch.broadcast_tensors(*tables)]))
     heads = _prepared(halves.rescaled(scales, w_scales, bias), width, [q_weight, k_weight], eps, rope, tables)
     q, k, v = halves.multiply(codes, w, heads, dtype, True, sites[1]).split(width, -1)
     return q, k, v, codes, scales

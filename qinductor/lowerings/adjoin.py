@@ -57,7 +57,8 @@ def _base(node: Any) -> Node:
 
 def _readers(node: Node) -> Iterator[Node]:
     for user in node.users:
-        yield from _readers(user) if _is_view(user) else [user]
+        if user.target is not torch.ops.aten.sym_size.int:
+            yield from _readers(user) if _is_view(user) else [user]
 
 
 @_torch.register_lowering(_ADJOIN, type_promotion_kind=None)
