@@ -13,6 +13,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, maybe_mark_dynamic
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext, compile_context
 from torch._guards import tracing as tracing_context
@@ -228,6 +229,11 @@ def parameters_of(op: OpOverload) -> list[Any]:
 
 def count_results(op: OpOverload) -> int:
     return len(op._schema.returns)
+
+
+def fetches_object(node: Any) -> bool:
+    """Whether a node of Dynamo's graph stands for a stream or an event that exists before the graph runs."""
+    return isinstance(node, Node) and node.target is get_external_object_by_index
 
 
 def is_erased(node: Node) -> bool:

@@ -11,6 +11,7 @@ from qinductor.options import Options
 from qinductor.passes import outcome
 from qinductor.racing import Race, why_no_cuda_ops
 from qinductor.weights import store
+from qinductor.weights.streams import after_waits
 
 
 class Backend:
@@ -41,7 +42,7 @@ class Backend:
         if not rewritten.has_carriers:
             compiled = _torch.compile_fx(gm, example_inputs, config_patches=config)
             outcome.add_to_report(rewritten.context, {})
-            return compiled
+            return after_waits(gm.graph, compiled)
 
         local = rewritten.inputs.local(example_inputs)
         inputs = [local[position] for position in rewritten.inputs.kept]
@@ -53,7 +54,7 @@ class Backend:
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
         outcome.add_to_report(rewritten.context, chosen.kernels)
-        return rewritten.inputs.adapt(compiled, strict=settings.strict)
+        return after_waits(gm.graph, rewritten.inputs.adapt(compiled, strict=settings.strict))
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

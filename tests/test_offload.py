@@ -12,6 +12,7 @@ import accelerate
 import pytest
 import torch
 from diffusers.hooks import apply_group_offloading
+from diffusers.hooks.group_offloading import ModuleGroup
 from families import generate, tiny_pipeline
 from helpers import DEVICE, Rewriter, compiled, sqnr
 from torch import nn
@@ -49,6 +50,18 @@ OFFLOADS = {
     "leaves on a stream": in_groups("leaf_level", use_stream=True),
 }
 ON_THE_CPU_TOO = ("model", "sequential", "blocks")
+
+
+@pytest.fixture(autouse=True)
+def _copies_take_as_long_as_a_large_models(monkeypatch):
+    move = ModuleGroup._process_tensors_from_modules
+
+    def slowly(group, *args, **kwargs):
+        if group.stream is not None:
+            torch.cuda._sleep(10_000_000)
+        move(group, *args, **kwargs)
+
+    monkeypatch.setattr(ModuleGroup, "_process_tensors_from_modules", slowly)
 
 
 def live_bytes():
@@ -89,6 +102,24 @@ def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, sto
     if DEVICE.type == "cuda" or offload == "sequential":
         assert DEVICE.type == "cpu" or not store._copies
         assert DEVICE.type not in {x.device.type for x in model.single_transformer_blocks[-1].buffers()}
+
+
+@pytest.mark.short
+def test_a_wait_for_a_stream_comes_before_the_weights_are_read():
+    class Arrival(torch.Stream):
+        def synchronize(self):
+            for weight in on_their_way:
+                layer.weight.data.copy_(weight)
+
+    def hooked(x):
+        stream.synchronize()
+        return layer(x)
+
+    layer, x = nn.Linear(32, 32, device=DEVICE), torch.randn(20, 32, device=DEVICE)
+    run, stream, on_their_way = compiled(hooked, scheme="int8"), Arrival(device=DEVICE), []
+    run(x)
+    on_their_way.append(torch.randn(32, 32))
+    assert sqnr(run(x), nn.functional.linear(x, on_their_way[0].to(DEVICE), layer.bias)) > 35
 
 
 @pytest.mark.gpu
