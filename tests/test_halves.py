@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from diffusers.models.embeddings import apply_rotary_emb
 from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned, compiled, sqnr
 from models import Reference, SingleBlock, flux_block, randomize
 
@@ -100,6 +101,21 @@ def test_a_near_miss_keeps_its_carriers(near_miss):
     run = Rewriter(block, referee=Definitions(), scheme="fp8")
     assert torch.equal(run(*arguments)[0], expected[0])
     assert offered(run.fusions) == (0, 1)
+
+
+def test_one_projection_is_not_two_streams():
+    qkv, norms = torch.nn.Linear(64, 192), [torch.nn.RMSNorm(32, 1e-6) for _ in range(2)]
+
+    def heads(x, cos, sin):
+        *q_and_k, v = qkv(x).unflatten(-1, (3, 2, 32)).unbind(2)
+        joined = (torch.cat([norm(part) for norm in norms], 1) for part in q_and_k)
+        return *(apply_rotary_emb(part, (cos, sin), sequence_dim=1) for part in joined), v
+
+    arguments = torch.randn(1, 20, 64), torch.rand(40, 32), torch.rand(40, 32)
+    run = Rewriter(heads, referee=Definitions(), scheme="int8")
+    assert min(map(sqnr, run(*arguments), heads(*arguments))) > 30
+    assert offered(run.fusions) == (0, 0)
+    assert calls(run).count("map_rows") == 2
 
 
 def test_the_streams_of_a_batch_are_not_prepared_apart():

@@ -67,7 +67,8 @@ class _Heads:
             streams.append(_Stream(product, norm.args[0], norm.args[1], norm.constants["eps"]))
         heads = cls(node, rope, streams)
         along_tokens = normed.constants.get("dim", heads.token_dim) == heads.token_dim
-        return heads if along_tokens and all(map(heads.fits, streams)) else None
+        apart = len({stream.product.node for stream in streams}) == len(streams)
+        return heads if along_tokens and apart and all(map(heads.fits, streams)) else None
 
     @property
     def token_dim(self) -> int:
