@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from qinductor import _torch, lowerings, passes, reporting
 from qinductor.options import Options
 from qinductor.passes import outcome
-from qinductor.racing import Race, why_no_cuda_ops
+from qinductor.racing import referee, why_no_cuda_ops
 from qinductor.weights import store
 from qinductor.weights.streams import after_waits
 
@@ -36,7 +36,7 @@ class Backend:
         if settings.disable:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 
-        rewritten = passes.rewrite(gm, example_inputs, settings, Race(settings))
+        rewritten = passes.rewrite(gm, example_inputs, settings, referee(settings))
         for message in outcome.warnings_for(rewritten.context, gm):
             reporting.warn(message, strict=settings.strict)
         if not rewritten.has_carriers:

@@ -25,6 +25,10 @@ class Candidate:
     def name(self) -> str:
         return self.op.name()
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.name.startswith("qinductor::")
+
     def takes(self, arguments: Arguments) -> dict[str, Any]:
         """Those of a call's arguments that the op declares."""
         return {parameter.name: arguments[parameter.name] for parameter in _torch.parameters_of(self.op)}
@@ -35,7 +39,8 @@ class Candidate:
         unread = set(arguments).difference(self.takes(arguments))
         for name in (p.name for p in optional if p.name in unread and arguments[p.name] not in (None, "")):
             return f"it has no argument `{name}`"
-        return self.accepts(SimpleNamespace(**arguments))
+        verdict: bool | str | None = self.accepts(SimpleNamespace(**arguments))
+        return "its predicate returned None" if verdict is None else verdict
 
     def remove(self) -> None:
         """Graphs that are compiled already keep the op, until ``torch.compiler.reset()``."""
@@ -53,6 +58,10 @@ _registered: list[Candidate] = []
 
 def registered(target: Any) -> list[Candidate]:
     return [candidate for candidate in _registered if candidate.target is target]
+
+
+def of_users() -> list[Candidate]:
+    return [candidate for candidate in _registered if not candidate.is_built_in]
 
 
 def register_candidate(target: str, op: Any, accepts: Callable[[Any], bool | str]) -> Candidate:
@@ -82,6 +91,8 @@ def register_candidate(target: str, op: Any, accepts: Callable[[Any], bool | str
             raise ValueError(
                 f"qinductor: {overload.name()} must neither write `{parameter.name}` nor return a view of it"
             )
+    if (given := _torch.count_results(overload)) != (wanted := _torch.count_results(TARGETS[target])):
+        raise ValueError(f"qinductor: {target} has {wanted} results, but {overload.name()} declares {given}")
     for earlier in registered(TARGETS[target]):
         if earlier.name == overload.name():
             earlier.remove()

@@ -1,10 +1,10 @@
 """Race registered ops against the templates, before the graph that holds the call is compiled.
 
 A half is several kernels, and an op may have several results, so each contestant is compiled as a small
-graph of its own. It is checked against the templates and timed. The times go into the autotuner's cache.
+graph of its own. It is checked against the templates and timed. The times of built-in ops go into the
+autotuner's cache. A user's op may have changed under its name, so its race is always run.
 """
 
-import math
 import operator
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
-from qinductor import _torch, candidates, hardware, lowerings, reporting
+from qinductor import _torch, candidates, hardware, lowerings, reporting, trials
 from qinductor.candidates import Arguments, Candidate
 from qinductor.cuda import gemm
 from qinductor.cuda import halves as _built_in  # noqa: F401  (importing registers them)
@@ -25,8 +25,6 @@ from qinductor.ops import halves
 from qinductor.options import Options
 from qinductor.tiles import Pins
 
-# Two right results differ at most by two independent roundings to FP8, which leave 28 dB.
-_LEAST_DECIBELS = 20
 _RUNS, _HELD_CYCLES = 16, 50_000_000
 
 
@@ -43,7 +41,7 @@ _TEMPLATES = _Contestant("the templates")
 
 
 class _Wrong(Exception):
-    """Holds a contestant and its fault. No time is cached, so a mended op is tried anew."""
+    """Holds a contestant and its fault."""
 
 
 class Race:
@@ -54,8 +52,6 @@ class Race:
         self._timings: dict[Any, dict[_Contestant, float]] = {}
 
     def winner(self, target: Any, calls: Sequence[Arguments], notes: list[str]) -> Candidate | None:
-        if _why_off(self._options):
-            return None
         name, running = target.name().removeprefix("qinductor::"), []
         for candidate in candidates.registered(target):
             refusals = [
@@ -74,10 +70,7 @@ class Race:
             key = (name, problem, *running)
             try:
                 if key not in self._timings:
-                    measure = partial(self._measure, target, calls)
-                    self._timings[key] = _torch.cached_timings(
-                        f"qinductor_{name}", problem, [_TEMPLATES, *running], measure
-                    )
+                    self._timings[key] = self._time(target, calls, problem, running)
             except _Wrong as error:
                 wrong, fault = error.args
                 reporting.warn(
@@ -91,20 +84,26 @@ class Race:
             return best.candidate
         return None
 
+    def _time(self, target: Any, calls: Sequence[Arguments], problem: str, ops: list[_Contestant]) -> Any:
+        measure, running = partial(self._measure, target, calls), [_TEMPLATES, *ops]
+        if not all(op.candidate and op.candidate.is_built_in for op in ops):
+            return measure(running)
+        return _torch.cached_timings(target.name().replace("::", "_"), problem, running, measure)
+
     def _measure(self, target: Any, calls: Sequence[Arguments], running: Sequence[_Contestant]) -> Any:
         with _torch.apart_from_this_graph():
-            generator = torch.Generator(_torch.tensors_in(calls)[0].device).manual_seed(0)
-            examples = _torch.tree_map_only(
-                Tensor, partial(_example, generator=generator), [*map(dict, calls)]
-            )
-            runs = {
-                contestant: self._compile(target, contestant.candidate, examples) for contestant in running
-            }
+            examples = trials.examples(calls)
+            runs = {_TEMPLATES: self._compile(target, None, examples)}
             expected = runs[_TEMPLATES]()
             for contestant in running[1:]:
-                if fault := _fault(runs[contestant](), expected):
+                try:
+                    runs[contestant] = self._compile(target, contestant.candidate, examples)
+                    actual = runs[contestant]()
+                except Exception as error:
+                    raise _Wrong(contestant, f"on random arguments it raised {error!r}") from error
+                if fault := trials.fault(actual, expected):
                     raise _Wrong(contestant, fault)
-            return {contestant: _milliseconds(run, generator.device) for contestant, run in runs.items()}
+            return {contestant: _milliseconds(run, expected[0].device) for contestant, run in runs.items()}
 
     def _compile(
         self, target: Any, candidate: Candidate | None, calls: Sequence[Arguments]
@@ -146,30 +145,9 @@ def _geometry(x: Tensor) -> str:
     return f"{x.dtype} {x.device.type} {[*map(_torch.hint, x.shape)]} {[*map(_torch.hint, x.stride())]}"
 
 
-def _example(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Noise. Most float32 operands are scales, and these bring a product of such codes to about 1."""
-    sizes, strides = [*map(_torch.hint, like.shape)], [*map(_torch.hint, like.stride())]
-    length = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
-    noise = torch.randn(length, generator=generator, device=like.device, dtype=torch.bfloat16)
-    if like.dtype == torch.float32:
-        noise = (1 + noise.abs() / 2) * 2**-9
-    elif like.dtype.itemsize == 1:
-        noise = (32 * noise).clamp(-127 * like.dtype.is_signed, 127)
-    return noise.to(like.dtype).as_strided(sizes, strides)
-
-
-def _fault(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
-    given, wanted = ([(tuple(x.shape), x.dtype, x.device) for x in results] for results in (actual, expected))
-    if given != wanted:
-        return f"it returns {given}, not {wanted}"
-    for result, right in zip(actual, expected, strict=True):
-        known = right.float().isfinite()
-        signal, noise = (
-            x.where(known, 0).norm().item() for x in (right.float(), result.float() - right.float())
-        )
-        if not noise <= signal * 10 ** (-_LEAST_DECIBELS / 20):
-            return f"its result differs from the templates' by {noise / (signal or math.nan):.0%}"
-    return None
+def referee(options: Options) -> Race | None:
+    """None if the options leave registered ops out. Then nothing is offered."""
+    return None if _why_off(options) else Race(options)
 
 
 def _why_off(options: Options) -> str | None:
@@ -181,9 +159,11 @@ def _why_off(options: Options) -> str | None:
 def why_no_cuda_ops(
     options: Options, inputs: Sequence[Any], kernels: Iterable[reporting.Kernel]
 ) -> list[str]:
-    """Notes for the report of a graph that has a GEMM on a GPU."""
+    """Notes for the report: on the users' ops, and on the CUDA GEMM if the graph has a GEMM on a GPU."""
+    off = _why_off(options)
+    notes = [f"{op.name} is offered nothing: {off}" for op in candidates.of_users() if off]
     if not any(kernel.op.startswith("scaled_mm") for kernel in kernels):
-        return []
+        return notes
     targets = dict.fromkeys(hardware.target_of(x.device) for x in inputs if isinstance(x, Tensor))
-    reasons = (_why_off(options) or gemm.why_unavailable(target) for target in targets if target.is_gpu)
-    return [f"the templates and libraries run without CUDA ops: {why}" for why in reasons if why]
+    reasons = (off or gemm.why_unavailable(target) for target in targets if target.is_gpu)
+    return notes + [f"the templates and libraries run without CUDA ops: {why}" for why in reasons if why]

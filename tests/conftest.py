@@ -1,5 +1,6 @@
 """With a GPU, the kernel tests run on it. Without one, the same kernels run in Triton's interpreter."""
 
+import itertools
 import os
 from dataclasses import replace
 
@@ -26,7 +27,7 @@ pytest.register_assert_rewrite("helpers", "candidates")
 import cuda_stand_in  # noqa: E402
 from candidates import EachCandidate  # noqa: E402
 
-from qinductor import _torch, hardware  # noqa: E402
+from qinductor import _torch, hardware, racing  # noqa: E402
 from qinductor.backend import backend  # noqa: E402
 from qinductor.cuda import gemm as cuda_gemm  # noqa: E402
 
@@ -86,11 +87,9 @@ def hopper(kernels, monkeypatch):
 @pytest.fixture
 def registered_ops_win(monkeypatch):
     """Each race is run, and won by the last op that gives the right result."""
-
-    def timings(name, problem, contestants, measure):
-        return {contestant: -place for place, contestant in enumerate(measure(contestants))}
-
-    monkeypatch.setattr(_torch, "cached_timings", timings)
+    times = itertools.count(0, -1)
+    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(_torch, "cached_timings", lambda name, problem, running, measure: measure(running))
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ LAYERS = [
     {"cli", "comfyui"},
     {"backend", "activations", "tuning"},
     {"racing"},
+    {"trials"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
     {"options", "weights", "modules"},

@@ -1,17 +1,18 @@
 """A user's op is offered the calls that it accepts, checked, raced, and accounted for in the report."""
 
+import itertools
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, SQNR, assert_block_agrees, assert_rows_close, compiled
+from helpers import DEVICE, SQNR, assert_block_agrees, assert_rows_close, compiled, sqnr
 from models import flux_block
 from torch import Tensor
 from torch._inductor.utils import fresh_cache
 
 import qinductor
-from qinductor import candidates, hardware, racing
+from qinductor import candidates, hardware, racing, trials
 from qinductor.cuda import nvrtc
 from qinductor.ops import carriers, halves
 
@@ -60,27 +61,69 @@ def test_the_report_tells_why_an_op_declined(registered_ops_win):
     assert f"{NAME} declined scaled_mm: it has a bias and no other epilogue" in notes()
 
 
-def test_the_faster_one_wins_and_the_race_is_run_once(monkeypatch):
+def test_the_faster_one_wins(monkeypatch):
     times = iter([1.0, 2.0])  # of the templates, then of the op
     monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
     qinductor.register_candidate("quantize", op := wrapped("slow", carriers.quantize), lambda call: True)
+    run_layer()
+    assert "tests::slow lost quantize to the templates" in notes()
+    assert op.calls == 1
+
+
+@pytest.mark.parametrize(("is_built_in", "races"), [(True, 1), (False, 2)])
+def test_only_a_built_in_ops_race_is_cached(monkeypatch, is_built_in, races):
+    """A user's op may have been edited since."""
+    times = itertools.count()
+    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(candidates.Candidate, "is_built_in", is_built_in)
+    qinductor.register_candidate("quantize", op := wrapped("again", carriers.quantize), lambda call: True)
     with fresh_cache():
         for _ in range(2):
             torch.compiler.reset()
             run_layer()
-            assert "tests::slow lost quantize to the templates" in notes()
-    assert op.calls == 1
+    assert op.calls == races
 
 
 @pytest.mark.parametrize(
     ("change", "fault"),
-    [(lambda y: y.flip(0), "its result differs"), (lambda y: y * torch.nan, "its result differs")],
-    ids=["wrong", "nan"],
+    [
+        (lambda y: y.flip(0), "its result differs"),
+        (lambda y: y * torch.nan, "its result is not finite"),
+        (lambda y: 1 / 0, "it raised ZeroDivisionError"),
+    ],
+    ids=["wrong", "nan", "raises"],
 )
 def test_an_op_with_a_wrong_result_is_left_out(registered_ops_win, change, fault):
     qinductor.register_candidate("scaled_mm", wrapped("wrong", carriers.scaled_mm, change), lambda call: True)
     with pytest.warns(qinductor.QinductorWarning, match=f"tests::wrong is left out .* {fault}"):
         assert run_layer().layers[0].kernel != "tests::wrong"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("depth", [32, 64, 1024, 15360])
+def test_the_trial_shows_any_term_that_an_op_leaves_out(dtype, depth):
+    x, w = (torch.empty(rows, depth, dtype=torch.int8) for rows in (40, 96))
+    operands = [torch.empty(40, 1), torch.empty(96), *(torch.empty(n, dtype=dtype) for n in (96, (40, 96)))]
+    call = {"x": x, "w": w, "operands": operands, "recipe": "add(rescale(t0, t1, t2, t3), t4)"}
+    (call,) = trials.examples([call | {"dtype": dtype, "fast_accum": True, "site": 0}])
+    expected = [carriers.scaled_mm(**call)]
+    assert trials.fault(expected, expected) is None
+    for term in call["x"], *call["operands"][2:]:  # the product, the bias, the residual
+        kept = term.clone()
+        term.zero_()
+        assert "differs" in trials.fault([carriers.scaled_mm(**call)], expected)
+        term.copy_(kept)
+
+
+def test_the_trial_has_negative_activations():
+    (call,) = trials.examples([{"operands": [torch.empty(40, 64)], "recipe": "t0"}])
+    assert call["operands"][0].min() < -1
+
+
+def test_a_predicate_that_returns_nothing_is_noted():
+    qinductor.register_candidate("quantize", wrapped("mute", carriers.quantize), lambda call: None)
+    run_layer()
+    assert "tests::mute declined quantize: its predicate returned None" in notes()
 
 
 def test_an_op_with_two_results_serves_any_number_of_rows(registered_ops_win):
@@ -91,6 +134,16 @@ def test_an_op_with_two_results_serves_any_number_of_rows(registered_ops_win):
         x, op.calls = torch.randn(rows, 64, device=DEVICE), 0
         assert_rows_close(run(x), layer(x), SQNR["int8"])
     assert (op.calls, qinductor.report().graphs) == (1, 1)
+
+
+def test_a_users_ops_run_a_convolution_and_its_norm(registered_ops_win):
+    for name in ("quantize", "map_rows", "scaled_conv"):
+        qinductor.register_candidate(name, wrapped(name, getattr(carriers, name)), lambda call: True)
+    layers = torch.nn.GroupNorm(4, 32), torch.nn.SiLU(), torch.nn.Conv2d(32, 32, 3, padding=1)
+    block, x = torch.nn.Sequential(*layers).to(DEVICE), torch.randn(2, 32, 12, 12, device=DEVICE)
+    assert sqnr(compiled(block, scheme="int8", conv=True, strict=True)(x), block(x)) > 30
+    assert qinductor.report().layers[0].kernel == "tests::scaled_conv"
+    assert all(kernel.choice.startswith("tests::") for kernel in qinductor.report().kernels)
 
 
 def test_a_users_ops_run_both_halves_of_a_single_block(registered_ops_win):
@@ -108,6 +161,7 @@ def test_a_users_ops_run_both_halves_of_a_single_block(registered_ops_win):
 def test_the_option_and_a_pinned_tile_turn_registered_ops_off(registered_ops_win, off):
     EXAMPLE["register"]()
     assert not run_layer(**off).layers[0].kernel.startswith((NAME, "cuda"))
+    assert f"{NAME} is offered nothing" in notes()
 
 
 def test_a_removed_op_is_offered_nothing(registered_ops_win):
@@ -132,6 +186,11 @@ def in_place(x: Tensor) -> None:
     x.zero_()
 
 
+@torch.library.custom_op("tests::listed", mutates_args=())
+def listed(operands: list[Tensor]) -> list[Tensor]:
+    return [x.clone() for x in operands]
+
+
 @pytest.mark.parametrize(
     ("target", "op", "error", "message"),
     [
@@ -139,6 +198,7 @@ def in_place(x: Tensor) -> None:
         ("scaled_mm", torch.mm, TypeError, "an op of `torch.library`"),
         ("scaled_mm", misnamed, ValueError, "has the argument `weight`, but those of scaled_mm are x, w"),
         ("scaled_mm", in_place, ValueError, "must neither write `x`"),
+        ("quantize", listed, ValueError, "quantize has 2 results, but tests::listed declares 1"),
     ],
 )
 def test_a_bad_registration_says_what_is_wrong(target, op, error, message):
