@@ -388,12 +388,16 @@ def inline_call(node: Node, function: Callable[..., Any]) -> None:
     match.replace_by_example(lambda *args: function(*args), node.args, run_functional_passes=False)
 
 
-def named_arguments(node: Node) -> dict[str, Any]:
-    """The traced values of an op's arguments, those left at their defaults included."""
+def bound_arguments(node: Node) -> dict[str, Any]:
+    """An op's arguments by name, those left at their defaults included."""
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
-    values = {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
-    return dict(torch.fx.map_arg(values, lambda operand: operand.meta["val"]))
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The traced values of ``bound_arguments``."""
+    return dict(torch.fx.map_arg(bound_arguments(node), lambda operand: operand.meta["val"]))
 
 
 def traced_sizes() -> list[Any]:

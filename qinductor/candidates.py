@@ -11,8 +11,14 @@ from qinductor.ops import carriers, halves
 # A call's arguments by name.
 Arguments = Mapping[str, Any]
 
+
+def name_of(target: Any) -> str:
+    """As ``register_candidate`` takes it, and as the report gives it."""
+    return target.name().removeprefix("qinductor::")
+
+
 _OPS = (carriers.quantize, carriers.scaled_mm, carriers.scaled_conv, carriers.map_rows, *halves.DEFINITIONS)
-TARGETS = {op.name().removeprefix("qinductor::"): op for op in _OPS}
+TARGETS = {name_of(op): op for op in _OPS}
 
 
 @dataclass(frozen=True, eq=False)

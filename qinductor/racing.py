@@ -52,7 +52,7 @@ class Race:
         self._timings: dict[Any, dict[_Contestant, float]] = {}
 
     def winner(self, target: Any, calls: Sequence[Arguments], notes: list[str]) -> Candidate | None:
-        name, running = target.name().removeprefix("qinductor::"), []
+        name, running = candidates.name_of(target), []
         for candidate in candidates.registered(target):
             refusals = [
                 verdict
@@ -88,7 +88,7 @@ class Race:
         measure, running = partial(self._measure, target, calls), [_TEMPLATES, *ops]
         if not all(op.candidate and op.candidate.is_built_in for op in ops):
             return measure(running)
-        return _torch.cached_timings(target.name().replace("::", "_"), problem, running, measure)
+        return _torch.cached_timings(f"qinductor_{candidates.name_of(target)}", problem, running, measure)
 
     def _measure(self, target: Any, calls: Sequence[Arguments], running: Sequence[_Contestant]) -> Any:
         with _torch.apart_from_this_graph():
@@ -110,11 +110,10 @@ class Race:
     ) -> Callable[[], Any]:
         graph, tensors = Graph(), _torch.tensors_in(calls)
         inputs = {id(x): graph.placeholder(f"x{at}") for at, x in enumerate(tensors)}
-        results = []
+        results, count = [], _torch.count_results(target)
         for call in _torch.tree_map_only(Tensor, lambda x: inputs[id(x)], calls):
             function = candidate.op if candidate else halves.DEFINITIONS.get(target, target)
             result = graph.call_function(function, (), candidate.takes(call) if candidate else dict(call))
-            count = _torch.count_results(candidate.op if candidate else target)
             parts = [graph.call_function(operator.getitem, (result, at)) for at in range(count) if count > 1]
             results += parts or [result]
         graph.output(tuple(results))

@@ -1,7 +1,7 @@
 """Lower ``scaled_mm``."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,14 +10,12 @@ import torch
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare
-from qinductor.lowerings.select import contiguous_layout, dense, hint, in_memory, select
+from qinductor.lowerings.select import Candidates, contiguous_layout, dense, hint, in_memory, select
 from qinductor.ops import carriers
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
 from qinductor.templates import gemm
 from qinductor.tiles import Pin
-
-Candidates = dict[str, Callable[[], Any]]
 
 # What the kernel for many rows is chosen for, if the graph is compiled at few.
 _TYPICAL_ROWS = 4096

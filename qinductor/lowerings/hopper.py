@@ -11,6 +11,7 @@ from qinductor.cuda import gemm, nvrtc
 from qinductor.lowerings import choices
 from qinductor.lowerings.library import LibraryChoice
 from qinductor.lowerings.select import (
+    Candidates,
     contiguous_layout,
     dense,
     has_aligned_rows,
@@ -19,8 +20,6 @@ from qinductor.lowerings.select import (
     select,
 )
 from qinductor.ops import carriers, strips
-
-Candidates = dict[str, Callable[[], Any]]
 
 # Cached code calls these by name, so they must exist even when no lowering runs.
 _MULTIPLY = _torch.ExternKernelChoice(gemm.multiply, name="qinductor_cuda_mm")

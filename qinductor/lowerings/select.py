@@ -10,6 +10,8 @@ from qinductor import _torch
 from qinductor._torch import V, ir
 from qinductor.reporting import QinductorError
 
+Candidates = dict[str, Callable[[], Any]]
+
 # The winner for each problem. A model poses each one dozens of times, and even a candidate whose timing
 # Inductor has cached must be rendered and imported.
 _winners: dict[Hashable, str] = {}

@@ -17,9 +17,7 @@ from qinductor.reporting import Kernel
 def offer_carriers(graph: Graph, context: Context) -> None:
     wanted = [op for op in carriers.DEFINITIONS if candidates.registered(op)]
     for node in [node for node in graph.nodes if node.target in wanted]:
-        parameters = _torch.parameters_of(node.target)
-        call = {parameter.name: parameter.default_value for parameter in parameters}
-        call |= dict(zip(call, node.args, strict=False))
+        call = _torch.bound_arguments(node)
         if winner := offer(node.target, [call], context):
             result = emit_call(node, winner, call, call["site"], context)
             if isinstance(nodes.value(node), Sequence):
@@ -54,5 +52,5 @@ def emit_call(at: Node, winner: Candidate, call: Mapping[str, Any], site: int, c
     """If the op is traced into carriers, their entry in the report takes the place of this one."""
     result = nodes.emit(at, winner.op, **winner.takes(call))
     shape = " x ".join(map(str, nodes.tensors(result)[0].shape))
-    context.kernels[site] = Kernel(winner.target.name().removeprefix("qinductor::"), shape, winner.name)
+    context.kernels[site] = Kernel(candidates.name_of(winner.target), shape, winner.name)
     return result
