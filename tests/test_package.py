@@ -70,7 +70,9 @@ def test_private_torch_names_pass_through_one_module():
 
 def test_each_step_has_a_twin():
     in_cuda = re.findall(r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "steps.cuh").read_text(encoding="utf-8"))
-    assert set(steps.STEPS) - {*template._device_functions(ptx=True), *in_cuda} == {"concat", "join", "keep"}
+    not_in_triton = set(steps.STEPS) - set(template._device_functions(ptx=True))
+    assert not_in_triton - set(in_cuda) == {"concat", "join", "keep"}
+    assert not_in_triton & set(in_cuda) == {"head_norm", "head_rope", "head_rope_matrix"}
 
 
 def python(code, **environ):
