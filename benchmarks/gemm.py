@@ -7,6 +7,7 @@ Each kind runs with the tile that the autotuner picks for it, scales by row and 
 
 import argparse
 import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -45,7 +46,9 @@ def contender(start: str, operands: list[torch.Tensor]) -> Callable[[], torch.Te
         return select.select(name, recipe, own, *rest)
 
     def backend(gm: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        return lowerings.compile_graph(gm, inputs, {"fx_graph_cache": False}, Pins())[0]
+        run, chosen = lowerings.compile_graph(gm, inputs, {"fx_graph_cache": False}, Pins())
+        print(f"{operands[0].dtype} {chosen.kernels[0].shape}: {chosen.kernels[0].choice}", file=sys.stderr)
+        return run
 
     run = partial(torch.compile(product, backend=backend, dynamic=False), *operands)
     with mock.patch.object(gemm, "select", of_one_kind):

@@ -174,9 +174,13 @@ def _candidates(call: _Gemm) -> Candidates:
     """The likeliest winner comes first."""
     if call.weight_only:
         return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
-    others = _templates(call) | _library(call) if call.is_int8 else _library(call) | _templates(call)
     suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
-    return _cuda(call) | others if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else others
+    cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
+    if call.is_int8:
+        return cuda | _templates(call) | _library(call)
+    # cuBLAS picks a tile for each size, but needs a pass for any step after `rescale`.
+    first = cuda | _library(call) if call.problem.residual_bytes else _library(call) | cuda
+    return first | _templates(call)
 
 
 def _cuda(call: _Gemm) -> Candidates:
