@@ -2,7 +2,7 @@
 
 import torch
 
-from qinductor.cuda import gemm
+from qinductor.cuda import gemm, launch
 from qinductor.ops import carriers, strips
 
 
@@ -12,7 +12,7 @@ def install(monkeypatch):
     def launcher(text, device):
         variant = gemm.Variant.parse(text)
 
-        def launch(x, w, *tensors):
+        def run(x, w, *tensors):
             *operands, out = tensors[: len(variant.forms)]
             assert variant == gemm.Variant.of(x, w, operands, variant.recipe, out.dtype, variant.tile)
             assert x.is_contiguous()
@@ -24,7 +24,7 @@ def install(monkeypatch):
             else:
                 out.copy_(product)
 
-        return launch
+        return run
 
     def settle(codes, scales, exponents, before):
         assert before is None or _loads_in_vectors(before)
@@ -33,8 +33,8 @@ def install(monkeypatch):
         scales.copy_(settled[1])
 
     monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
-    monkeypatch.setattr(gemm, "launcher", launcher)
-    monkeypatch.setattr(gemm, "settle", settle)
+    monkeypatch.setattr(launch, "launcher", launcher)
+    monkeypatch.setattr(launch, "settle", settle)
 
 
 def _loads_in_vectors(x):

@@ -11,7 +11,7 @@ import torch
 from helpers import sqnr, without_interpreter
 
 from qinductor import QinductorError
-from qinductor.cuda import gemm, nvrtc
+from qinductor.cuda import gemm, launch, nvrtc
 from qinductor.ops import carriers, codes, halves, steps, strips
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
@@ -70,10 +70,10 @@ class Problem:
             for size, dtype in ((width, self.out), (1, FP32))
         )
         if self.out != FP8:
-            gemm.multiply(self.x, self.w, *self.operands, variant=variant.text(), fewest_rows=0, out=out)
+            launch.multiply(self.x, self.w, *self.operands, variant=variant.text(), fewest_rows=0, out=out)
             return out.float()
         floats = [] if self.before is None else [self.before]
-        gemm.multiply_and_quantize(
+        launch.multiply_and_quantize(
             scales, self.x, self.w, *self.operands, *floats, variant=variant.text(), out=out
         )
         return out.float() * scales

@@ -2,6 +2,7 @@
 //
 // A block stays on its SM and walks over tiles. One thread loads their operands into a ring of stages.
 // Two warpgroups take the tiles in turn, so that one's epilogue runs while the other multiplies.
+// Or all warpgroups form one team and share a larger tile, which loads less: that suits long sums.
 // The blocks of a cluster have neighbouring tiles, and each loads its share of a common operand for all.
 #include "codes.cuh"
 #include "hopper.cuh"
@@ -19,7 +20,9 @@ EPILOGUE
 constexpr int DEPTH = 128;  // of a stage: the longest row that TMA can swizzle
 constexpr int X_BYTES = ROWS * DEPTH, W_BYTES = COLUMNS * DEPTH, STAGE_BYTES = X_BYTES + W_BYTES;
 constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLUMNS;
-constexpr int SLABS = ROWS / 64;  // a wgmma takes 64 rows
+constexpr int TEAMS = GROUPS / TEAM, OWN_ROWS = ROWS / TEAM;
+constexpr int SLABS = OWN_ROWS / 64;  // a wgmma takes 64 rows
+constexpr int LOADER = 128 * GROUPS, LOADER_REGISTERS = 24, OWN_REGISTERS = (512 - LOADER_REGISTERS) / GROUPS / 8 * 8;
 
 using Sums = Sum[SLABS][COLUMNS / 2];
 
@@ -93,13 +96,13 @@ void release(Barrier emptied) {
 }
 
 // Returns the last stage, whose products are still under way.
-Barrier start_products(Sums& sums, Ring& ring, int steps) {
+Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
   Barrier previous;
   __builtin_assume(steps > 0);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.filled().wait(ring.lap);
-    const auto x = describe_rows(ring.x()), w = describe_rows(ring.w());
+    const auto x = describe_rows(ring.x() + first_row * DEPTH), w = describe_rows(ring.w());
     begin_products();
 #pragma unroll
     for (int k = 0; k < DEPTH; k += 32)
@@ -175,45 +178,46 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, in
 void compute_tiles(const Arguments& a, Ring ring, Scales& scales, int group) {
   const Walk walk(a);
   const int steps = (a.k + DEPTH - 1) / DEPTH;
-  ring.skip(group * steps);
-  for (int index = walk.first() + group * walk.stride(); index < walk.count(); index += 2 * walk.stride()) {
+  const int team = TEAMS > 1 ? group : 0, first_row = TEAMS > 1 ? 0 : group * OWN_ROWS;
+  ring.skip(team * steps);
+  for (int index = walk.first() + team * walk.stride(); index < walk.count(); index += TEAMS * walk.stride()) {
     const auto [top, left] = walk.origin(index);
-    fetch_scales(a, scales, top, left);
+    fetch_scales(a, scales, top + first_row, left);
     Sums sums = {};
     pin_all(sums);
-    if (index != walk.first()) wait_for_turn(1 + group);
-    const Barrier last = start_products(sums, ring, steps);
-    if (index + walk.stride() < walk.count()) give_turn(2 - group);
+    if (TEAMS > 1 && index != walk.first()) wait_for_turn(1 + group);
+    const Barrier last = start_products(sums, ring, first_row, steps);
+    if (TEAMS > 1 && index + walk.stride() < walk.count()) give_turn(2 - group);
     wait_for_products<0>();
     release(last);
     pin_all(sums);
 
-    run_epilogue(a, sums, scales, top, left);
-    ring.skip(steps);
+    run_epilogue(a, sums, scales, top + first_row, left);
+    ring.skip((TEAMS - 1) * steps);
   }
 }
 
-extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(384, 1)
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(LOADER + 128, 1)
     qinductor_gemm(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) char shared[];
   const Ring ring{static_cast<unsigned>(__cvta_generic_to_shared(shared))};
   if (threadIdx.x < STAGES) {
     const Ring own{ring.base, threadIdx.x};
     own.filled().init(1);
-    own.emptied().init(4 * CLUSTER);
+    own.emptied().init(4 * TEAM * CLUSTER);
     publish_barriers();
   }
-  if (threadIdx.x == 256) prefetch(a.x), prefetch(a.w);
+  if (threadIdx.x == LOADER) prefetch(a.x), prefetch(a.w);
   sync_cluster();
   follow_previous_kernel();
 
   // The shuffle shows the compiler that the whole warp goes one way.
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (group == 2) {
-    shrink_registers<24>();
-    if (threadIdx.x == 256) load_tiles(a, ring);
+  if (group == GROUPS) {
+    shrink_registers<LOADER_REGISTERS>();
+    if (threadIdx.x == LOADER) load_tiles(a, ring);
   } else {
-    grow_registers<240>();
+    grow_registers<OWN_REGISTERS>();
     compute_tiles(a, ring, reinterpret_cast<Scales*>(shared + STAGES * (STAGE_BYTES + 16))[threadIdx.x / 32], group);
   }
   // A block's shared memory must outlast what the others do to it.

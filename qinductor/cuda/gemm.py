@@ -1,16 +1,13 @@
-"""The CUDA GEMM: what it accepts, its tiles, the source of one variant, and its launch."""
+"""The CUDA GEMM: what it accepts, its tiles, and the source of one variant."""
 
 import ast
 import math
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from qinductor.cuda import driver, nvrtc
+from qinductor.cuda import nvrtc
 from qinductor.hardware import Target
 from qinductor.ops import recipe as recipes
 from qinductor.ops import steps, strips
@@ -18,10 +15,10 @@ from qinductor.ops.recipe import Call, Recipe
 
 PIECE, DEPTH = 32, 128  # as in the source
 HEADS = (32, 64, 128)
+SETTLE_THREADS = 128
 _STEPS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
 _FLOATS = {"float32", "bfloat16", "float16"}
-_THREADS, _SHARED_BYTES, _BARRIER_BYTES = 384, 227 * 1024, 16
-_BAND_BYTES, _WAVE_SIDE = 16 << 20, 1536
+_SHARED_BYTES, _BARRIER_BYTES = 227 * 1024, 16
 _PRODUCTS = {
     "float8_e4m3fn": ("float", "f", "f32.e4m3.e4m3", ", 1, 1"),
     "int8": ("int", "r", "s32.s8.s8", ""),
@@ -33,9 +30,20 @@ class Tile(NamedTuple):
     columns: int
     cluster_rows: int
     cluster_columns: int
+    team: int = 1  # the warpgroups that share it; if one has it alone, two take turns
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns} cluster={self.cluster_rows}x{self.cluster_columns}"
+        team = f" team={self.team}" if self.team > 1 else ""
+        return f"{self.rows}x{self.columns} cluster={self.cluster_rows}x{self.cluster_columns}{team}"
+
+    @property
+    def groups(self) -> int:
+        """The warpgroups that multiply. One more loads."""
+        return max(self.team, 2)
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
 
     @property
     def height(self) -> int:
@@ -52,7 +60,11 @@ class Tile(NamedTuple):
 
     @property
     def scale_bytes(self) -> int:
-        return 8 * 4 * (2 * self.columns + self.rows // 4)
+        return 4 * self.groups * 4 * (2 * self.columns + self.rows // self.team // 4)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.scale_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -112,7 +124,8 @@ class Variant(NamedTuple):
     def source(self) -> str:
         tile = self.tile
         constants = {name.upper(): size for name, size in tile._asdict().items()}
-        constants |= {"STAGES": tile.stages, "OPERANDS": len(self.forms) + self.writes_codes}
+        constants |= {"GROUPS": tile.groups, "STAGES": tile.stages}
+        constants["OPERANDS"] = len(self.forms) + self.writes_codes
         constants["STRIP"] = math.gcd(tile.columns, strips.STRIP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
@@ -189,7 +202,7 @@ def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
     """
     n, k = map(int, w.shape)
     large = [Tile(192, 128, 1, 2)]
-    if "head_" not in recipe and output != strips.CODES:  # those need whole strips
+    if not recipes.has_heads(recipe) and output != strips.CODES:  # those need whole strips
         large.append(Tile(128, 192, 2, 1))
     if k >= 8192:
         large.append(Tile(192, 128, 2, 2))
@@ -219,103 +232,6 @@ inline void wgmma(Sum (&sums)[{count}], unsigned long long x, unsigned long long
 }}"""
 
 
-@lru_cache(maxsize=4096)
-def _x_map(address: int, m: int, k: int, rows: int) -> bytes:
-    return driver.tensor_map(address, (k, m), (k,), (DEPTH, rows))
-
-
-@lru_cache(maxsize=4096)
-def _w_map(address: int, n: int, k: int, rows: int) -> bytes:
-    """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``run_epilogue`` tells why."""
-    return driver.tensor_map(
-        address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (DEPTH, 2, 4, 4, rows // PIECE)
-    )
-
-
-def _band(m: int, k: int, height: int) -> int:
-    """How many rows of clusters stay in L2 while all weights pass, or else make one wave square.
-
-    The bands are made alike.
-    """
-    down = -(-m // height)
-    return -(-down // -(-down // max(_BAND_BYTES // (height * k), _WAVE_SIDE // height)))
-
-
-def _operand(x: Tensor) -> tuple[int, ...]:
-    return x.data_ptr(), *(0, 0, 0, *x.stride())[-3:-1], (1, 1, *x.shape)[-2]
-
-
-@cache
-def launcher(text: str, device: int) -> Callable[..., None]:
-    """A function of ``x``, ``w``, the recipe's operands and the outputs, for the variant with that text."""
-    variant = Variant.parse(text)
-    tile = variant.tile
-    function = driver.Function(
-        variant.source(),
-        "qinductor_gemm",
-        device,
-        _THREADS,
-        tile.stages * tile.stage_bytes + tile.scale_bytes,
-    )
-    cluster = tile.cluster_rows * tile.cluster_columns
-    resident = function.resident_clusters(cluster)
-    height, width = tile.height, tile.width
-    x_share, w_share = tile.rows // tile.cluster_columns, tile.columns // tile.cluster_rows
-    # The padding covers the struct's alignment.
-    pack = struct.Struct(f"128s128s{4 * (len(variant.forms) + variant.writes_codes)}q5i44x").pack
-
-    def launch(x: Tensor, w: Tensor, *tensors: Tensor) -> None:
-        n, k = w.shape
-        if m := x.numel() // k:
-            operands = [number for tensor in tensors for number in _operand(tensor)]
-            with function.device:
-                maps = _x_map(x.data_ptr(), m, k, x_share), _w_map(w.data_ptr(), n, k, w_share)
-                clusters = min(-(-m // height) * -(-n // width), resident)
-                function.launch(
-                    clusters * cluster, pack(*maps, *operands, m, n, k, operands[-1], _band(m, k, height))
-                )
-
-    return launch
-
-
-_SETTLE_THREADS = 128
-
-
 def settle_source(dtype: torch.dtype, floats: int) -> str:
-    constants = _constants(RAGGED=False, THREADS=_SETTLE_THREADS, FLOATS=floats)
+    constants = _constants(RAGGED=False, THREADS=SETTLE_THREADS, FLOATS=floats)
     return f'{constants}\n#define Float {_name(dtype)}\n#include "settle.cu"'
-
-
-@cache
-def _settle(dtype: torch.dtype, floats: int, device: int) -> driver.Function:
-    return driver.Function(settle_source(dtype, floats), "qinductor_settle", device, _SETTLE_THREADS)
-
-
-def settle(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | None) -> None:
-    rows, floats = scales.numel(), 0 if before is None else before.shape[-1]
-    function = _settle(torch.float32 if before is None else before.dtype, floats, codes.device.index)
-    pointers = codes.data_ptr(), scales.data_ptr(), exponents.data_ptr()
-    operand = (0, 0, 0, 1) if before is None else _operand(before)
-    arguments = struct.pack("7q2i", *pointers, *operand, rows, codes.shape[-1] - floats)
-    if rows:
-        with function.device:
-            function.launch(-(-rows * 32 // _SETTLE_THREADS), arguments)
-
-
-def multiply(x: Tensor, *tensors: Tensor, variant: str, fewest_rows: int, out: Tensor) -> Tensor:
-    if not fewest_rows or x.numel() >= fewest_rows * x.shape[-1]:  # otherwise another kernel fills `out`
-        launcher(variant, x.get_device())(x, *tensors, out)
-    return out
-
-
-def multiply_and_quantize(
-    scales: Tensor, x: Tensor, w: Tensor, *operands: Tensor, variant: str, out: Tensor
-) -> Tensor:
-    """If ``out`` is wider than the product, the last operand holds the floats that come before it."""
-    n = w.shape[0]
-    before = operands[-1] if out.shape[-1] > n else None
-    exponents = x.new_empty([*x.shape[:-1], -(-n // strips.STRIP)], dtype=torch.int8)
-    own = operands if before is None else operands[:-1]
-    launcher(variant, x.get_device())(x, w, *own, out[..., -n:], exponents)
-    settle(out, scales, exponents, before)
-    return out

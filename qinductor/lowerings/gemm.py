@@ -113,7 +113,7 @@ def scaled_mm(
     call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
-    if hopper.is_alone_in_running(recipe):
+    if recipes.has_heads(recipe):  # only in a half that the CUDA GEMM accepted: Triton has no such steps
         call = replace(call, operands=[*map(hopper.aligned, operands)])
         output, winner = call.select(_cuda(call))
     elif declined:

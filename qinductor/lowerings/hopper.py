@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qinductor import _torch, hardware
-from qinductor.cuda import gemm, nvrtc
+from qinductor.cuda import gemm, launch, nvrtc
 from qinductor.lowerings import choices
 from qinductor.lowerings.library import LibraryChoice
 from qinductor.lowerings.select import (
@@ -22,9 +22,9 @@ from qinductor.lowerings.select import (
 from qinductor.ops import carriers, strips
 
 # Cached code calls these by name, so they must exist even when no lowering runs.
-_MULTIPLY = _torch.ExternKernelChoice(gemm.multiply, name="qinductor_cuda_mm")
+_MULTIPLY = _torch.ExternKernelChoice(launch.multiply, name="qinductor_cuda_mm")
 _MULTIPLY_AND_QUANTIZE = _torch.ExternKernelChoice(
-    gemm.multiply_and_quantize, name="qinductor_cuda_mm_quantize"
+    launch.multiply_and_quantize, name="qinductor_cuda_mm_quantize"
 )
 
 
@@ -37,11 +37,6 @@ def _described(inputs: Sequence[Any]) -> tuple[_Described, _Described, list[_Des
     sizevars = _torch.V.graph.sizevars
     x, w, *operands = (_Described([*map(sizevars.simplify, x.get_size())], x.get_dtype()) for x in inputs)
     return x, w, operands
-
-
-def is_alone_in_running(recipe: str) -> bool:
-    """Whether a recipe has steps without a Triton twin. Only a half that this GEMM accepted has them."""
-    return "head_" in recipe
 
 
 def aligned(operand: Any) -> Any:

@@ -50,6 +50,10 @@ def count_operands(text: str) -> int:
     return len(encode(_parse(text))[0])
 
 
+def has_heads(text: str) -> bool:
+    return any(call.step.by_head for call in calls(_parse(text)))
+
+
 @cache
 def _parse(text: str) -> Recipe:
     def build(node: ast.expr) -> Recipe:

@@ -2,9 +2,8 @@
 
 A step takes and returns float32, unrounded. Its first argument has the shape of its result, and the
 others broadcast to it over the leading dimensions; only ``unpack`` takes its operands as they are stored.
-Each step but ``concat``, ``join`` and ``keep``, which
-only say where values lie, has a twin of the same name: in ``cuda/steps.cuh`` for the ``head_`` steps, and in
-``templates/device`` for all others.
+Each step but ``concat``, ``join`` and ``keep``, which only say where values lie, has a twin of the same name:
+in ``cuda/steps.cuh`` if it goes by head, and otherwise in ``templates/device``.
 """
 
 import inspect
@@ -25,6 +24,7 @@ class Step:
     definition: Callable[..., Tensor]
     label: str  # its word in the name of a fusion; empty if it is not worth one
     whole_row: bool  # whether each output depends on all of its row
+    by_head: bool  # whether it takes a row as heads, and changes some of them
 
     @property
     def name(self) -> str:
@@ -50,9 +50,11 @@ STEPS: dict[str, Step] = {}
 MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 
 
-def step(label: str, *, whole_row: bool = False) -> Callable[[Callable[..., Tensor]], Step]:
+def step(
+    label: str, *, whole_row: bool = False, by_head: bool = False
+) -> Callable[[Callable[..., Tensor]], Step]:
     def register(definition: Callable[..., Tensor]) -> Step:
-        return STEPS.setdefault(definition.__name__, Step(definition, label, whole_row))
+        return STEPS.setdefault(definition.__name__, Step(definition, label, whole_row, by_head))
 
     return register
 
@@ -151,18 +153,18 @@ def rope_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-@step("norm")
+@step("norm", by_head=True)
 def head_norm(x: Tensor, weight: Tensor, *, eps: float, start: int, stop: int) -> Tensor:
     """``rms_norm`` on each head between two columns. A head is as wide as ``weight``."""
     return _on_heads(partial(rms_norm, eps=eps), x, start, stop, weight)
 
 
-@step("rope")
+@step("rope", by_head=True)
 def head_rope(x: Tensor, cos: Tensor, sin: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope, x, start, stop, cos, sin)
 
 
-@step("rope")
+@step("rope", by_head=True)
 def head_rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope_matrix, x, start, stop, on_even, on_odd)
 

@@ -1,0 +1,102 @@
+"""Launch the CUDA GEMM, and the pass that settles its codes."""
+
+import struct
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+import torch
+from torch import Tensor
+
+from qinductor.cuda import driver
+from qinductor.cuda.gemm import DEPTH, PIECE, SETTLE_THREADS, Variant, settle_source
+from qinductor.ops import strips
+
+_BAND_BYTES, _WAVE_SIDE = 16 << 20, 1536
+
+
+@lru_cache(maxsize=4096)
+def _x_map(address: int, m: int, k: int, rows: int) -> bytes:
+    return driver.tensor_map(address, (k, m), (k,), (DEPTH, rows))
+
+
+@lru_cache(maxsize=4096)
+def _w_map(address: int, n: int, k: int, rows: int) -> bytes:
+    """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``run_epilogue`` tells why."""
+    return driver.tensor_map(
+        address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (DEPTH, 2, 4, 4, rows // PIECE)
+    )
+
+
+def _band(m: int, k: int, height: int) -> int:
+    """How many rows of clusters stay in L2 while all weights pass, or else make one wave square.
+
+    The bands are made alike.
+    """
+    down = -(-m // height)
+    return -(-down // -(-down // max(_BAND_BYTES // (height * k), _WAVE_SIDE // height)))
+
+
+def _operand(x: Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), *(0, 0, 0, *x.stride())[-3:-1], (1, 1, *x.shape)[-2]
+
+
+@cache
+def launcher(text: str, device: int) -> Callable[..., None]:
+    """A function of ``x``, ``w``, the recipe's operands and the outputs, for the variant with that text."""
+    variant = Variant.parse(text)
+    tile = variant.tile
+    function = driver.Function(variant.source(), "qinductor_gemm", device, tile.threads, tile.shared_bytes)
+    cluster = tile.cluster_rows * tile.cluster_columns
+    resident = function.resident_clusters(cluster)
+    height, width = tile.height, tile.width
+    x_share, w_share = tile.rows // tile.cluster_columns, tile.columns // tile.cluster_rows
+    # The padding covers the struct's alignment.
+    pack = struct.Struct(f"128s128s{4 * (len(variant.forms) + variant.writes_codes)}q5i44x").pack
+
+    def launch(x: Tensor, w: Tensor, *tensors: Tensor) -> None:
+        n, k = w.shape
+        if m := x.numel() // k:
+            operands = [number for tensor in tensors for number in _operand(tensor)]
+            with function.device:
+                maps = _x_map(x.data_ptr(), m, k, x_share), _w_map(w.data_ptr(), n, k, w_share)
+                clusters = min(-(-m // height) * -(-n // width), resident)
+                function.launch(
+                    clusters * cluster, pack(*maps, *operands, m, n, k, operands[-1], _band(m, k, height))
+                )
+
+    return launch
+
+
+@cache
+def _settle(dtype: torch.dtype, floats: int, device: int) -> driver.Function:
+    return driver.Function(settle_source(dtype, floats), "qinductor_settle", device, SETTLE_THREADS)
+
+
+def settle(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | None) -> None:
+    rows, floats = scales.numel(), 0 if before is None else before.shape[-1]
+    function = _settle(torch.float32 if before is None else before.dtype, floats, codes.device.index)
+    pointers = codes.data_ptr(), scales.data_ptr(), exponents.data_ptr()
+    operand = (0, 0, 0, 1) if before is None else _operand(before)
+    arguments = struct.pack("7q2i", *pointers, *operand, rows, codes.shape[-1] - floats)
+    if rows:
+        with function.device:
+            function.launch(-(-rows * 32 // SETTLE_THREADS), arguments)
+
+
+def multiply(x: Tensor, *tensors: Tensor, variant: str, fewest_rows: int, out: Tensor) -> Tensor:
+    if not fewest_rows or x.numel() >= fewest_rows * x.shape[-1]:  # otherwise another kernel fills `out`
+        launcher(variant, x.get_device())(x, *tensors, out)
+    return out
+
+
+def multiply_and_quantize(
+    scales: Tensor, x: Tensor, w: Tensor, *operands: Tensor, variant: str, out: Tensor
+) -> Tensor:
+    """If ``out`` is wider than the product, the last operand holds the floats that come before it."""
+    n = w.shape[0]
+    before = operands[-1] if out.shape[-1] > n else None
+    exponents = x.new_empty([*x.shape[:-1], -(-n // strips.STRIP)], dtype=torch.int8)
+    own = operands if before is None else operands[:-1]
+    launcher(variant, x.get_device())(x, w, *own, out[..., -n:], exponents)
+    settle(out, scales, exponents, before)
+    return out
