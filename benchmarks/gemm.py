@@ -25,7 +25,7 @@ SHAPES = [(4608, 21504, 3072), (4608, 3072, 15360), (4096, 12288, 3072), (4096, 
 # The start of the candidates' descriptions.
 KINDS = {"library": "torch.", "Triton": "triton", "CUDA": "cuda"}
 RIVALS = {"FP8": (torch.float8_e4m3fn, "library"), "INT8": (torch.int8, "Triton")}
-LEAST_SQNR = 45
+LEAST_SQNR, WINDOW_MS = 45, 600
 
 
 def product(x: torch.Tensor, w: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
@@ -57,10 +57,16 @@ def contender(start: str, operands: list[torch.Tensor]) -> Callable[[], torch.Te
     return run
 
 
+def settled_microseconds(run: Callable[[], torch.Tensor]) -> float:
+    """The card's clock swings by several percent for some tenths of a second after the load changes."""
+    calls = round(WINDOW_MS / sustained(run, warmup=5, repeats=20)["median"])
+    return sustained(run, warmup=calls // 3, repeats=calls)["median"] * 1000
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3, help="in each, every kind runs 600 times in turn")
+    parser.add_argument("--rounds", type=int, default=3, help="in each, every kind has a turn")
     args = parser.parse_args()
     rows = []
     for name, (dtype, rival) in RIVALS.items():
@@ -68,10 +74,7 @@ def main() -> None:
             torch.compiler.reset()
             operands = operands_of(m, n, k, dtype)
             runs = {kind: contender(start, operands) for kind, start in KINDS.items()}
-            rounds = [
-                [sustained(run, warmup=200, repeats=400)["median"] * 1000 for run in runs.values()]
-                for _ in range(args.rounds)
-            ]
+            rounds = [[*map(settled_microseconds, runs.values())] for _ in range(args.rounds)]
             times = dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
             cells = [f"{time:.0f}" for time in (*times.values(), 2e-6 * m * n * k / times["CUDA"])]
             rows.append([name, f"{m} × {n} × {k}", *cells, f"{times[rival] / times['CUDA']:.3f} × {rival}"])

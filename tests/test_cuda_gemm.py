@@ -19,6 +19,7 @@ from qinductor.ops.recipe import Call
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 EPILOGUES = ["plain", "gelu", "lora", "gate", "rope", "rope_matrix", "codes"]
+LONG = ("gate", "lora")  # those that follow a long sum in FLUX
 
 pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
 
@@ -82,7 +83,8 @@ class Problem:
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_the_sources_compile_and_do_not_spill(epilogue):
     """Every tile as FLUX has it, then all that costs registers: a batch, ragged columns and float32."""
-    problems = [Problem(epilogue, FP8, BF16, 1, 20, 768, 8192 if epilogue == "gate" else 16, device="cpu")]
+    problems = [Problem(epilogue, FP8, BF16, 1, 20, 768, 8192 if epilogue in LONG else 16, device="cpu")]
+    problems += [Problem(epilogue, INT8, BF16, 1, 20, 256, 16, device="cpu")] if epilogue in LONG else []
     problems += [Problem(epilogue, INT8, FP32, 3, 20, 416, 16, 32, "cpu")]
     sources = [variant.source() for problem in problems for variant in problem.variants()]
     sources += [gemm.settle_source(BF16, 3072), gemm.settle_source(FP32, 0)] if epilogue == "codes" else []
@@ -106,6 +108,17 @@ def test_every_tile_on_ragged_problems(hopper, epilogue, seed):
     expected = problem.expected()
     for variant in problem.variants():
         assert sqnr(problem.run(variant), expected, -1) > (25 if epilogue == "codes" else 42), variant.tile
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "tokens", "n"), [(1, 65, 768), (3, 1777, 3072), (2, 333, 1024)])
+@pytest.mark.parametrize("epilogue", LONG)
+def test_teams_on_ragged_problems(hopper, epilogue, batch, tokens, n):
+    """Rows end within a warpgroup's share, or before it, and blocks get several tiles."""
+    problem = Problem(epilogue, INT8, FP16, batch, tokens, n, 8208)
+    assert any(variant.tile.team > 1 for variant in problem.variants())
+    for variant in problem.variants():
+        assert sqnr(problem.run(variant), problem.expected(), -1) > 42, variant.tile
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from qinductor import _torch, candidates
 from qinductor.candidates import Candidate
 from qinductor.ops import carriers
-from qinductor.passes import nodes
+from qinductor.passes import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.reporting import Kernel
 
@@ -22,20 +22,11 @@ def offer_carriers(graph: Graph, context: Context) -> None:
             result = emit_call(node, winner, call, call["site"], context)
             if isinstance(nodes.value(node), Sequence):
                 for part in list(node.users):
-                    _replace(part, nodes.emit(node, operator.getitem, result, part.args[1]))
-                graph.erase_node(node)
+                    effects.substitute(part, nodes.emit(node, operator.getitem, result, part.args[1]))
+                    graph.erase_node(part)
             else:
-                _replace(node, result)
-
-
-def _replace(old: Node, new: Node) -> None:
-    """What follows was traced on the carrier's strides."""
-    traced = nodes.value(old)
-    if not nodes.equal(nodes.value(new).stride(), traced.stride()):
-        new = nodes.emit_like(old, new, traced)
-    new.meta["example_value"] = traced
-    old.replace_all_uses_with(new)
-    old.graph.erase_node(old)
+                effects.substitute(node, result)
+            graph.erase_node(node)
 
 
 def offer(target: Any, calls: Sequence[Mapping[str, Any]], context: Context) -> Candidate | None:
