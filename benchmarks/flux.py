@@ -80,16 +80,16 @@ CONTENDERS: dict[str, Callable[[Any], None]] = {
 RIVALS = {"qinductor FP8": "torchao FP8", "qinductor INT8": "SDNQ INT8"}
 
 
-def build(layers: list[int]) -> tuple[Any, dict[str, Any]]:
+def build(layers: list[int], side: int = IMAGE_SIDE) -> tuple[Any, dict[str, Any]]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         torch.set_default_dtype(torch.bfloat16)
         model = FluxTransformer2DModel(
             guidance_embeds=True, num_layers=layers[0], num_single_layers=layers[1]
         )
-        grid = torch.cartesian_prod(torch.arange(1), torch.arange(IMAGE_SIDE), torch.arange(IMAGE_SIDE))
+        grid = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
         inputs = {
-            "hidden_states": torch.randn(1, IMAGE_SIDE**2, 64),
+            "hidden_states": torch.randn(1, side**2, 64),
             "encoder_hidden_states": torch.randn(1, TEXT_TOKENS, 4096),
             "pooled_projections": torch.randn(1, 768),
             "timestep": torch.tensor([0.5]),

@@ -49,6 +49,15 @@ def kernel_times(step: Callable[[], object]) -> dict[str, tuple[int, float]]:
     }
 
 
+def photograph() -> torch.Tensor:
+    """504 × 504, as a vision model takes it."""
+    from skimage.data import astronaut
+
+    image = torch.from_numpy(astronaut()[:504, :504]).permute(2, 0, 1)[None] / 255
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    return (image - mean) / deviation
+
+
 def machine(*packages: str) -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     return ", ".join(

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from harness import machine, print_table, sqnr
+from harness import machine, photograph, print_table, sqnr
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
@@ -147,14 +147,6 @@ def compare_ops(calls: list[Any]) -> list[str]:
         else:
             gemm.append(worst_row(actual, expected))
     return [f"{min(equal):.2%}", f"{min(quantize):.1f}", f"{min(gemm):.1f}"]
-
-
-def photograph() -> torch.Tensor:
-    from skimage.data import astronaut
-
-    image = torch.from_numpy(astronaut()[:504, :504]).permute(2, 0, 1)[None] / 255
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    return (image - mean) / deviation
 
 
 def vision(args: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ The names exported here are the public interface. Everything else is internal; f
     checkpoints/, inplace        read and write files, and quantize a model in place
     modules/                     hold a quantized weight in place of a float one
     weights/                     keep quantized copies in step with the model's float weights
+    spike/                       the schedule of spike attention, and the step cache
     templates/, cuda/            the Triton kernels, and the CUDA ones
     candidates                   the registered ops
     layouts/                     how a quantized weight is stored
@@ -32,10 +33,12 @@ if TYPE_CHECKING:
     from qinductor.checkpoints.save import save
     from qinductor.inplace import quantize_
     from qinductor.layouts import Layout, register_layout
+    from qinductor.spike.schedule import SpikeSchedule
 
 # These import Inductor, which takes seconds, and so are looked up at their first use.
 _HOMES = {
     "Layout": "layouts",
+    "SpikeSchedule": "spike.schedule",
     "load_": "checkpoints.load",
     "quantize_": "inplace",
     "read_checkpoint": "checkpoints.reader",
@@ -49,6 +52,7 @@ __all__ = [
     "Layout",
     "QinductorError",
     "QinductorWarning",
+    "SpikeSchedule",
     "load_",
     "ops",
     "quantize_",

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch._dynamo import config as dynamo_config
 from torch._dynamo import convert_frame, eval_frame, maybe_mark_dynamic
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext, compile_context
 from torch._guards import tracing as tracing_context
@@ -267,9 +270,14 @@ def is_static(placeholder: Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def mark_sourceless(placeholder: Node) -> None:
+    """For an input that Dynamo does not know of."""
+    placeholder._dynamo_source = None
+
+
 def mark_static(placeholder: Node) -> None:
     """Let CUDA graphs read a new input where it lies."""
-    placeholder._dynamo_source = None
+    mark_sourceless(placeholder)
     placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
 
@@ -306,6 +314,35 @@ def compiled_call() -> CompiledCall:
 def call_on_reset(backend: Any) -> None:
     """Have the next ``torch.compiler.reset()`` call ``backend.reset``; each reset forgets its backends."""
     eval_frame.cached_backends.setdefault(id(backend), backend)
+
+
+def guard(holds: Callable[[], bool], description: str) -> None:
+    """Have Dynamo use the graph that is being compiled only in calls for which something holds."""
+
+    def install(builder: Any, _: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    install_guard(GlobalStateSource().make_guard(install))
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def module_call() -> FrameType | None:
+    """For a hook, the frame that goes on to call the module's ``forward``."""
+    return next((f for f in _frames() if f.f_code.co_filename == torch.nn.modules.module.__file__), None)
+
+
+def is_running(frame: FrameType) -> bool:
+    return frame in _frames()
 
 
 def with_own_cache(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -400,9 +437,9 @@ def named_arguments(node: Node) -> dict[str, Any]:
     return dict(torch.fx.map_arg(bound_arguments(node), lambda operand: operand.meta["val"]))
 
 
-def traced_sizes() -> list[Any]:
-    """The sizes of the result of the op that is being lowered."""
-    return convert_shape_to_inductor(V.graph.current_node.meta["val"].shape)
+def traced_sizes(result: int = 0) -> list[Any]:
+    """The sizes of a result of the op that is being lowered."""
+    return convert_shape_to_inductor(tensors_in(V.graph.current_node.meta["val"])[result].shape)
 
 
 def example_tensor(node: Any) -> torch.Tensor:

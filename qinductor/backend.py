@@ -4,12 +4,15 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from qinductor import _torch, lowerings, passes, reporting
+from qinductor.lowerings.choices import Chosen
 from qinductor.options import Options
 from qinductor.passes import outcome
 from qinductor.racing import referee, why_no_cuda_ops
+from qinductor.spike import steps
 from qinductor.weights import store
 from qinductor.weights.streams import after_waits
 
@@ -36,7 +39,11 @@ class Backend:
         if settings.disable:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 
-        rewritten = passes.rewrite(gm, example_inputs, settings, referee(settings))
+        rewritten = passes.rewrite(
+            gm, example_inputs, settings, referee(settings), steps.current() is not None
+        )
+        if rewritten.has_self_attention and not rewritten.forks:
+            _torch.guard(lambda: steps.current() is None, "qinductor: no spike schedule is in a step")
         for message in outcome.warnings_for(rewritten.context, gm):
             reporting.warn(message, strict=settings.strict)
         if not rewritten.has_carriers:
@@ -47,9 +54,7 @@ class Backend:
         local = rewritten.inputs.local(example_inputs)
         inputs = [local[position] for position in rewritten.inputs.kept]
         inputs += _torch.fakes_like(rewritten.parts)
-        compiled, chosen = lowerings.compile_graph(
-            rewritten.gm, inputs, config, settings.pins, settings.cuda_ops
-        )
+        compiled, chosen = _compile(rewritten, inputs, settings)
         rewritten.context.notes += why_no_cuda_ops(settings, inputs, chosen.kernels.values())
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
@@ -63,6 +68,31 @@ class Backend:
             self._used_cuda_graphs = False
         store.clear()
         reporting.reset()
+
+
+def _compile(
+    rewritten: passes.Rewritten, inputs: Sequence[Any], settings: Options
+) -> tuple[Callable[..., Any], Chosen]:
+    """All forks are compiled at once, so that no later step waits for the compiler."""
+    chosen, config = Chosen(), dict(settings.inductor)
+
+    def compile_with(gm: GraphModule, *more: Tensor) -> Callable[..., Any]:
+        given = [*inputs, *_torch.fakes_like(more)]
+        compiled, own = lowerings.compile_graph(gm, given, config, settings.pins, settings.cuda_ops)
+        chosen.kernels = own.kernels | chosen.kernels
+        chosen.fallbacks += own.fallbacks
+        return compiled
+
+    dense, forks = compile_with(rewritten.gm), rewritten.forks
+    if forks is None:
+        return dense, chosen
+    sparse = compile_with(forks.sparse, forks.selection) if forks.sparse else None
+    reusing = compile_with(forks.reusing, *forks.outputs)
+    overwrites = _torch.setting("triton.cudagraphs", config)
+    graphs = steps.Graphs(
+        dense, sparse, reusing, len(forks.outputs), forks.sizes, forks.selection.device, overwrites
+    )
+    return graphs, chosen
 
 
 backend = Backend()

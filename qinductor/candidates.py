@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+import torch
+
 from qinductor import _torch
 from qinductor.ops import carriers, halves
 
@@ -68,6 +70,19 @@ def registered(target: Any) -> list[Candidate]:
 
 def of_users() -> list[Candidate]:
     return [candidate for candidate in _registered if not candidate.is_built_in]
+
+
+def built_in(target: Any, accepts: Callable[[Any], bool | str]) -> Callable[[Callable[..., Any]], Candidate]:
+    """Register a function as a composite op, which AOTAutograd traces and Inductor compiles."""
+
+    def register(definition: Callable[..., Any]) -> Candidate:
+        name = definition.__name__
+        torch.library.define(f"qinductor::{name}", torch.library.infer_schema(definition, mutates_args=()))
+        torch.library.impl(f"qinductor::{name}", "CompositeImplicitAutograd", definition)
+        _registered.append(Candidate(target, getattr(torch.ops.qinductor, name).default, accepts))
+        return _registered[-1]
+
+    return register
 
 
 def register_candidate(target: str, op: Any, accepts: Callable[[Any], bool | str]) -> Candidate:

@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule
 
 from qinductor import _torch, candidates, hardware, lowerings, reporting, trials
 from qinductor.candidates import Arguments, Candidate
-from qinductor.cuda import gemm
+from qinductor.cuda import cudnn, gemm  # noqa: F401
 from qinductor.cuda import halves as _built_in  # noqa: F401  (importing registers them)
 from qinductor.ops import halves
 from qinductor.options import Options

@@ -90,10 +90,10 @@ def compile_node(model, **given):
     return run_node("QInductorCompile", model=model, min_features=0, **given)[0]
 
 
-def sample(model, channels=16, steps=2):
+def sample(model, channels=16, steps=2, side=12):
     generator = torch.Generator().manual_seed(0)
     noise, text, pooled = (
-        torch.randn(*s, generator=generator) for s in ((1, channels, 12, 12), (1, 20, 256), (1, 768))
+        torch.randn(*s, generator=generator) for s in ((1, channels, side, side), (1, 20, 256), (1, 768))
     )
     prompt = [[text, {"pooled_output": pooled, "guidance": 3.5}]]
     latent = comfy.sample.sample(
@@ -272,6 +272,24 @@ def test_attention_patches_are_not_ignored(load, rewriter):
     for clone in patched:
         clone.set_model_attn1_output_patch(lambda attention, options: -20 * attention)
     assert sqnr(sample(patched[0]), before) < 25 < 35 < sqnr(*map(sample, patched))
+
+
+def test_the_spike_node_follows_each_run_of_its_own_clone(load):
+    plain = load(dtype=torch.bfloat16)
+    model = compile_node(plain, scheme="none", attention="fp8")
+    spiked, cached = (
+        run_node("QInductorSpikeAttention", model=model, **settings)[0]
+        for settings in ({"cap_pct": 0.01, "cache": False}, {"spike": False})
+    )
+    late = [sample(each, steps=4, side=36) for each in (spiked, cached, cached)]
+    dense = sample(model, steps=4, side=36)
+    assert sqnr(dense, sample(plain, steps=4, side=36)) > 30
+    assert all(20 < sqnr(each, dense) < 100 for each in late)
+    assert torch.equal(late[1], late[2])
+    assert qinductor.report().graphs == 2
+    assert [fusions()[f"{kind} attention"] for kind in ("fp8", "spike", "cached")] == [2, 2, 2]
+    with pytest.raises(ValueError, match="cap_pct=45"):
+        run_node("QInductorSpikeAttention", model=model, cap_pct=45)
 
 
 def test_a_tile_travels_with_its_clone_and_reaches_no_other(load, monkeypatch):

@@ -25,7 +25,7 @@ from torch._inductor.graph import GraphLowering  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
-from qinductor import _torch, hardware, ops, quantize_  # noqa: E402
+from qinductor import SpikeSchedule, _torch, backend, hardware, lowerings, ops, quantize_  # noqa: E402
 
 # Processors, and the bytes of shared memory that a program may use.
 CARDS = {
@@ -203,12 +203,39 @@ def conv_candidates(target, scheme):
     return [producer, *(choice for choice in found if "TAPS" in choice.description)]
 
 
+def attention_candidates(target, kind):
+    """FLUX's single block in a sparse step, and narrower heads with a short last block."""
+    with torch.device("meta"):
+        flux, arguments, _ = models.flux_block("bfl", "single", 24, 128, 1, 512, 4096, device="meta")
+    arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
+    flux.to_empty(device="cpu")
+
+    def model(heads, *arguments):
+        ragged = [
+            x.transpose(1, 2)
+            for x in (*heads.unflatten(-1, (3, -1, 64)).unbind(2), heads.unflatten(-1, (-1, 128)))
+        ]
+        sdpa = torch.nn.functional.scaled_dot_product_attention
+        return flux(*arguments), sdpa(*ragged[:3]), sdpa(*ragged[3:] * 3)
+
+    def sparse_fork(rewritten, inputs, settings):
+        given = [*inputs, *_torch.fakes_like([rewritten.forks.selection])]
+        lowerings.compile_graph(rewritten.forks.sparse, given, settings.inductor, settings.pins, False)
+
+    schedule = SpikeSchedule()
+    schedule.start(1)
+    with schedule.step(0), mock.patch.object(backend, "_compile", sparse_fork):
+        heads = torch.empty(2, 1370, 384, dtype=torch.bfloat16)
+        found = candidates(target, model, (heads, *arguments), scheme="none", attention=kind)
+    return [choice for choice in found if "map_rows" not in choice.name]
+
+
 def main(name, *jobs):
     # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
     release = hardware.triton_version() if name.startswith("sm") else (99, 0)
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
-    makers |= {"lora": lora_candidates, "conv": conv_candidates}
+    makers |= {"lora": lora_candidates, "conv": conv_candidates, "attention": attention_candidates}
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

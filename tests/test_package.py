@@ -25,7 +25,7 @@ LAYERS = [
     {"trials"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
-    {"options", "weights", "modules"},
+    {"options", "weights", "modules", "spike"},
     {"templates", "layouts", "cuda"},
     {"candidates"},
     {"ops", "tiles", "hardware"},

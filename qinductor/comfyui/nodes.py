@@ -8,13 +8,15 @@ from typing import Any, ClassVar
 
 from qinductor import layouts, reporting, tuning
 from qinductor.comfyui.blocks import TILE_KEY, CompiledBlocks
+from qinductor.comfyui.sampling import Follower
 from qinductor.options import OUTPUT_HEADS, Options, parse_globs
+from qinductor.spike.schedule import SpikeSchedule
 from qinductor.tiles import LIMITS, TOOLKIT_DEFAULT, Pins, Tile, parse_tile
 
 _log = logging.getLogger("qinductor")
 
 
-def _widget(kind: Any, default: Any, tooltip: str, **limits: int) -> tuple[Any, dict[str, Any]]:
+def _widget(kind: Any, default: Any, tooltip: str, **limits: float) -> tuple[Any, dict[str, Any]]:
     return kind, {"default": default, "tooltip": tooltip, **limits}
 
 
@@ -38,7 +40,10 @@ class Compile:
                 "min_features": _size(Options.min_features, "Narrower layers stay in float.", least=0),
                 "skip": _widget("STRING", "", "Layers of each block to leave in float, such as img_attn.*"),
                 "strict": _widget("BOOLEAN", False, "Stop with an error where there would be a warning."),
-            }
+            },
+            "optional": {
+                "attention": _widget(["exact", "fp8"], "exact", "fp8 is faster, and less accurate.")
+            },
         }
 
     def run(self, model: Any, skip: str = "", **options: Any) -> tuple[Any]:
@@ -100,6 +105,34 @@ def _fastest(device: Any, own: Tile, scheme: str, m: int, n: int, k: int, **roun
     return tuning.winner(trials), summary
 
 
+class SpikeAttention:
+    DESCRIPTION = "Makes attention sparse in the later steps, and reuses it. It needs the compile node."
+    CATEGORY, FUNCTION, RETURN_TYPES = "qinductor", "run", ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        default = SpikeSchedule()
+
+        def fraction(name: str, tooltip: str, least: float = 0.0) -> tuple[Any, dict[str, Any]]:
+            return _widget("FLOAT", getattr(default, name), tooltip, min=least, max=1.0, step=0.01)
+
+        return {
+            "required": {
+                "model": ("MODEL",),
+                "switch_pct": fraction("switch_pct", "The part of the run that stays dense."),
+                "tau": fraction("tau", "The least share of a kept block, against the largest."),
+                "cap_pct": fraction("cap_pct", "The largest part of the blocks that is kept.", 0.01),
+                "spike": _widget("BOOLEAN", default.spike, "Keep only some blocks of keys."),
+                "cache": _widget("BOOLEAN", default.cache, "Reuse attention on every other late step."),
+            }
+        }
+
+    def run(self, model: Any, **settings: Any) -> tuple[Any]:
+        follower, clone = Follower(SpikeSchedule(**settings)), model.clone()
+        follower.attach(clone)
+        return (clone,)
+
+
 class Status:
     DESCRIPTION = "Tells which layers were quantized, what was fused, and which kernels run."
     CATEGORY, FUNCTION, OUTPUT_NODE = "qinductor", "run", True
@@ -124,10 +157,12 @@ class Status:
 NODE_CLASS_MAPPINGS = {
     "QInductorCompile": Compile,
     "QInductorKernelConfig": KernelConfig,
+    "QInductorSpikeAttention": SpikeAttention,
     "QInductorStatus": Status,
 }
 NODE_DISPLAY_NAME_MAPPINGS = {
     "QInductorCompile": "qinductor: Compile Model",
     "QInductorKernelConfig": "qinductor: Kernel Config",
+    "QInductorSpikeAttention": "qinductor: Spike Attention",
     "QInductorStatus": "qinductor: Status",
 }

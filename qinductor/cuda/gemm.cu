@@ -25,25 +25,7 @@ constexpr int SLABS = OWN_ROWS / 64;  // a wgmma takes 64 rows
 constexpr int LOADER = 128 * GROUPS, LOADER_REGISTERS = 24, OWN_REGISTERS = (512 - LOADER_REGISTERS) / GROUPS / 8 * 8;
 
 using Sums = Sum[SLABS][COLUMNS / 2];
-
-// The stages, then two barriers for each. Every block of a cluster has them at the same address.
-struct Ring {
-  unsigned base, stage = 0, lap = 0;
-
-  unsigned x() const { return base + stage * STAGE_BYTES; }
-  unsigned w() const { return x() + X_BYTES; }
-  Barrier filled() const { return {base + STAGES * STAGE_BYTES + stage * 16}; }
-  Barrier emptied() const { return {filled().address + 8}; }
-
-  void advance() {
-    if (++stage == STAGES) stage = 0, lap ^= 1;
-  }
-
-  void skip(unsigned steps) {
-    lap ^= (stage + steps) / STAGES % 2;
-    stage = (stage + steps) % STAGES;
-  }
-};
+using Ring = RingOf<STAGES, STAGE_BYTES>;  // a stage has x, then w
 
 // Clusters go down a band of tiles before they go right, so those at work share much in L2.
 struct Walk {
@@ -79,8 +61,8 @@ void load_tiles(const Arguments& a, Ring ring) {
     for (int k = 0; k < a.k; k += DEPTH, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       ring.filled().expect(STAGE_BYTES);
-      load_box<2, (CLUSTER_COLUMNS > 1)>(ring.x() + x_share * DEPTH, a.x, k, row + x_share, ring.filled(), same_rows);
-      load_box<5, (CLUSTER_ROWS > 1)>(ring.w() + w_share * DEPTH, a.w, k, (column + w_share) / PIECE, ring.filled(), same_columns);
+      load_box<2, (CLUSTER_COLUMNS > 1)>(ring.start() + x_share * DEPTH, a.x, k, row + x_share, ring.filled(), same_rows);
+      load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + w_share * DEPTH, a.w, k, (column + w_share) / PIECE, ring.filled(), same_columns);
     }
   }
 }
@@ -102,7 +84,7 @@ Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.filled().wait(ring.lap);
-    const auto x = describe_rows(ring.x() + first_row * DEPTH), w = describe_rows(ring.w());
+    const auto x = describe_rows(ring.start() + first_row * DEPTH), w = describe_rows(ring.start() + X_BYTES);
     begin_products();
 #pragma unroll
     for (int k = 0; k < DEPTH; k += 32)

@@ -4,28 +4,17 @@ They are composite ops: AOTAutograd traces them into carriers, with recipes that
 tiles are tuned, and their results allocated, by Inductor.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qinductor import hardware
-from qinductor.candidates import register_candidate
+from qinductor.candidates import built_in
 from qinductor.cuda import gemm
 from qinductor.ops import carriers, halves, steps, strips
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
-
-
-def _candidate(target: str, accepts: Callable[[Any], bool | str]) -> Callable[[Callable[..., Any]], Any]:
-    def register(definition: Callable[..., Any]) -> Any:
-        name = definition.__name__
-        torch.library.define(f"qinductor::{name}", torch.library.infer_schema(definition, mutates_args=()))
-        torch.library.impl(f"qinductor::{name}", "CompositeImplicitAutograd", definition)
-        return register_candidate(target, getattr(torch.ops.qinductor, name), accepts)
-
-    return register
 
 
 def _accepts(call: Any, x: Any, w: Tensor, recipe: Call) -> bool | str:
@@ -55,7 +44,7 @@ def _accepts_prepare(call: Any) -> bool | str:
     return _accepts(call, call.w, call.w, recipe)
 
 
-@_candidate("ssb_prepare", _accepts_prepare)
+@built_in(halves.ssb_prepare, _accepts_prepare)
 def ssb_prepare_sm90(
     operands: list[Tensor],
     recipe: str,
@@ -87,7 +76,7 @@ def _accepts_finish(call: Any) -> bool | str:
     return _accepts(call, call.x, call.up, halves.rescaled(call.x_scales, call.up_scales, call.up_bias))
 
 
-@_candidate("ssb_finish", _accepts_finish)
+@built_in(halves.ssb_finish, _accepts_finish)
 def ssb_finish_sm90(
     x: Tensor,
     x_scales: Tensor,

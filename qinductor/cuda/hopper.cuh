@@ -12,6 +12,8 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
+  void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
+
   // Arrive, and have the phase also wait for so many bytes from TMA.
   void expect(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
@@ -28,6 +30,25 @@ struct Barrier {
     asm volatile(
         "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::
             "r"(address), "r"(parity) : "memory");
+  }
+};
+
+// The stages, then two barriers for each. Every block of a cluster has them at the same address.
+template <int STAGES, int STAGE_BYTES>
+struct RingOf {
+  unsigned base, stage = 0, lap = 0;
+
+  unsigned start() const { return base + stage * STAGE_BYTES; }
+  Barrier filled() const { return {base + STAGES * STAGE_BYTES + stage * 16}; }
+  Barrier emptied() const { return {filled().address + 8}; }
+
+  void advance() {
+    if (++stage == STAGES) stage = 0, lap ^= 1;
+  }
+
+  void skip(unsigned steps) {
+    lap ^= (stage + steps) / STAGES % 2;
+    stage = (stage + steps) % STAGES;
   }
 };
 

@@ -15,12 +15,12 @@ _BAND_BYTES, _WAVE_SIDE = 16 << 20, 1536
 
 
 @lru_cache(maxsize=4096)
-def _x_map(address: int, m: int, k: int, rows: int) -> bytes:
+def x_map(address: int, m: int, k: int, rows: int) -> bytes:
     return driver.tensor_map(address, (k, m), (k,), (DEPTH, rows))
 
 
 @lru_cache(maxsize=4096)
-def _w_map(address: int, n: int, k: int, rows: int) -> bytes:
+def w_map(address: int, n: int, k: int, rows: int) -> bytes:
     """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``run_epilogue`` tells why."""
     return driver.tensor_map(
         address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (DEPTH, 2, 4, 4, rows // PIECE)
@@ -58,7 +58,7 @@ def launcher(text: str, device: int) -> Callable[..., None]:
         if m := x.numel() // k:
             operands = [number for tensor in tensors for number in _operand(tensor)]
             with function.device:
-                maps = _x_map(x.data_ptr(), m, k, x_share), _w_map(w.data_ptr(), n, k, w_share)
+                maps = x_map(x.data_ptr(), m, k, x_share), w_map(w.data_ptr(), n, k, w_share)
                 clusters = min(-(-m // height) * -(-n // width), resident)
                 function.launch(
                     clusters * cluster, pack(*maps, *operands, m, n, k, operands[-1], _band(m, k, height))

@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from qinductor import _torch
 from qinductor._torch import V, ir
 from qinductor.lowerings.select import contiguous_layout
-from qinductor.ops import carriers
+from qinductor.ops import attention, carriers
 
 # In elements, as attention kernels and TMA need.
 _ALIGNMENT = 8
@@ -41,10 +41,14 @@ def mark_concatenations(graph: Graph) -> None:
             len(set(gemms)) == len(gemms) > 1
             and all(gemm.target is carriers.scaled_mm for gemm in gemms)
             and all(r in cats or r.target in carriers.DEFINITIONS for gemm in gemms for r in _readers(gemm))
-            and all(_torch.is_attention(reader) for cat in cats for reader in _readers(cat))
+            and all(_is_attention(reader) for cat in cats for reader in _readers(cat))
         ):
             for cat in cats:
                 cat.target = _ADJOIN
+
+
+def _is_attention(node: Node) -> bool:
+    return _torch.is_attention(node) or node.target in attention.CARRIERS
 
 
 def _is_view(node: Node) -> bool:

@@ -26,7 +26,9 @@ class Chosen:
 def record(
     site: int, op: str, recipe: str, shape: Sequence[Any], choice: str, fallback: str | None = None
 ) -> None:
-    labels = "+".join(recipes.labels(recipes.decode(range(recipes.count_operands(recipe)), recipe)))
+    labels = recipe and "+".join(
+        recipes.labels(recipes.decode(range(recipes.count_operands(recipe)), recipe))
+    )
     kernel = [f"{op}[{labels}]" if labels else op, " x ".join(map(str, shape)), choice]
     _torch.inductor_counters()[_PREFIX + json.dumps([site, kernel, fallback])] += 1
 

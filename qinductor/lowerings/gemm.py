@@ -10,7 +10,7 @@ import torch
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare
-from qinductor.lowerings.select import Candidates, contiguous_layout, dense, hint, in_memory, select
+from qinductor.lowerings.select import Candidates, aligned, contiguous_layout, dense, hint, in_memory, select
 from qinductor.ops import carriers
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
@@ -114,7 +114,7 @@ def scaled_mm(
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
     if recipes.has_heads(recipe):  # only in a half that the CUDA GEMM accepted: Triton has no such steps
-        call = replace(call, operands=[*map(hopper.aligned, operands)])
+        call = replace(call, operands=[*map(aligned, operands)])
         output, winner = call.select(_cuda(call))
     elif declined:
         output, winner = call.select(_library(call))

@@ -1,4 +1,4 @@
-"""The CUDA GEMM as a candidate, and the lowering of ``scaled_mm_quantize``, which has no other."""
+"""The CUDA kernels as candidates, and the lowering of ``scaled_mm_quantize``, which has no other."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from qinductor import _torch, hardware
-from qinductor.cuda import gemm, launch, nvrtc
+from qinductor.cuda import attention, gemm, launch, nvrtc
 from qinductor.lowerings import choices
 from qinductor.lowerings.library import LibraryChoice
 from qinductor.lowerings.select import (
     Candidates,
+    aligned,
     contiguous_layout,
     dense,
     has_aligned_rows,
-    in_memory,
     scratch,
     select,
 )
@@ -26,6 +26,7 @@ _MULTIPLY = _torch.ExternKernelChoice(launch.multiply, name="qinductor_cuda_mm")
 _MULTIPLY_AND_QUANTIZE = _torch.ExternKernelChoice(
     launch.multiply_and_quantize, name="qinductor_cuda_mm_quantize"
 )
+_ATTEND = _torch.ExternKernelChoice(attention.attend, name="qinductor_cuda_attend")
 
 
 class _Described(NamedTuple):
@@ -37,11 +38,6 @@ def _described(inputs: Sequence[Any]) -> tuple[_Described, _Described, list[_Des
     sizevars = _torch.V.graph.sizevars
     x, w, *operands = (_Described([*map(sizevars.simplify, x.get_size())], x.get_dtype()) for x in inputs)
     return x, w, operands
-
-
-def aligned(operand: Any) -> Any:
-    operand = in_memory(operand)
-    return operand if has_aligned_rows(operand) else dense(operand)
 
 
 def accepts(inputs: Sequence[Any], recipe: str, layout: Any) -> bool:
@@ -66,6 +62,18 @@ def _for_each_tile(bind: Callable[..., Any], inputs: Sequence[Any], recipe: str,
         return LibraryChoice(call, None, call.input_nodes, layout, partial(nvrtc.cubin, variant.source()))
 
     return {f"cuda {tile}": partial(make_choice, tile) for tile in gemm.tiles(w, recipe, layout.dtype)}
+
+
+def attention_candidates(inputs: Sequence[Any], layout: Any) -> Candidates:
+    """For ``attend`` on codes."""
+    if gemm.why_unavailable(hardware.target_of(layout.device)) or layout.size[-1] != attention.HEAD:
+        return {}
+
+    def make_choice() -> Any:
+        call = _ATTEND.bind(inputs, layout)
+        return LibraryChoice(call, None, inputs, layout, partial(nvrtc.cubin, attention.source(layout.dtype)))
+
+    return {"cuda 128x128": make_choice}
 
 
 @_torch.register_lowering(carriers.scaled_mm_quantize, type_promotion_kind=None)

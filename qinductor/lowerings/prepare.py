@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import adjoin, choices, library
-from qinductor.ops import carriers, steps
+from qinductor.ops import attention, carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, Rule
 from qinductor.templates import gemm, rows
@@ -44,9 +44,8 @@ class PrepareOps(_torch.CustomGraphPass):
                         f"{name} runs by its slower PyTorch definition: {reason}" if is_fallback else None
                     )
                     kernel = f"PyTorch definition: {reason}"
-                    choices.record(
-                        arguments["site"], name, arguments["recipe"], _output(node).shape, kernel, fallback
-                    )
+                    recipe = arguments.get("recipe", "")
+                    choices.record(arguments["site"], name, recipe, _output(node).shape, kernel, fallback)
                     _torch.inline_call(node, definition)
         for run in self.theirs:
             run(graph)
@@ -85,7 +84,7 @@ def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | 
         return f"on {target.name}", False
     if node.target is carriers.scaled_mm:
         return _why_no_gemm(target, **arguments)
-    if node.target in (carriers.scaled_conv, carriers.scaled_mm_quantize):
+    if node.target in (carriers.scaled_conv, carriers.scaled_mm_quantize, *attention.CARRIERS):
         return None  # the pass has asked the target
     recipe = recipes.decode(arguments["operands"], arguments["recipe"])
     rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None

@@ -70,6 +70,11 @@ def has_aligned_rows(x: Any) -> bool:
     return bool(width == 1 or (step == 1 and _starts_aligned(x) and all(aligned)))
 
 
+def aligned(x: Any) -> Any:
+    x = in_memory(x)
+    return x if has_aligned_rows(x) else dense(x)
+
+
 def contiguous_layout(device: torch.device, dtype: torch.dtype, sizes: Sequence[Any]) -> Any:
     return ir.FixedLayout(device, dtype, list(sizes), ir.FlexibleLayout.contiguous_strides(sizes))
 
@@ -81,9 +86,17 @@ def scratch(layout: Any) -> Any:
 
 
 def select(
-    name: str, recipe: str, candidates: Mapping[str, Callable[[], Any]], inputs: Sequence[Any], layout: Any
+    name: str,
+    recipe: str,
+    candidates: Mapping[str, Callable[[], Any]],
+    inputs: Sequence[Any],
+    layout: Any,
+    examples: Mapping[int, Callable[[Any], torch.Tensor]] | None = None,
 ) -> tuple[Any, str]:
-    """The fastest candidate's output and description. A candidate makes one of Inductor's choices."""
+    """The fastest candidate's output and description. A candidate makes one of Inductor's choices.
+
+    ``examples`` make the inputs, by position, that noise cannot stand for.
+    """
     if _torch.inductor_config.cpp_wrapper:
         raise QinductorError("qinductor: its kernels are launched from Python. Turn `cpp_wrapper` off.")
     if not _torch.inductor_config.triton.cudagraphs:
@@ -102,7 +115,9 @@ def select(
         for description, choice in zip(running, choices, strict=True):
             _count_launch(choice, description)
     codes = {at: _random_codes for at, x in enumerate(inputs) if x.get_dtype() in (torch.int8, torch.uint8)}
-    output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, layout, codes)
+    output, winner = _torch.autotune(
+        f"qinductor_{name}", choices, inputs, layout, {**codes, **(examples or {})}
+    )
     _winners[problem] = running[winner]
     return sealed(output), running[winner]
 

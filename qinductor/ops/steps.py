@@ -109,6 +109,11 @@ def multiply(x: Tensor, factor: Tensor) -> Tensor:
 
 
 @step("")
+def times(x: Tensor, *, factor: float) -> Tensor:
+    return x * factor
+
+
+@step("")
 def rounded(x: Tensor, *, mantissa: int) -> Tensor:
     """The one step that rounds: to the float type with that many bits of mantissa."""
     dtype = next(dtype for dtype, bits in MANTISSAS.items() if bits == mantissa)

@@ -11,8 +11,9 @@ from qinductor import _torch
 from qinductor.candidates import Referee
 from qinductor.ops import carriers
 from qinductor.options import Options
-from qinductor.passes import nodes
+from qinductor.passes import forks, nodes
 from qinductor.passes.adapters import arrange_adapters
+from qinductor.passes.attention import rewrite_attention
 from qinductor.passes.canonicalize import canonicalize
 from qinductor.passes.context import Context
 from qinductor.passes.fuse import (
@@ -56,19 +57,28 @@ class Rewritten:
     inputs: Inputs
     parts: list[Tensor]  # fake tensors like the quantized parts, which are the last inputs
     context: Context
+    has_self_attention: bool
+    forks: forks.Forks | None  # with these, `gm` is the dense fork
 
     @property
     def has_carriers(self) -> bool:
-        """Or ops that stand in for them."""
-        return bool(self.context.kernels) or any(
+        """Or ops that stand in for them, or forks."""
+        return bool(self.context.kernels or self.forks) or any(
             node.target in carriers.DEFINITIONS for node in self.gm.graph.nodes
         )
 
 
 def rewrite(
-    original: GraphModule, values: Sequence[Any], options: Options, referee: Referee | None = None
+    original: GraphModule,
+    values: Sequence[Any],
+    options: Options,
+    referee: Referee | None = None,
+    scheduled: bool = False,
 ) -> Rewritten:
-    """Run the passes on a copy of the graph, whose inputs in this call are ``values``."""
+    """Run the passes on a copy of the graph, whose inputs in this call are ``values``.
+
+    Attention comes last, since a graph that is ``scheduled`` for spike attention is forked before that.
+    """
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     context = Context(options, _torch.compiled_call(), referee)
@@ -93,11 +103,11 @@ def rewrite(
     )
     for node in quantized.difference(kept):
         gm.graph.erase_node(node)
+
+    has_self_attention = bool(forks.self_attention(gm.graph))
+    forked = forks.fork(gm, context) if scheduled else None
+    rewrite_attention(gm.graph, context)
     gm.graph.lint()
     gm.recompile()
-    return Rewritten(
-        gm,
-        inputs,
-        [nodes.value(node) for parts in context.parts.values() for node in parts.values()],
-        context,
-    )
+    parts = [nodes.value(node) for parts in context.parts.values() for node in parts.values()]
+    return Rewritten(gm, inputs, parts, context, has_self_attention, forked)

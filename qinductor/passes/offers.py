@@ -17,16 +17,20 @@ from qinductor.reporting import Kernel
 def offer_carriers(graph: Graph, context: Context) -> None:
     wanted = [op for op in carriers.DEFINITIONS if candidates.registered(op)]
     for node in [node for node in graph.nodes if node.target in wanted]:
-        call = _torch.bound_arguments(node)
-        if winner := offer(node.target, [call], context):
-            result = emit_call(node, winner, call, call["site"], context)
-            if isinstance(nodes.value(node), Sequence):
-                for part in list(node.users):
-                    effects.substitute(part, nodes.emit(node, operator.getitem, result, part.args[1]))
-                    graph.erase_node(part)
-            else:
-                effects.substitute(node, result)
-            graph.erase_node(node)
+        offer_carrier(node, context)
+
+
+def offer_carrier(node: Node, context: Context) -> None:
+    call = _torch.bound_arguments(node)
+    if winner := offer(node.target, [call], context):
+        result = emit_call(node, winner, call, call["site"], context)
+        if isinstance(nodes.value(node), Sequence):
+            for part in list(node.users):
+                effects.substitute(part, nodes.emit(node, operator.getitem, result, part.args[1]))
+                node.graph.erase_node(part)
+        else:
+            effects.substitute(node, result)
+        node.graph.erase_node(node)
 
 
 def offer(target: Any, calls: Sequence[Mapping[str, Any]], context: Context) -> Candidate | None:

@@ -26,12 +26,16 @@ def warnings_for(context: Context, original: GraphModule) -> list[str]:
         return context.warnings
     if _is_a_hooked_layer(context):
         return [*context.warnings, _ONE_BY_ONE]
-    if context.warnings or context.parts or context.was_quantized:
+    if context.warnings or context.parts or context.was_quantized or _took_attention(context):
         return context.warnings
     why = _why_nothing_is_quantized(context, original)
     if why and context.unasked_convolutions:
         why += "; the option `conv` would take convolutions"
     return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
+
+
+def _took_attention(context: Context) -> bool:
+    return any(name.endswith(" attention") for name in context.fusions)
 
 
 def _is_a_hooked_layer(context: Context) -> bool:

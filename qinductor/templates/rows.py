@@ -21,12 +21,12 @@ MAX_ROTATION = 256
 _NARROWEST = {steps.rotate: MAX_ROTATION, steps.unpack: 8}
 
 
-def _grid(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
+def a_program_a_stretch(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
     return outer * cdiv(rows, meta["BLOCK_M"]) * meta["STRETCHES"], 1, 1
 
 
-QUANTIZE = Template("quantize", _grid)
-MAP_ROWS = Template("map_rows", _grid)
+QUANTIZE = Template("quantize", a_program_a_stretch)
+MAP_ROWS = Template("map_rows", a_program_a_stretch)
 
 
 @dataclass(frozen=True)

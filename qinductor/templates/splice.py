@@ -68,28 +68,46 @@ class Splice:
     """What a template calls to locate its operands and run its recipe on them."""
 
     def __init__(
-        self, recipe: str, argument: Callable[[str], Array], output: Array, show: Callable[[Any], str]
+        self,
+        recipe: str,
+        argument: Callable[[str], Array],
+        output: Array,
+        show: Callable[[Any], str],
+        walks_recipe: bool = False,
     ) -> None:
+        """The programs walk over the rows of the output, or else over those of the recipe's value."""
         self.argument, self.output, self._show = argument, output, show
         self.operands = [f"T{index}" for index in range(recipes.count_operands(recipe))]
         self.width = int(output.sizes[-1])
         self.row_count = show(math.prod(output.sizes[:-1]))
         self._recipe = recipes.decode(self.operands, recipe)
-        self._dims = [dim for dim in range(-2, -len(output.sizes) - 1, -1) if output.sizes[dim] != 1]
+        self._walks_recipe = walks_recipe
         self._names = (f"v{number}" for number in itertools.count())
         self._loads: list[str] = []
         self._steps: list[str] = []
         self._given: dict[str, str] = {}
 
+    @property
+    def _walked(self) -> Sequence[Any]:
+        return self._shape(self._recipe) if self._walks_recipe else self.output.sizes
+
+    @property
+    def _dims(self) -> list[int]:
+        return [dim for dim in range(-2, -len(self._walked) - 1, -1) if self._walked[dim] != 1]
+
     def size(self, array: Array, dim: int) -> str:
         return self._show(array.sizes[dim])
+
+    def stride(self, array: Array, dim: int) -> str:
+        stride = self._show(array.strides[dim])
+        return f"({stride} // 8 * 8)" if array.aligned[dim] else stride
 
     def unravel(self, flat: str, without: int = 0) -> str:
         """Lines that set the indices from a row's number."""
         dims = [dim for dim in self._dims if dim != without]
         lines = [f"rest = {flat}"] if dims else []
         for dim in dims[:-1]:
-            size = self._show(self.output.sizes[dim])
+            size = self._show(self._walked[dim])
             lines += [f"i{-dim} = (rest % {size}).to(tl.int64)", f"rest = rest // {size}"]
         return "\n".join(lines + [f"i{-dim} = rest.to(tl.int64)" for dim in dims[-1:]])
 
@@ -98,7 +116,7 @@ class Splice:
 
         The other indices are scalars, so an operand that does not vary along ``dim`` is loaded once.
         """
-        size = self._show(self.output.sizes[dim] if dim else 1)
+        size = self._show(self._walked[dim] if dim else 1)
         lines = [
             "program, stretch = tl.program_id(0) // STRETCHES, tl.program_id(0) % STRETCHES",
             f"blocks = ({size} + BLOCK_M - 1) // BLOCK_M",
@@ -115,16 +133,13 @@ class Splice:
         place = (self.row_start(array) + _SPREAD, self.column_step(array))
         return _call("store_row", *place, row, "live", "stretch", "STRETCHES", int(array.sizes[-1]))
 
-    def row_start(self, array: Array, shift: Mapping[int, Any] | None = None) -> str:
+    def row_start(self, array: Array, shift: Mapping[int, Any] | None = None, without: int = 0) -> str:
         terms = [array.name]
-        for dim in self._dims:
+        for dim in (dim for dim in self._dims if dim != without):
             if -dim <= len(array.sizes) and array.sizes[dim] != 1 and array.strides[dim] != 0:
                 start = (shift or {}).get(dim, 0)
                 index = f"i{-dim}" if start == 0 else f"(i{-dim} - {self._show(start)})"
-                stride = self._show(array.strides[dim])
-                terms.append(
-                    f"{index} * ({stride} // 8 * 8)" if array.aligned[dim] else f"{index} * {stride}"
-                )
+                terms.append(f"{index} * {self.stride(array, dim)}")
         return " + ".join(terms)
 
     def column_step(self, array: Array) -> str:

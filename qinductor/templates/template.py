@@ -51,8 +51,9 @@ class _Source:
     def __init__(self, file: str) -> None:
         self._template = _JINJA.get_template(file)
 
-    def render(self, make_splice: Callable[[str, bool], Splice], **names: Any) -> str:
-        splice = make_splice(ast.literal_eval(names["RECIPE"]), names.get("OVERWRITES", False))
+    def render(self, make_splice: Callable[[str, bool, bool], Splice], **names: Any) -> str:
+        recipe = ast.literal_eval(names.get("RECIPE", "'None'"))
+        splice = make_splice(recipe, names.get("OVERWRITES", False), names.get("WALKS_RECIPE", False))
         kernel = self._template.render(splice=splice, **names)
         return _with_device_functions(kernel, names["PTX"])
 
@@ -64,7 +65,7 @@ class _Kernel(_torch.TritonTemplateKernel):
         super().__init__(*args, **kwargs)
         self._register_extra_template_env_fns(self.make_splice)
 
-    def make_splice(self, recipe: str, overwrites: bool) -> Splice:
+    def make_splice(self, recipe: str, overwrites: bool, walks_recipe: bool) -> Splice:
         """A kernel that ``overwrites`` stores to its first input, ``OUT``. Its own output is empty."""
         name = self.output_node.get_name()
         # Inductor drops an output that nothing reads, even if the kernel runs for its mutated inputs.
@@ -72,7 +73,7 @@ class _Kernel(_torch.TritonTemplateKernel):
             "" if name in _torch.V.graph.removed_buffers else self.args.output(name), self.output_node
         )
         output = _array("OUT", self.input_nodes[0]) if overwrites else own
-        return Splice(recipe, self._input, output, self._show)
+        return Splice(recipe, self._input, output, self._show, walks_recipe)
 
     def _input(self, name: str) -> Array:
         return _array(name, self.named_input_nodes[name])
@@ -101,7 +102,7 @@ def _is_aligned(size: Any, stride: Any) -> bool:
 
 
 class Template(_torch.TritonTemplate):
-    """The kernel in ``<name>.py.jinja``. Its choices need ``RECIPE`` and ``PTX`` among their constants."""
+    """The kernel in ``<name>.py.jinja``. Among its choices' constants are ``PTX``, and any ``RECIPE``."""
 
     kernel_type = _Kernel
 

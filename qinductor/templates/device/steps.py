@@ -86,6 +86,11 @@ def multiply(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def times(x: tl.tensor, factor: tl.constexpr) -> tl.tensor:
+    return x * factor
+
+
+@triton.jit
 def rounded(x: tl.tensor, mantissa: tl.constexpr) -> tl.tensor:
     if mantissa == 7:
         x = x.to(tl.bfloat16).to(tl.float32)

@@ -1,0 +1,76 @@
+"""The CUDA kernel for FP8 attention: its source and its launch."""
+
+import struct
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from qinductor import hardware
+from qinductor.cuda import driver
+from qinductor.cuda.launch import w_map, x_map
+from qinductor.ops.attention import WEIGHT_EXPONENT
+
+HEAD = 128
+_STAGES, _THREADS = 5, 384
+_SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + 3 * 1024
+# The padding covers the struct's alignment.
+_ARGUMENTS = struct.Struct("128s128s128s6q4i64x")
+
+
+def source(dtype: torch.dtype, turns: bool = True) -> str:
+    return "\n".join([
+        f"constexpr int STAGES = {_STAGES}, TURNS = {int(turns)};",
+        f"constexpr float OFFSET = {WEIGHT_EXPONENT};",
+        "#define INFINITE __int_as_float(0x7F800000)",
+        f"#define Output {str(dtype).removeprefix('torch.')}",
+        *(_wgmma(adds, from_registers) for adds in (False, True) for from_registers in (False, True)),
+        '#include "attention.cu"',
+    ])  # fmt: skip
+
+
+def _wgmma(adds: bool, from_registers: bool) -> str:
+    """``x @ w.T`` for 64 rows, 128 columns and 32 bytes of depth. PTX names every one of the registers."""
+    sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{i}])' for i in range(64))
+    kind, x, operands = "unsigned long long", "%65", '"l"(x)'
+    if from_registers:
+        kind, x, operands = (
+            "const unsigned*",
+            "{%65, %66, %67, %68}",
+            ", ".join(f'"r"(x[{i}])' for i in range(4)),
+        )
+    name, registers = "wgmma" if adds else "first_wgmma", ", ".join(f"%{i}" for i in range(64))
+    return f"""
+inline void {name}(float (&sums)[64], {kind} x, unsigned long long w) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {{{registers}}},"
+               "{x}, %64, {int(adds)}, 1, 1;" : {sums} : "l"(w), {operands});
+}}"""
+
+
+@cache
+def _function(dtype: torch.dtype, turns: bool, device: int) -> driver.Function:
+    return driver.Function(source(dtype, turns), "qinductor_attention", device, _THREADS, _SHARED_BYTES)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_scales: Tensor,
+    k_scales: Tensor,
+    v_scales: Tensor,
+    kept: Tensor | None = None,
+    *,
+    turns: bool = True,
+    out: Tensor,
+) -> Tensor:
+    """The op of that name, on contiguous tensors."""
+    function, tiles = _function(out.dtype, turns, q.get_device()), q_scales.numel()
+    tickets = None if kept is None else kept.new_zeros(1)
+    pointers = (0 if x is None else x.data_ptr() for x in (out, q_scales, k_scales, v_scales, kept, tickets))
+    with function.device:
+        maps = [x_map(x.data_ptr(), x.numel() // HEAD, HEAD, HEAD) for x in (q, k)]
+        maps.append(w_map(v.data_ptr(), v.numel() // HEAD, HEAD, HEAD))
+        arguments = _ARGUMENTS.pack(*maps, *pointers, q.shape[1], tiles, q.shape[2], k.shape[2])
+        function.launch(min(tiles, hardware.target_of(q.device).processors), arguments)
+    return out

@@ -1,0 +1,114 @@
+"""cuDNN's FP8 attention as a candidate for ``attend``, if ``nvidia-cudnn-frontend`` is installed.
+
+It has one scale for each tensor, so codes are first shifted to the largest scale of their blocks. On Hopper
+its result is FP8 as well.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from qinductor import _torch, candidates, hardware
+from qinductor.ops import attention
+
+_CODES = torch.float8_e4m3fn
+_WEIGHT_SCALE = 256.0
+_FACTORS = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
+
+
+def _frontend() -> Any:
+    return importlib.import_module("cudnn")
+
+
+@cache
+def _plan(shape: Sequence[int], keys: int, scale: float, device: torch.device) -> Callable[..., None] | str:
+    """A function of q, k, v, the factors and the output; or why cuDNN has none."""
+    cudnn = _frontend()
+    codes, floats = cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT
+    with torch.cuda.device(device):
+        handle = cudnn.create_handle()
+        graph = cudnn.pygraph(
+            io_data_type=codes, intermediate_data_type=floats, compute_data_type=floats, handle=handle
+        )
+        batch, heads, queries, width = shape
+        inputs = [
+            graph.tensor(
+                [batch, heads, tokens, width], [heads * tokens * width, tokens * width, width, 1], codes
+            )
+            for tokens in (queries, keys, keys)
+        ]
+        inputs += [graph.tensor([1] * 4, [1] * 4, floats) for _ in _FACTORS]
+        result, _, *largest = graph.sdpa_fp8(*inputs, attn_scale=scale, generate_stats=False)
+        result.set_output(True).set_dim([*shape]).set_stride(
+            [queries * heads * width, width, heads * width, 1]
+        )
+        result.set_data_type(codes)
+        for unused in largest:
+            unused.set_output(True).set_dim([1] * 4).set_stride([1] * 4).set_data_type(floats)
+        try:
+            graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        except cudnn.cudnnGraphNotSupportedError as error:
+            return f"cuDNN has no plan for it ({str(error).splitlines()[0]})"
+
+    def run(q: Tensor, k: Tensor, v: Tensor, factors: Tensor, out: Tensor) -> None:
+        scratch = [factors.new_empty(1) for _ in largest]
+        workspace = q.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
+        tensors = zip([*inputs, result, *largest], [q, k, v, *factors, out, *scratch], strict=True)
+        with torch.cuda.device(device):
+            cudnn.set_stream(handle=handle, stream=_torch.raw_stream(device.index))
+            graph.execute(dict(tensors), workspace, handle=handle)
+
+    return run
+
+
+def _empty_result(q: Tensor, *_: Any) -> Tensor:
+    return torch.empty_permuted(q.shape, attention.OUTPUT_ORDER, dtype=q.dtype, device=q.device)
+
+
+@torch.library.custom_op("qinductor::cudnn_sdpa_fp8", mutates_args=())
+def _sdpa_fp8(q: Tensor, k: Tensor, v: Tensor, factors: Tensor, scale: float) -> Tensor:
+    run, out = _plan(tuple(q.shape), k.shape[2], scale, q.device), _empty_result(q)
+    assert callable(run), run
+    run(q.contiguous(), k.contiguous(), v.contiguous(), factors.contiguous(), out)
+    return out
+
+
+_sdpa_fp8.register_fake(_empty_result)
+
+
+def _accepts(call: Any) -> bool | str:
+    if call.q_scales is None or hardware.target_of(call.q.device).sm < 90:
+        return False
+    if importlib.util.find_spec("cudnn") is None:
+        return "nvidia-cudnn-frontend is not installed"
+    if not all(map(is_concrete_int, (*call.q.shape, *call.k.shape))):
+        return "it would need a new plan for each of the dynamic sizes"
+    with _torch.real_tensors():
+        plan = _plan(tuple(map(int, call.q.shape)), int(call.k.shape[2]), call.scale, call.q.device)
+    return callable(plan) or str(plan)
+
+
+@candidates.built_in(attention.attend, _accepts)
+def attend_cudnn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    dtype: torch.dtype,
+    q_scales: Tensor,
+    k_scales: Tensor,
+    v_scales: Tensor,
+) -> Tensor:
+    largest = [scales.amax() for scales in (q_scales, k_scales, v_scales)]
+    shifted = attention.decode(q, k, v, q_scales / largest[0], k_scales / largest[1], v_scales / largest[2])
+    # The result is a mean of values, so their scale serves it too. Each factor is aligned to 16 bytes.
+    own = (torch.full_like(largest[2], factor) for factor in (1, 1 / _WEIGHT_SCALE, _WEIGHT_SCALE, 1))
+    factors = torch.stack([*largest[:2], *own])[:, None].repeat(1, 4)
+    result = _sdpa_fp8(*(x.to(_CODES).contiguous() for x in shifted), factors, scale)
+    return (result.float() * largest[2]).to(dtype)

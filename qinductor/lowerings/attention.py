@@ -1,0 +1,123 @@
+"""Lower ``pool``, ``quantize_blocks`` and ``attend``."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qinductor import _torch, hardware
+from qinductor._torch import V, ir
+from qinductor.lowerings import choices, hopper
+from qinductor.lowerings.prepare import current
+from qinductor.lowerings.select import aligned, contiguous_layout, dense, in_memory, scratch, select
+from qinductor.ops import attention
+from qinductor.ops import recipe as recipes
+from qinductor.ops.attention import TOKENS
+from qinductor.templates import attention as templates
+from qinductor.templates.template import Template
+
+
+@_torch.register_lowering(attention.pool, type_promotion_kind=None)
+def pool(operands: list[Any], recipe: str, site: int) -> Any:
+    layout = contiguous_layout(operands[0].get_device(), torch.float32, _torch.traced_sizes())
+    return _pass_over_blocks("pool", templates.POOL, [], operands, recipe, layout, site)
+
+
+@_torch.register_lowering(attention.quantize_blocks, type_promotion_kind=None)
+def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, transposed: bool, site: int) -> Any:
+    device, rule = operands[0].get_device(), attention.block_rule(dtype)
+    layout = contiguous_layout(device, dtype, _torch.traced_sizes(0))
+    scales = scratch(contiguous_layout(device, torch.float32, _torch.traced_sizes(1)))
+    constants = {"EXPONENT_SHIFT": rule.exponent_shift, "LEAST_EXPONENT": rule.least_exponent}
+    constants["TRANSPOSED"] = transposed
+    codes = _pass_over_blocks(
+        "quantize_blocks", templates.QUANTIZE_BLOCKS, [scales], operands, recipe, layout, site, **constants
+    )
+    return codes, ir.TensorBox(scales)
+
+
+def _pass_over_blocks(
+    name: str,
+    template: Template,
+    written: list[Any],
+    operands: Sequence[Any],
+    recipe: str,
+    layout: Any,
+    site: int,
+    **constants: Any,
+) -> Any:
+    operands, target = [*map(in_memory, operands)], hardware.target_of(layout.device)
+    decoded = recipes.decode(operands, recipe)
+    batch, heads, tokens, width = sizes = recipes.shape(decoded, lambda x: x.get_size())
+    choice = partial(
+        template.generate,
+        input_nodes=[*written, *operands],
+        layout=layout,
+        call_sizes=[batch * heads, tokens],
+        mutated_inputs=written or None,
+        RECIPE=repr(recipe),
+        WALKS_RECIPE=True,
+        PTX=bool(target.sm),
+        **constants,
+    )
+    tiles = templates.block_tiles(target, int(width), "rope" in recipes.labels(decoded))
+    candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}
+    output, winner = select(name, recipe, candidates, [*written, *operands], layout)
+    choices.record(site, name, recipe, sizes, winner)
+    return output
+
+
+@_torch.register_lowering(attention.attend, type_promotion_kind=None)
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    scale: float,
+    dtype: torch.dtype,
+    site: int,
+    q_scales: Any = None,
+    k_scales: Any = None,
+    v_scales: Any = None,
+    kept: Any = None,
+) -> Any:
+    codes, sparse = q_scales is not None, kept is not None
+    inputs = [*map(dense if codes else aligned, (q, k, v))]
+    inputs += [dense(x) for x in (q_scales, k_scales, v_scales, kept) if x is not None]
+    batch, heads, queries, width = sizes = _torch.traced_sizes()
+    strides = ir.FlexibleLayout.fill_ordered(sizes, attention.OUTPUT_ORDER[::-1])
+    layout = ir.FixedLayout(q.get_device(), dtype, sizes, strides)
+    target = hardware.target_of(layout.device)
+    choice = partial(
+        templates.ATTEND.generate,
+        input_nodes=inputs,
+        layout=layout,
+        call_sizes=[batch * heads, queries],
+        PTX=bool(target.sm),
+        CODES=codes,
+        SPARSE=sparse,
+        RAGGED=not V.graph.sizevars.statically_known_multiple_of(k.get_size()[2], TOKENS),
+        TOKENS=TOKENS,
+        BLOCK_N=int(width),
+        FACTOR=scale * attention.LOG2_E,
+        OFFSET=attention.WEIGHT_EXPONENT,
+    )
+    candidates = hopper.attention_candidates(inputs, layout) if codes and current().cuda_ops else {}
+    for tile in templates.attention_tiles(target, codes):
+        candidates[str(tile)] = partial(choice, **tile.constants(sparse))
+    examples = {len(inputs) - 1: _every_other_block} if sparse else {}
+    output, winner = select("attend", "", candidates, inputs, layout, examples)
+    choices.record(
+        site, "attend[{}]".format("+".join(["fp8"] * codes + ["spike"] * sparse)), "", sizes, winner
+    )
+    return output
+
+
+def _every_other_block(node: Any) -> Tensor:
+    """A valid ``kept`` for the autotuner."""
+    kept = _torch.example_tensor(node)
+    blocks = kept.shape[-1] - 1
+    kept.copy_((2 * torch.arange(-1, blocks, device=kept.device)).clamp(max=blocks))
+    kept[..., 0] = (blocks + 1) // 2
+    return kept

@@ -1,0 +1,180 @@
+"""The carriers of attention, and the choice of its blocks.
+
+Heads are ``[B, H, S, D]``. Their tokens go in *blocks* of ``TOKENS``, of which the last may be short. A block
+shares a scale, and is what sparse attention keeps or drops.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qinductor.ops import codes
+from qinductor.ops import recipe as recipes
+from qinductor.ops.carriers import define
+from qinductor.ops.codes import Rule
+
+TOKENS = 128
+HEADS = (32, 64, 128)
+LOG2_E = math.log2(math.e)
+# A kernel gives a row's largest weight 2 to this power, to use the range of the codes. Beside a huge score it
+# is rounded to 0 or to 8, and never to more.
+WEIGHT_EXPONENT = 7.75
+# Heads lie in memory as the layer after attention reads them.
+OUTPUT_ORDER = (0, 2, 1, 3)
+
+
+def count_blocks(tokens: Any) -> Any:
+    return (tokens + TOKENS - 1) // TOKENS
+
+
+def block_rule(dtype: torch.dtype) -> Rule:
+    """Powers of two scale a score exactly, however large it is. The floor keeps their ratios finite."""
+    return Rule.shifting(dtype, widened=True, floor=2.0**-48)
+
+
+def _blocks(x: Tensor) -> Tensor:
+    """``[B, H, blocks, TOKENS, D]``, filled up with zeros."""
+    count = count_blocks(x.shape[2])
+    return F.pad(x, (0, 0, 0, count * TOKENS - x.shape[2])).unflatten(2, (count, TOKENS))
+
+
+def _for_each_token(by_block: Tensor, tokens: Any, dim: int = 2) -> Tensor:
+    return by_block.index_select(dim, torch.arange(tokens, device=by_block.device) // TOKENS)
+
+
+def _swap(x: Tensor, first: int, second: int) -> Tensor:
+    """Take each 16 columns as ``first`` × ``second`` pairs, and transpose those."""
+    return x.unflatten(-1, (-1, first, second, 2)).transpose(-2, -3).flatten(-4)
+
+
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, q_scales: Tensor, k_scales: Tensor, v_scales: Tensor
+) -> list[Tensor]:
+    """The heads that the codes of ``attend`` stand for, in float32."""
+    v = _swap(v.float(), 4, 2).mT.flatten(2, 3).index_select(2, torch.arange(k.shape[2], device=v.device))
+    pairs = ((q, q_scales), (k, k_scales), (v, v_scales))
+    return [x.float() * _for_each_token(scales, x.shape[2])[..., None] for x, scales in pairs]
+
+
+def _pool_fake(operands: list[Tensor], recipe: str, site: int) -> Tensor:
+    batch, heads, tokens, width = recipes.shape(recipes.decode(operands, recipe))
+    return operands[0].new_empty([batch, heads, count_blocks(tokens), width], dtype=torch.float32)
+
+
+@define(_pool_fake)
+def pool(operands: list[Tensor], recipe: str, site: int) -> Tensor:
+    """Run a recipe, and sum each block of its heads: ``[B, H, blocks, D]`` in float32."""
+    return _blocks(recipes.evaluate(recipes.decode(operands, recipe))).sum(3).contiguous()
+
+
+def _quantize_blocks_fake(
+    operands: list[Tensor], recipe: str, dtype: torch.dtype, transposed: bool, site: int
+) -> Any:
+    *leading, tokens, width = shape = recipes.shape(recipes.decode(operands, recipe))
+    blocks, new = [*leading, count_blocks(tokens)], operands[0].new_empty
+    return new([*blocks, width, TOKENS] if transposed else shape, dtype=dtype), new(
+        blocks, dtype=torch.float32
+    )
+
+
+@define(_quantize_blocks_fake)
+def quantize_blocks(
+    operands: list[Tensor], recipe: str, dtype: torch.dtype, transposed: bool, site: int
+) -> tuple[Tensor, Tensor]:
+    """Run a recipe and quantize its heads by ``block_rule``: codes, and scales ``[B, H, blocks]``.
+
+    ``transposed`` codes are ``[B, H, blocks, D, TOKENS]``, as FP8 matrix instructions need the values. Their
+    tokens are in the order in which a thread holds its scores, so that no score need change threads.
+    """
+    x = recipes.evaluate(recipes.decode(operands, recipe))
+    rule, blocks = block_rule(dtype), _blocks(x)
+    scales, reciprocals = codes.scales_for(blocks.abs().amax((-2, -1)), rule)
+    if transposed:
+        scaled = _swap(blocks.mT, 2, 4) * reciprocals[..., None, None]
+    else:
+        scaled = x * _for_each_token(reciprocals, x.shape[2])[..., None]
+    return codes.round_to_codes(scaled, dtype, rule).contiguous(), scales.contiguous()
+
+
+def _attend_fake(q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, *_: Any) -> Tensor:
+    return torch.empty_permuted(q.shape, OUTPUT_ORDER, dtype=dtype, device=q.device)
+
+
+@define(_attend_fake)
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    dtype: torch.dtype,
+    site: int,
+    q_scales: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    kept: Tensor | None = None,
+) -> Tensor:
+    """``softmax(scale * q @ k.mT) @ v``, rounded to ``dtype`` and laid out in ``OUTPUT_ORDER``.
+
+    With scales, all three come from ``quantize_blocks``, ``v`` transposed, and ``scale`` is ``1 / LOG2_E``.
+    A kernel also rounds the softmax's weights to the type of ``v``.
+
+    ``kept`` comes from ``select_blocks``, and names the blocks of keys that each block of queries sees.
+    """
+    (queries, keys), mask = (q.shape[2], k.shape[2]), None
+    if q_scales is not None and k_scales is not None and v_scales is not None:
+        q, k, v = decode(q, k, v, q_scales, k_scales, v_scales)
+    if kept is not None:
+        by_block = (kept[..., 1:, None] == torch.arange(count_blocks(keys), device=q.device)).any(-2)
+        mask = _for_each_token(_for_each_token(by_block, queries), keys, 3)
+    result = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, scale=scale).to(dtype)
+    return result.permute(OUTPUT_ORDER).contiguous().permute(OUTPUT_ORDER)
+
+
+CARRIERS = (pool, quantize_blocks, attend)
+
+
+class Selection(NamedTuple):
+    """What ``select_blocks`` reads from a tensor, so that no graph depends on it."""
+
+    tau: float
+    cap_pct: float
+    leading_text: int
+    trailing_text: int
+
+
+def _select_blocks(q_sums: Tensor, k_sums: Tensor, tokens: int, scale: float, selection: Tensor) -> Tensor:
+    """Which blocks of keys each block of queries keeps in self-attention, given the results of ``pool``.
+
+    The result is ``[B, H, blocks, 1 + blocks]``. A row has their count, then their numbers in rising order,
+    and is filled up with ``blocks``.
+    """
+    tau, cap_pct, leading_text, trailing_text = selection.unbind()
+    number = torch.arange(blocks := q_sums.shape[2], device=q_sums.device)
+    start = number * TOKENS
+    size = (tokens - start).clamp(max=TOKENS)
+    # With no matrix product and no sort, this is a few small kernels for any number of blocks.
+    scores = (q_sums[..., None, :] * k_sums[..., None, :, :]).sum(-1) * scale / (size[:, None] * size)
+    mass = scores + size.log()  # of all a block's keys, as a logarithm
+    share = (mass - mass.amax(-1, keepdim=True)).exp()
+    own, other = mass[..., :, None], mass[..., None, :]
+    rank = ((other > own) | ((other == own) & (number < number[:, None]))).sum(-1)
+    # In float32, 0.45 * 20 is a little under 9.
+    chosen = ~(share < tau) & (rank + 1 <= cap_pct * blocks + 1e-4)
+
+    is_text = (start < leading_text) | (start + size > tokens - trailing_text)
+    kept = chosen | is_text | is_text[:, None] | (number == number[:, None])
+    so_far = (kept[..., None, :] & (number <= number[:, None])).sum(-1)
+    numbers = (so_far[..., None, :] <= number[:, None]).sum(-1)
+    return torch.cat([so_far[..., -1:], numbers], -1).int()
+
+
+# AOTAutograd traces the definition, so Inductor writes its kernels.
+torch.library.define(
+    "qinductor::select_blocks",
+    "(Tensor q_sums, Tensor k_sums, SymInt tokens, float scale, Tensor selection) -> Tensor",
+)
+torch.library.impl("qinductor::select_blocks", "CompositeImplicitAutograd", _select_blocks)
+SELECT_BLOCKS = torch.ops.qinductor.select_blocks.default

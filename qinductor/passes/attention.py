@@ -1,0 +1,200 @@
+"""Put the carriers of attention in the place of ``scaled_dot_product_attention``."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_int, statically_known_true
+
+from qinductor import _torch, hardware
+from qinductor.ops import attention, carriers, steps
+from qinductor.ops import recipe as recipes
+from qinductor.ops.attention import HEADS, LOG2_E, TOKENS
+from qinductor.ops.recipe import Call, Recipe
+from qinductor.passes import effects, matcher, nodes, offers
+from qinductor.passes.context import Context
+
+_OPTIONAL = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
+_PERMUTES = ("permute", "transpose")
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A call of ``scaled_dot_product_attention``."""
+
+    node: Node
+
+    @classmethod
+    def all_in(cls, graph: Graph) -> list["Attention"]:
+        return [cls(node) for node in graph.nodes if nodes.name_of(node) == "scaled_dot_product_attention"]
+
+    @property
+    def heads(self) -> list[Node]:
+        """q, k and v."""
+        return self._arguments[:3]
+
+    @property
+    def _arguments(self) -> list[Any]:
+        return nodes.arguments(self.node, "query", "key", "value", **_OPTIONAL) or []
+
+    def given(self, name: str) -> Any:
+        return dict(zip(_OPTIONAL, self._arguments[3:], strict=True))[name]
+
+    @property
+    def scale(self) -> float | None:
+        """None if it depends on data."""
+        if self.given("scale") is None:
+            return guard_int(nodes.value(self.heads[0]).shape[-1]) ** -0.5
+        return matcher.constant(self.given("scale"))
+
+    @property
+    def target(self) -> hardware.Target:
+        return hardware.target_of(nodes.value(self.node).device)
+
+    def why_untouched(self) -> str | None:
+        """Why its result may be neither approximated nor kept for later."""
+        if not self._arguments or not all(map(nodes.is_float, (self.node, *self.heads))):
+            return "its operands are not plain floats"
+        if nodes.needs_gradient(self.node):
+            return "gradients pass through it"
+        if any(nodes.value(x).dim() != 4 for x in self.heads):
+            return "its operands are not [batch, heads, tokens, width]"
+        if any(free_unbacked_symbols(nodes.value(x)) for x in self.heads):
+            return "its sizes depend on data"
+        if nodes.value(self.given("is_causal")) is not False:
+            return "it is causal"
+        return None if matcher.is_number(self.given("dropout_p"), 0) else "it has dropout"
+
+    def is_self_attention(self) -> bool:
+        """Whether queries and keys are as many in every call."""
+        return nodes.equal(*([nodes.value(x).shape[2]] for x in self.heads[:2]))
+
+    def why_no_kernel(self, context: Context) -> str | None:
+        q, k, v = map(nodes.value, self.heads)
+        if self.given("attn_mask") is not None:
+            return "it has a mask"
+        if not nodes.equal(q.shape[:2], k.shape[:2]) or not nodes.equal(k.shape[:3], v.shape[:3]):
+            return "its queries share keys"
+        widths = {guard_int(x.shape[-1]) for x in (q, k, v)}
+        if len(widths) > 1 or not widths <= set(HEADS):
+            return f"its heads are {' and '.join(map(str, sorted(widths)))} wide, not one of {HEADS}"
+        fewest = max(min(TOKENS, context.options.min_features), 1)
+        if any(
+            statically_known_true(x.numel() == 0) or statically_known_true(x.shape[2] < fewest)
+            for x in (q, k)
+        ):
+            return f"it has fewer than {fewest} queries or keys"
+        if not (self.scale or 0) > 0:
+            return "its scale is not a positive constant"
+        return self.target.why_no_templates if self.target.is_gpu else None
+
+
+def rewrite_attention(graph: Graph, context: Context, selection: Node | None = None) -> None:
+    """Run attention in FP8 if that is asked for. Given an input with a ``Selection``, make it sparse."""
+    wants_fp8, calls = context.options.attention == "fp8", Attention.all_in(graph)
+    if wants_fp8 and not calls:
+        context.notes.append("`attention` finds no call of scaled_dot_product_attention")
+    for call in calls if wants_fp8 or selection else ():
+        if why := call.why_untouched() or call.why_no_kernel(context):
+            context.notes.append(f"attention stays exact: {why}")
+            continue
+        codes = call.target.fp8 if wants_fp8 else None
+        if wants_fp8 and not codes:
+            context.warnings.append(f"attention stays in float: {call.target.name} does not multiply FP8.")
+        sparse = selection is not None and call.is_self_attention()
+        if sparse and not codes and call.target.is_gpu and nodes.value(call.node).dtype == torch.float32:
+            context.notes.append("attention stays exact: the sparse kernels take 16-bit floats or FP8")
+        elif codes or sparse:
+            _replace(call, codes, selection if sparse else None, context)
+            if sparse or not selection:  # the dense fork counts the rest
+                context.fusions["spike attention" if sparse else "fp8 attention"] += 1
+
+
+def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None, context: Context) -> None:
+    at, heads, dtype, scale = call.node, call.heads, nodes.value(call.node).dtype, call.scale
+    assert scale
+
+    def carry(op: Any, recipe: Recipe, *arguments: Any) -> Node:
+        return nodes.emit(at, op, *recipes.encode(recipe), *arguments, next(context.sites))
+
+    q, k, v = (_recipe_of(x, at) if codes else x for x in heads)
+    k_sums, keys = carry(attention.pool, k), nodes.value(heads[1]).shape[2]
+    keys = keys if isinstance(keys, int) else nodes.emit(at, "size", heads[1], 2)
+    kept = selection and nodes.emit(
+        at, attention.SELECT_BLOCKS, carry(attention.pool, q), k_sums, keys, scale, selection
+    )
+    if codes:
+        # The softmax ignores what all keys have in common, so that need not take up their codes.
+        offset = nodes.emit(at, "neg", nodes.emit(at, "div", nodes.emit(at, "sum", k_sums, 2, True), keys))
+        q, k = (
+            Call(steps.times, (q,), {"factor": scale * LOG2_E}),
+            Call(steps.rescale, (k, None, None, offset)),
+        )
+        quantized = [
+            carry(attention.quantize_blocks, x, codes, last)
+            for x, last in ((q, False), (k, False), (v, True))
+        ]
+        operands, scales = ([nodes.emit(at, operator.getitem, x, part) for x in quantized] for part in (0, 1))
+        result = nodes.emit(
+            at, attention.attend, *operands, 1 / LOG2_E, dtype, next(context.sites), *scales, kept
+        )
+    else:
+        operands = [x if nodes.value(x).dtype == dtype else nodes.emit(at, "to", x, dtype) for x in heads]
+        result = nodes.emit(
+            at, attention.attend, *operands, scale, dtype, next(context.sites), None, None, None, kept
+        )
+    effects.substitute(at, result)
+    nodes.erase_unused([at, *(node for x in heads for pair in _views_behind(x) for node in pair), *heads])
+    offers.offer_carrier(result, context)
+
+
+def _recipe_of(head: Node, at: Node) -> Recipe:
+    """The recipe of a pass that makes a head for attention alone, turned as the head is. Else the head."""
+    source, order = head, [0, 1, 2, 3]
+    for view, parent in _views_behind(head):
+        source = parent
+        order = [_order_of(view)[dim] for dim in order]
+    alone = all(len([*nodes.readers(x)]) == 1 for x in (head, *(parent for _, parent in _views_behind(head))))
+    if (
+        source.target is not carriers.map_rows
+        or order[-1] != 3
+        or not alone
+        or not effects.same_segment(source, at)
+    ):
+        return head
+
+    def turned(part: Recipe) -> Recipe:
+        if isinstance(part, Call):
+            constants = part.constants
+            if part.step is steps.join:
+                constants = {"dim": order.index(int(constants["dim"]) % 4) - 4}
+            return Call(part.step, tuple(map(turned, part.args)), constants)
+        if part is None or order == sorted(order):
+            return part
+        whole = nodes.emit(at, operator.getitem, part, (None,) * (4 - nodes.value(part).dim()))
+        return nodes.emit(at, "permute", whole, order)
+
+    arguments: Any = source.args
+    return turned(recipes.decode(*arguments[:2]))
+
+
+def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each node on the way back that only reorders the dimensions of its parent, if it does anything."""
+    while node.args and isinstance(parent := node.args[0], Node) and _order_of(node):
+        yield node, parent
+        node = parent
+
+
+def _order_of(node: Node) -> list[int]:
+    """The parent's dimension behind each of a node's four; empty if it is not just such a view."""
+    parent: Any = node.args[0]
+    if nodes.is_reshape(node) and nodes.same_shape(node, parent):
+        return [0, 1, 2, 3]
+    if nodes.name_of(node) not in _PERMUTES or len(node.all_input_nodes) > 1:
+        return []
+    with _torch.real_tensors():
+        numbered = torch.empty(0, 1, 2, 3, device="meta")
+        return list(getattr(numbered, nodes.name_of(node))(*node.args[1:], **node.kwargs).shape)

@@ -1,0 +1,137 @@
+"""The object that decides what each step does, and owns the cache."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from qinductor import reporting
+from qinductor.ops.attention import Selection
+from qinductor.spike import pipelines, steps
+from qinductor.spike.steps import Outputs, Step
+
+_NO_EFFECT = (
+    "the spike schedule has no effect: this step ran no self-attention that it can take. The model must be "
+    'compiled with `backend="qinductor"` and call torch\'s scaled_dot_product_attention. '
+    "`print(qinductor.report())` tells why a call was left exact."
+)
+
+
+@dataclass
+class _Run:
+    """The cache is by branch and by the number of the call within the step, and then by layer."""
+
+    steps: int
+    index: int = -1
+    calls: Counter[Hashable] = field(default_factory=Counter)
+    reusable: dict[Hashable, dict[int, Outputs]] = field(default_factory=dict)
+    for_next: dict[Hashable, dict[int, Outputs]] = field(default_factory=dict)
+
+    def move_to(self, index: int) -> None:
+        if index != self.index:
+            self.reusable = self.for_next if index == self.index + 1 else {}
+            self.index, self.calls, self.for_next = index, Counter(), {}
+
+
+@dataclass(eq=False, slots=True)
+class SpikeSchedule:
+    """Makes self-attention cheaper in the later steps of a run. It changes results.
+
+    Steps are dense until ``switch_pct`` of the run. After that, with ``spike``, each block of 128 queries
+    keeps the blocks of keys whose share of the softmax is at least ``tau`` times the largest, and at most
+    ``cap_pct`` of them. With ``cache``, every other one of those steps reuses the step before's attention.
+    All five may be changed at any time, and nothing is compiled again.
+    """
+
+    switch_pct: float = 0.5
+    tau: float = 0.05
+    cap_pct: float = 0.45
+    spike: bool = True
+    cache: bool = True
+    _run: _Run | None = field(default=None, init=False, repr=False)
+    _hooks: list[Any] = field(default_factory=list, init=False, repr=False)
+    _has_warned: bool = field(default=False, init=False, repr=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("spike", "cache") and not isinstance(value, bool):
+            raise ValueError(f"qinductor: {name}={value!r}: must be True or False")
+        if name in ("switch_pct", "tau", "cap_pct"):
+            is_fraction = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
+            if not is_fraction or (name == "cap_pct" and value == 0):
+                least = "above 0" if name == "cap_pct" else "at least 0"
+                raise ValueError(f"qinductor: {name}={value!r}: must be a fraction, {least} and at most 1")
+            value = float(value)
+        object.__setattr__(self, name, value)
+
+    def attach(self, pipeline: Any) -> "SpikeSchedule":
+        """Follow the steps of a diffusers pipeline, and of no other. It replaces an earlier schedule."""
+        hooks = pipelines.follow(pipeline, self)
+        self.detach()
+        self._hooks = hooks
+        return self
+
+    def detach(self) -> None:
+        """Leave the pipeline as it was, and free the cache."""
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._run = None
+
+    def start(self, steps: int) -> None:
+        """Begin a run of so many steps, with an empty cache. An attached schedule does that itself."""
+        if not _is_count(steps) or not steps:
+            raise ValueError(f"qinductor: steps={steps!r}: must be a whole number, 1 or more")
+        self._run = _Run(steps)
+
+    @contextmanager
+    def step(
+        self, index: int, *, text_tokens: tuple[int, int] = (0, 0), branch: Hashable = None
+    ) -> Iterator[None]:
+        """A context for calling the model in step ``index`` of the run, counted from 0.
+
+        ``text_tokens`` tells how many of the first and of the last tokens of self-attention are always kept.
+        Guidance branches are told apart by their order within a step; if that varies, name each ``branch``.
+        """
+        token = steps.CURRENT.set(step := self._begin_call(index, text_tokens, branch))
+        try:
+            yield
+        finally:
+            steps.CURRENT.reset(token)
+        self._end_call(step)
+
+    @property
+    def cache_bytes(self) -> int:
+        """The memory that the cache holds now."""
+        calls = [*self._run.reusable.values(), *self._run.for_next.values()] if self._run else []
+        return sum(x.nbytes for layers in calls for outputs in layers.values() for x in outputs.tensors)
+
+    def _begin_call(self, index: int, text_tokens: tuple[int, int], branch: Hashable) -> Step:
+        run = self._run
+        if run is None:
+            raise ValueError("qinductor: call the schedule's `start(steps)` before its `step`")
+        if not _is_count(index) or index >= run.steps:
+            raise ValueError(f"qinductor: index={index!r}: the run has the steps 0 to {run.steps - 1}")
+        if not isinstance(text_tokens, tuple | list) or [*map(_is_count, text_tokens)] != [True, True]:
+            raise ValueError(f"qinductor: text_tokens={text_tokens!r}: must be two counts, (first, last)")
+        run.move_to(index)
+        call = (branch, run.calls[branch])
+        run.calls[branch] += 1
+
+        late = index - math.ceil(round(self.switch_pct * run.steps, 9))
+        selection = Selection(self.tau, self.cap_pct, *text_tokens) if self.spike and late >= 0 else None
+        caches = self.cache and late >= 0
+        reusable = run.reusable.pop(call, {})
+        keeps = caches and late % 2 == 0 and index + 1 < run.steps
+        for_next = run.for_next.setdefault(call, {}) if keeps else None
+        return Step(selection, caches, reusable if caches and late % 2 else {}, for_next)
+
+    def _end_call(self, step: Step) -> None:
+        if (step.selection or step.caches) and not step.took_effect and not self._has_warned:
+            self._has_warned = True
+            reporting.warn_now(_NO_EFFECT)
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 0

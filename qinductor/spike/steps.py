@@ -1,0 +1,79 @@
+"""The step that is under way, and the graphs that it chooses among."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import lru_cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qinductor import _torch
+from qinductor.ops.attention import Selection
+
+
+class Outputs(NamedTuple):
+    """Those of a graph's attention, and what they are good for."""
+
+    graphs: "Graphs"
+    sizes: Sequence[int]
+    tensors: Sequence[Tensor]
+
+
+@dataclass
+class Step:
+    """One call of the model. Blocks share graphs, so a layer is known by its graph's turn in that call."""
+
+    selection: Selection | None  # None if attention is dense
+    caches: bool
+    reusable: dict[int, Outputs]
+    for_next: dict[int, Outputs] | None  # None if the next step reuses nothing
+    within: FrameType | None = None  # the call that it lasts for, if it may not be told of that call's end
+    turns: int = 0
+    took_effect: bool = False
+
+
+CURRENT: ContextVar[Step | None] = ContextVar("qinductor_step", default=None)
+
+
+def current() -> Step | None:
+    step = CURRENT.get()
+    return step if step and (step.within is None or _torch.is_running(step.within)) else None
+
+
+@dataclass(eq=False)
+class Graphs:
+    """The compiled forks of one graph, called as that graph is."""
+
+    dense: Callable[..., Any]
+    sparse: Callable[..., Any] | None
+    reusing: Callable[..., Any]
+    outputs: int  # of attention
+    sizes: Sequence[int]  # the positions of the inputs that their shapes depend on
+    device: torch.device
+    overwrites: bool  # whether a call overwrites the results of earlier ones, as CUDA graphs do
+
+    def __call__(self, *inputs: Any) -> Any:
+        step = current()
+        if step is None:
+            return self.dense(*inputs)[: -self.outputs]
+        turn, sizes = step.turns, [inputs[at] for at in self.sizes]
+        sparse = step.selection and self.sparse
+        step.turns += 1
+        step.took_effect |= step.caches or bool(sparse)
+
+        earlier = step.reusable.pop(turn, None)
+        if earlier and earlier.graphs is self and earlier.sizes == sizes:
+            return self.reusing(*inputs, *earlier.tensors)
+        results = sparse(*inputs, _on_device(step.selection, self.device)) if sparse else self.dense(*inputs)
+        if step.for_next is not None:
+            tensors = [x.clone() if self.overwrites else x for x in results[-self.outputs :]]
+            step.for_next[turn] = Outputs(self, sizes, tensors)
+        return results[: -self.outputs]
+
+
+@lru_cache(maxsize=32)
+def _on_device(selection: Hashable, device: torch.device) -> Tensor:
+    return torch.tensor(selection, dtype=torch.float32, device=device)

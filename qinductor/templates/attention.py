@@ -1,0 +1,58 @@
+"""The kernels of attention, and their candidate tiles."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from qinductor.hardware import Target
+from qinductor.ops.attention import TOKENS
+from qinductor.templates.rows import RowTile, a_program_a_stretch
+from qinductor.templates.template import Template
+
+POOL = Template("pool", a_program_a_stretch)
+QUANTIZE_BLOCKS = Template("quantize_blocks", a_program_a_stretch)
+ATTEND = Template("attend", a_program_a_stretch)
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    queries: int
+    keys: int
+    num_warps: int
+    num_stages: int
+    tma: bool = False
+
+    def __str__(self) -> str:
+        form = "tma" if self.tma else "portable"
+        return f"triton {form} {self.queries}x{self.keys} warps={self.num_warps} stages={self.num_stages}"
+
+    def constants(self, sparse: bool) -> dict[str, Any]:
+        # Triton spends half of a sparse loop's stages on loading the blocks' numbers.
+        stages = 2 * self.num_stages - 1 if sparse else self.num_stages
+        sizes = {"BLOCK_M": self.queries, "BLOCK_K": self.keys, "STRETCHES": 1, "TMA": self.tma}
+        return sizes | {"num_warps": self.num_warps, "num_stages": stages}
+
+
+_HOPPER_CODES = (
+    AttentionTile(64, 128, 4, 2, tma=True),
+    AttentionTile(64, 128, 4, 3, tma=True),
+    AttentionTile(64, 128, 4, 2),
+)
+_HOPPER_FLOATS = (
+    AttentionTile(128, 128, 8, 3, tma=True),
+    AttentionTile(128, 64, 4, 2, tma=True),
+    AttentionTile(64, 64, 4, 2, tma=True),
+    AttentionTile(128, 64, 8, 3),
+)
+_PORTABLE = (AttentionTile(128, 64, 8, 2), AttentionTile(64, 64, 4, 2))
+
+
+def attention_tiles(target: Target, codes: bool) -> tuple[AttentionTile, ...]:
+    if not target.has_tma:
+        return _PORTABLE
+    return _HOPPER_CODES if codes else _HOPPER_FLOATS
+
+
+def block_tiles(target: Target, width: int, tables: bool) -> list[RowTile]:
+    """For a pass that holds a whole block. Beside the ``tables`` of a RoPE, a thread holds less of it."""
+    counts = (TOKENS * width // (values * target.warp_size) for values in ((32,) if tables else (32, 64)))
+    return [RowTile(TOKENS, width, warps) for warps in counts]

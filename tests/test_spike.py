@@ -1,0 +1,325 @@
+"""The spike schedule and the step cache, in a loop of one's own and in diffusers' pipelines."""
+
+import copy
+
+import diffusers
+import pytest
+import torch
+import torch.nn.functional as F
+from families import BLOCKS, block_of, generate, tiny_pipeline
+from helpers import DEVICE, assert_ran_on_kernels, cloned, compiled, fusions, sqnr
+from models import flux_block
+from test_attention import heads, select
+from test_halves import Definitions
+
+import qinductor
+from qinductor import SpikeSchedule, backend, lowerings
+from qinductor.lowerings.choices import Chosen
+from qinductor.ops import attention, carriers
+from qinductor.passes import nodes
+from qinductor.spike import steps
+
+sdpa = F.scaled_dot_product_attention
+
+
+@pytest.fixture
+def forks(monkeypatch):
+    """Leaves out Inductor, and notes each graph that runs."""
+    ran = []
+
+    def compile_graph(gm, *_):
+        return lambda *inputs: ran.append(gm) or gm(*inputs), Chosen()
+
+    monkeypatch.setattr(lowerings, "compile_graph", compile_graph)
+    return ran
+
+
+def kind_of(gm):
+    if gm.graph.find_nodes(op="call_function", target=attention.SELECT_BLOCKS):
+        return "s"
+    return "r" if gm.graph.find_nodes(op="placeholder")[-1].name.startswith("attended") else "d"
+
+
+def kinds(ran):
+    """Dense, sparse or reusing: a letter for each call since the last look."""
+    letters = "".join(map(kind_of, ran))
+    ran.clear()
+    return letters
+
+
+def layer(x):
+    return sdpa(x, x, x)
+
+
+def run_steps(schedule, count, call, **given):
+    schedule.start(count)
+    results = []
+    for index in range(count):
+        with schedule.step(index, **given):
+            results.append(call(index))
+    return results
+
+
+def test_settings_decide_each_step_and_none_compiles_again(forks):
+    run, x, schedule = compiled(layer), heads(300), SpikeSchedule()
+    for settings, count, expected in [
+        ({}, 28, "d" * 14 + "sr" * 7),
+        ({}, 5, "dddsr"),
+        ({"switch_pct": 0.28}, 25, "d" * 7 + "sr" * 9),  # 0.28 * 25 is a little over 7
+        ({"switch_pct": 0, "tau": 0.5, "cap_pct": 0.9}, 3, "srs"),
+        ({"cache": False}, 3, "sss"),
+        ({"cache": True, "spike": False}, 4, "drdr"),
+        ({"cache": False}, 2, "dd"),
+        ({"cache": True, "spike": True, "switch_pct": 1}, 2, "dd"),
+    ]:
+        for name, value in settings.items():
+            setattr(schedule, name, value)
+        run_steps(schedule, count, lambda _: run(x))
+        assert (kinds(forks), schedule.cache_bytes) == (expected, 0)
+    assert torch.equal(run(x), layer(x))
+    assert qinductor.report().graphs == 1
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"switch_pct": 50},
+        {"switch_pct": -0.1},
+        {"tau": 1.01},
+        {"tau": float("nan")},
+        {"tau": "0.1"},
+        {"cap_pct": 0},
+        {"cap_pct": True},
+        {"spike": "no"},
+        {"cache": None},
+    ],
+)
+def test_a_value_out_of_range_is_an_error_and_changes_nothing(bad):
+    ((name, value),), schedule = bad.items(), SpikeSchedule()
+    for attempt in (lambda: SpikeSchedule(**bad), lambda: setattr(schedule, name, value)):
+        with pytest.raises(ValueError, match=f"{name}=.*must be"):
+            attempt()
+    assert repr(schedule) == "SpikeSchedule(switch_pct=0.5, tau=0.05, cap_pct=0.45, spike=True, cache=True)"
+
+
+def test_misuse_is_explained():
+    schedule = SpikeSchedule()
+    with pytest.raises(ValueError, match="start"), schedule.step(0):
+        pass
+    with pytest.raises(ValueError, match="steps=0"):
+        schedule.start(0)
+    schedule.start(2)
+    with pytest.raises(ValueError, match="steps 0 to 1"), schedule.step(2):
+        pass
+    with pytest.raises(ValueError, match="two counts"), schedule.step(0, text_tokens=512):
+        pass
+    with pytest.raises(AttributeError):
+        schedule.cap = 0.5
+    with pytest.raises(TypeError, match="not to a Linear"):
+        schedule.attach(torch.nn.Linear(1, 1))
+    with pytest.warns(qinductor.QinductorWarning, match="no effect") as caught:
+        run_steps(schedule, 6, lambda _: layer(heads(8)))
+    assert len(caught) == 1
+
+
+def test_the_cache_is_kept_apart_by_layer_and_branch(forks):
+    run, schedule = compiled(layer), SpikeSchedule(switch_pct=0, spike=False)
+    given = {(branch, place): heads(20) for branch in ("cond", "uncond", None, 0) for place in range(2)}
+    schedule.start(2)
+    for index, order in enumerate((["cond", "uncond", None, 0], ["uncond", None, "cond", 0])):
+        for branch in order:
+            with schedule.step(index, branch=branch or None):  # two have no name
+                for x in (given[branch, place] for place in range(2)):
+                    assert torch.equal(run(x + index), layer(x))
+        assert schedule.cache_bytes == (8 * x.nbytes, 0)[index]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_cache_is_dropped_by_a_new_run_a_gap_and_a_new_shape(forks, dynamic):
+    run, schedule = compiled(layer, dynamic), SpikeSchedule(switch_pct=0, spike=False)
+    for interruption, index, tokens in ((lambda: schedule.start(6), 1, 20), (int, 3, 20), (int, 1, 24)):
+        schedule.start(6)
+        with schedule.step(0):
+            run(heads(20))
+        interruption()
+        with schedule.step(index):
+            assert torch.equal(run(x := heads(tokens)), layer(x))
+        assert (kinds(forks), schedule.cache_bytes) == ("dd", 0)
+
+
+def test_a_graph_from_before_the_schedule_does_not_ignore_it(forks):
+    run, x = compiled(layer, attention="fp8"), heads(300)
+    run(x)
+    run_steps(SpikeSchedule(), 4, lambda _: run(x))
+    assert kinds(forks) == "d" + "ddsr"
+
+
+def test_masked_attention_is_cached_and_cross_attention_is_left_alone(forks):
+    def both(x, text):
+        return sdpa(x, x, x, x[0, 0, :, :1] > -9), sdpa(x, text, text)
+
+    run, text, given = compiled(both), heads(7), [heads(300), heads(300)]
+    _, (masked, crossed) = run_steps(SpikeSchedule(switch_pct=0), 2, lambda index: run(given[index], text))
+    assert torch.equal(masked, both(given[0], text)[0])
+    assert torch.equal(crossed, both(given[1], text)[1])
+    assert "it has a mask" in str(qinductor.report())
+
+
+def gemm_columns(gm):
+    return sum(
+        nodes.value(n).shape[-1] for n in gm.graph.find_nodes(op="call_function", target=carriers.scaled_mm)
+    )
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind", "dynamic", "halves"),
+    [
+        pytest.param("diffusers", "single", False, False, marks=pytest.mark.short),
+        ("diffusers", "double", False, False),
+        ("bfl", "single", True, False),
+        ("comfyui", "double", False, False),
+        ("comfyui", "single", False, True),
+    ],
+)
+def test_reuse_gives_the_same_bits_without_q_k_and_v(forks, monkeypatch, spelling, kind, dynamic, halves):
+    monkeypatch.setattr(backend, "referee", lambda _: Definitions() if halves else None)
+    block, arguments, _ = flux_block(spelling, kind, image=300, dtype=torch.float32)
+    run = compiled(block, dynamic, scheme="int8")
+    dense, sparse, reused = run_steps(SpikeSchedule(0.3), 3, lambda _: run(*cloned(arguments)))
+    assert all(map(torch.equal, sparse, reused))
+    assert not torch.equal(sparse[-1], dense[-1])
+    if not (dynamic or halves):  # otherwise the rest is Inductor's to drop
+        assert gemm_columns(forks[1]) - gemm_columns(forks[2]) == 3 * 64 * (1 + (kind == "double"))
+    assert kinds(forks) == "dsr"
+
+
+@pytest.mark.parametrize("family", BLOCKS)
+def test_each_family_takes_the_schedule(forks, family):
+    block, args, kwargs = block_of(family, torch.float32)
+    run, schedule = compiled(block, scheme="int8"), SpikeSchedule(0, spike=False)
+    first, second = run_steps(schedule, 2, lambda _: run(*args, **kwargs))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert (kinds(forks), fusions()["cached attention"]) == ("dr", 1)
+
+
+GPU_CASES = [("exact", 128, "reduce-overhead"), ("fp8", 128, "reduce-overhead"), ("fp8", 64, None)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "mode"),
+    [
+        pytest.param("exact", 32, None, marks=pytest.mark.short),
+        *(pytest.param(*case, marks=pytest.mark.gpu) for case in GPU_CASES),
+    ],
+)
+def test_under_inductor_sparse_steps_match_a_mask_and_the_cache_survives_writes(kernels, kind, width, mode):
+    def scaled(q, k, v):
+        return sdpa(q, k, v).mul_(2)
+
+    run, least = compiled(scaled, dynamic=True, attention=kind, mode=mode), 45 if kind == "exact" else 22
+    for tokens in (260, 390) + (390, 390) * bool(mode):
+        q, k, v = (heads(tokens, width, dtype=torch.float16, device=kernels) for _ in range(3))
+
+        def call(index, q=q, k=k, v=v):
+            kept = (result := run(q, k, v + index)).clone()
+            result.zero_()
+            return kept
+
+        sparse, reused = run_steps(SpikeSchedule(0), 2, call, text_tokens=(0, 2))
+        masked = attention.attend(q, k, v, width**-0.5, q.dtype, 0, kept=select(q, k, text=(0, 2)))
+        assert torch.equal(sparse, reused)
+        assert sqnr(sparse, 2 * masked) > least > sqnr(sparse, scaled(q, k, v))
+    (widest,) = run_steps(SpikeSchedule(0, tau=0, cap_pct=1), 1, call)
+    assert sqnr(widest, scaled(q, k, v)) > least
+    assert qinductor.report().graphs == 1
+    assert_ran_on_kernels()
+
+
+def by_blocks(pipeline, schedule, **options):
+    pipeline.transformer.compile_repeated_blocks(backend="qinductor", options=options)
+    schedule.attach(pipeline)
+
+
+def in_place(pipeline, schedule, **options):
+    schedule.attach(pipeline)
+    pipeline.transformer.compile(backend="qinductor", fullgraph=True, options=options)
+
+
+def wrapped(pipeline, schedule, **options):
+    schedule.attach(pipeline)
+    pipeline.transformer = torch.compile(
+        pipeline.transformer, backend="qinductor", fullgraph=True, options=options
+    )
+
+
+def wrapped_first(pipeline, schedule, **options):
+    pipeline.transformer = torch.compile(
+        pipeline.transformer, backend="qinductor", fullgraph=True, options=options
+    )
+    SpikeSchedule(0).attach(pipeline)
+    schedule.attach(pipeline)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "graphs"), [(by_blocks, 3), (in_place, 1), (wrapped, 1), (wrapped_first, 1)]
+)
+def test_a_pipeline_is_followed_however_it_is_compiled(forks, prepare, graphs):
+    pipeline, schedule = tiny_pipeline(), SpikeSchedule()
+    prepare(pipeline, schedule, scheme="none", min_features=0)
+    for _ in range(2):
+        generate(pipeline, steps=4, negative_prompt="a", true_cfg_scale=2.0)
+        assert kinds(forks) == "".join(kind * 2 * graphs for kind in "ddsr")
+    schedule.detach()
+    generate(pipeline)
+    assert set(kinds(forks)) == {"d"}
+    assert (
+        qinductor.report().graphs == graphs
+    )  # the first single block's inputs lie otherwise than the second's
+
+
+@pytest.mark.gpu
+def test_a_pipeline_draws_nearly_the_same_image():
+    pipeline = tiny_pipeline().to(DEVICE, torch.bfloat16)
+    reference, schedule = copy.deepcopy(pipeline), SpikeSchedule(tau=0, cap_pct=1, cache=False)
+    by_blocks(pipeline, schedule, scheme="none", min_features=0)
+    expected = generate(reference, 48, 4)
+    widest = generate(pipeline, 48, 4)
+    schedule.cap_pct, schedule.cache = 0.45, True
+    assert 20 < sqnr(generate(pipeline, 48, 4), expected) < sqnr(widest, expected) > 38
+    assert fusions()["spike attention"] == qinductor.report().graphs == 3
+
+
+class Spy(torch.nn.Module):
+    """Notes the step that each call is in."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x, timestep=None, encoder_hidden_states=None):
+        if x is None:
+            raise KeyboardInterrupt
+        self.seen.append(step := steps.current())
+        if step:
+            step.took_effect = True
+        return x
+
+
+@pytest.mark.parametrize(("name", "text"), [("FluxSpy", (7, 0)), ("WanSpy", (0, 0)), ("Unheard", (7, 7))])
+@pytest.mark.parametrize("scheduler", ["DDIMScheduler", "EulerDiscreteScheduler"])
+def test_a_run_that_starts_late_is_counted_from_there_and_an_interrupt_ends_its_step(scheduler, name, text):
+    pipeline = type(
+        "Pipeline", (), {"unet": type(name, (Spy,), {})(), "scheduler": getattr(diffusers, scheduler)()}
+    )
+    SpikeSchedule().attach(pipeline)
+    pipeline.scheduler.set_timesteps(10)
+    getattr(pipeline.scheduler, "set_begin_index", int)(6)
+    x = torch.zeros(1)
+    for timestep in pipeline.scheduler.timesteps[6:]:
+        with pytest.raises(KeyboardInterrupt):
+            pipeline.unet(None, timestep)
+        assert steps.current() is None
+        pipeline.scheduler.step(
+            pipeline.unet(x, timestep, encoder_hidden_states=torch.zeros(1, 7, 4)), timestep, x
+        )
+    assert [step.selection for step in pipeline.unet.seen] == [None, None, *[(0.05, 0.45, *text)] * 2]
