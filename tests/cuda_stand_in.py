@@ -1,9 +1,10 @@
 """Definitions in place of the CUDA kernels, so that all that leads up to a launch runs without a GPU."""
 
 import torch
+from torch._inductor.select_algorithm import extern_kernels
 
 from qinductor.cuda import gemm, launch
-from qinductor.ops import carriers, strips
+from qinductor.ops import attention, carriers, strips
 
 
 def install(monkeypatch):
@@ -32,6 +33,11 @@ def install(monkeypatch):
         codes.copy_(settled[0])
         scales.copy_(settled[1])
 
+    def attend(q, k, v, *rest, out):
+        assert all(x.is_contiguous() for x in (q, k, v, *rest, out.permute(attention.OUTPUT_ORDER)))
+        return out.copy_(attention.attend(q, k, v, 1 / attention.LOG2_E, out.dtype, 0, *rest))
+
+    monkeypatch.setattr(extern_kernels, "qinductor_cuda_attend", attend)
     monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
     monkeypatch.setattr(launch, "launcher", launcher)
     monkeypatch.setattr(launch, "settle", settle)

@@ -255,9 +255,8 @@ def test_head_norm_and_rope_move_into_the_passes_that_quantize(spelling, kind, d
     assert dynamic or "map_rows" not in dict(run.ops)
 
 
-@pytest.mark.parametrize("head", [32, pytest.param(128, marks=pytest.mark.gpu)])
-def test_a_double_block_runs_on_the_kernels(kernels, head):
-    block, arguments, residuals = flux_block("diffusers", "double", 2, head, 1, 8, 128, device=kernels)
+def test_a_double_block_runs_on_the_kernels(hopper):
+    block, arguments, residuals = flux_block("diffusers", "double", 2, 128, 1, 8, 128, device=hopper)
     assert_block_agrees(compiled(block, scheme="int8", attention="fp8"), block, arguments, residuals, 20)
     assert fusions()["fp8 attention"] == 1
     assert_ran_on_kernels()

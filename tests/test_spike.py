@@ -272,9 +272,7 @@ def test_a_pipeline_is_followed_however_it_is_compiled(forks, prepare, graphs):
     schedule.detach()
     generate(pipeline)
     assert set(kinds(forks)) == {"d"}
-    assert (
-        qinductor.report().graphs == graphs
-    )  # the first single block's inputs lie otherwise than the second's
+    assert qinductor.report().graphs == graphs  # the two single blocks' inputs differ in strides
 
 
 @pytest.mark.gpu

@@ -148,7 +148,8 @@ def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None,
         )
     effects.substitute(at, result)
     nodes.erase_unused([at, *(node for x in heads for pair in _views_behind(x) for node in pair), *heads])
-    offers.offer_carrier(result, context)
+    if not selection:
+        offers.offer_carrier(result, context)
 
 
 def _recipe_of(head: Node, at: Node) -> Recipe:
