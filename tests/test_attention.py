@@ -181,19 +181,21 @@ def test_values_near_1e5_over_1024_keys_stay_finite_and_close(kernels, width):
     assert_ran_on_kernels()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("width", [64, 128])
-def test_light_keys_count_beside_a_heavy_one(monkeypatch, width):
-    """One key has half of each row's weight, and 16383 share the rest."""
-    q, k = (torch.zeros(1, 2, tokens, width, device="cuda") for tokens in (128, 16384))
-    q[..., 0], k[..., 0, 0] = 1, math.log(16384) * width**0.5
+@pytest.mark.parametrize(
+    ("keys", "width"),
+    [(1024, 32), *(pytest.param(16384, width, marks=pytest.mark.gpu) for width in (64, 128))],
+)
+def test_a_heavy_key_and_many_light_ones_keep_their_weights(kernels, monkeypatch, keys, width):
+    """One key has half of each row's weight, and the others share the rest."""
+    q, k = (torch.zeros(1, 1, tokens, width, device=kernels) for tokens in (64, keys))
+    q[..., 0], k[..., 0, 0] = 1, math.log(keys) * width**0.5
     (*tensors, scale, dtype), scales = operands(q, k, 1 + torch.randn_like(k) / 8, codes=True)
 
     def op(site, q, k, v, *scales):
         return attention.attend(q, k, v, scale, dtype, site, *scales)
 
     for actual in EachCandidate(monkeypatch, calls=4).compile(op)(*tensors, *scales):
-        assert sqnr(actual, op(0, *tensors, *scales)) > 25
+        assert sqnr(actual, op(0, *tensors, *scales)) > 38
 
 
 @pytest.mark.gpu

@@ -17,11 +17,12 @@ struct Arguments {
 };
 
 constexpr int SIDE = 128;  // the tokens of a block, and the width of a head
-constexpr int BOX_BYTES = SIDE * SIDE, LOADER = 256;
+constexpr int BOX_BYTES = SIDE * SIDE, ONES_BYTES = 8 * SIDE, LOADER = 256;
 constexpr int HELD = SIDE / 2;  // by a thread, of a product: in two lines, two columns out of every eight
 
 using Queries = RingOf<2, BOX_BYTES>;
-using Keys = RingOf<STAGES, 2 * BOX_BYTES>;  // and their values
+using Keys = RingOf<STAGES, 2 * BOX_BYTES + ONES_BYTES>;  // then their values, and eight more channels of ones
+using Product = float[HELD + 4];
 
 // What the loader tells of each stage. A tile without steps is the end.
 struct Tile {
@@ -71,6 +72,13 @@ inline float power_of_two(float x) {
   return x;
 }
 
+inline float reciprocal_of_power(float x) { return __int_as_float((254 << 23) - __float_as_int(x)); }
+
+inline float largest_in_line(float own) {
+  own = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
+  return fmaxf(own, __shfl_xor_sync(~0u, own, 2));
+}
+
 template <class T, int COUNT>
 void pin_all(T (&values)[COUNT]) {
 #pragma unroll
@@ -78,58 +86,61 @@ void pin_all(T (&values)[COUNT]) {
 }
 
 // The twin of `add_codes` in Triton, in the parts that wait for one product or the other.
+//
+// An exponential and a conversion for each score would take longer than both products. But e4m3's codes are nearly
+// a logarithmic scale, eight to a doubling, so a weight's code is taken to be linear in its score. That errs by
+// 3.1% where rounding errs by 2.7%. The total is of these very weights: it is their product with a row of ones.
 struct Softmax {
-  float sums[HELD] = {}, scale = 1, total[2] = {}, level[2] = {-INFINITE, -INFINITE};
-  float fading[2];  // what the block of `weights` does to `sums`
+  float sums[HELD] = {}, scale = 1, total[2] = {};
+  float highest[2] = {-INFINITE, -INFINITE}, level[2] = {-INFINITE, -INFINITE};
+  float fading[2], ratio;  // what the block of `weights` does to the total, and what else to the sums
   unsigned weights[HELD / 4];
 
-  // The levels after a block.
-  float2 raised(float (&scores)[HELD], const Step& step) const {
+  static float2 largest(float (&scores)[HELD], const Step& step) {
     if (step.keys < SIDE) {
       const int keys = step.keys - threadIdx.x % 4 * 2;
 #pragma unroll
       for (int i = 0; i < HELD; ++i) scores[i] = i / 4 * 8 + i % 2 < keys ? scores[i] : -INFINITE;
     }
-    float largest[4] = {scores[0], scores[1], scores[2], scores[3]}, levels[2];
+    float most[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-    for (int i = 4; i < HELD; ++i) largest[i % 4] = fmaxf(largest[i % 4], scores[i]);
-#pragma unroll
-    for (int line = 0; line < 2; ++line) {
-      float most = fmaxf(largest[2 * line], largest[2 * line + 1]);
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
-      levels[line] = fmaxf(level[line], most * step.factor - OFFSET);
-    }
-    return {levels[0], levels[1]};
+    for (int i = 4; i < HELD; ++i) most[i % 4] = fmaxf(most[i % 4], scores[i]);
+    return {largest_in_line(fmaxf(most[0], most[1])) * step.factor, largest_in_line(fmaxf(most[2], most[3])) * step.factor};
   }
 
-  void weigh(float (&scores)[HELD], const Step& step, float2 raised) {
-    const float levels[2] = {raised.x, raised.y};
-    // The reciprocal of a power of two.
-    const float ratio = scale * __int_as_float((254 << 23) - __float_as_int(step.v_scale));
+  void weigh(const float (&scores)[HELD], const Step& step, float2 largest) {
+    constexpr float TOP = 126, SLOPE = 8 / TOP;  // the largest code, and a doubling as a part of it
+    // The last term is a NaN if a query or a key is not finite, which saturating would hide.
+    ratio = scale * reciprocal_of_power(step.v_scale) + step.factor * 0;
     scale = step.v_scale;
+    float offset[2];
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      const float faded = power_of_two(level[line] - levels[line]);
-      total[line] *= faded, fading[line] = faded * ratio, level[line] = levels[line];
+      const float own = line ? largest.y : largest.x, before = level[line];
+      highest[line] = fmaxf(highest[line], own);
+      level[line] = fmaxf(own, highest[line] - DEPTH);
+      fading[line] = power_of_two(before - level[line]);
+      // Rounded up, so that the largest score reaches the top however large it is.
+      offset[line] = __fmaf_ru(level[line], -SLOPE, 1);
     }
-#pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-      scores[i] = power_of_two(scores[i] * step.factor - levels[i / 2 % 2]);
-      total[i / 2 % 2] += scores[i];
-    }
+    // Adding 2**23 leaves the code in the low byte.
+    const auto code = [&](int i) {
+      return __float_as_uint(__saturatef(scores[i] * (step.factor * SLOPE) + offset[i / 2 % 2]) * TOP + 0x1p23f);
+    };
     // The values' keys are in the order that makes a thread's own weights its part of the operand.
 #pragma unroll
     for (int word = 0; word < HELD / 4; ++word) {
-      const float* four = scores + word / 2 * 8 + word % 2 * 2;
-      weights[word] = pack_pair(float8_e4m3fn{}, four[0], four[1]) | pack_pair(float8_e4m3fn{}, four[4], four[5]) << 16;
+      const int i = word / 2 * 8 + word % 2 * 2;
+      weights[word] = __byte_perm(__byte_perm(code(i), code(i + 1), 0x40), __byte_perm(code(i + 4), code(i + 5), 0x40), 0x5410);
     }
   }
 
-  void add(float (&product)[HELD]) {
+  void add(Product& product) {
     pin_all(product);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) sums[i] = sums[i] * fading[i / 2 % 2] + product[i];
+    for (int i = 0; i < HELD; ++i) sums[i] = sums[i] * (fading[i / 2 % 2] * ratio) + product[i];
+#pragma unroll
+    for (int line = 0; line < 2; ++line) total[line] = total[line] * fading[line] + product[HELD + 2 * line];
   }
 };
 
@@ -142,7 +153,7 @@ void start_scores(float (&scores)[HELD], unsigned queries, const Keys& keys) {
   commit_products();
 }
 
-void start_product(float (&product)[HELD], const unsigned (&weights)[HELD / 4], const Keys& keys) {
+void start_product(Product& product, const unsigned (&weights)[HELD / 4], const Keys& keys) {
   const auto v = describe_rows(keys.start() + BOX_BYTES);
   begin_products();
   first_wgmma(product, weights, v);
@@ -165,10 +176,7 @@ void store(const Arguments& a, const Softmax& softmax, int tile) {
   const int blocks = count_blocks(a.queries), head = tile / blocks;
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
-    float total = softmax.total[line];
-    total += __shfl_xor_sync(~0u, total, 1);
-    total += __shfl_xor_sync(~0u, total, 2);
-    const float factor = __fdividef(softmax.scale, total);
+    const float factor = __fdividef(softmax.scale, softmax.total[line]);
     const int query = tile % blocks * SIDE + threadIdx.x / 32 * 16 + line * 8 + threadIdx.x % 32 / 4;
     const long long row = (static_cast<long long>(head / a.heads) * a.queries + query) * a.heads + head % a.heads;
 #pragma unroll
@@ -190,7 +198,8 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
     if (!tile.steps) break;
     const unsigned own = queries.start() + group * BOX_BYTES / 2;
     Softmax softmax;
-    float scores[HELD], product[HELD];
+    float scores[HELD];
+    Product product;
 
     keys.filled().wait(keys.lap);
     const Step first = notes.steps[keys.stage];
@@ -199,7 +208,7 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
     if (TURNS) give_turn(2 - group);
     wait_for_products<0>();
     pin_all(scores);
-    softmax.weigh(scores, first, softmax.raised(scores, first));
+    softmax.weigh(scores, first, Softmax::largest(scores, first));
     if (tile.steps > 1) wait_for_next(keys);
 
 #pragma unroll 1
@@ -214,14 +223,14 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
       if (TURNS) give_turn(2 - group);
       wait_for_products<1>();
       pin_all(scores);
-      float2 raised = softmax.raised(scores, step);
-      pin(raised.x), pin(raised.y);
+      float2 largest = Softmax::largest(scores, step);
+      pin(largest.x), pin(largest.y);
       // This branch also keeps ptxas from waiting for the product before it has worked on the scores.
       if (left > 1) wait_for_next(keys);
       wait_for_products<0>();
       release(previous.emptied());
       softmax.add(product);
-      softmax.weigh(scores, step, raised);
+      softmax.weigh(scores, step, largest);
     }
 
     release(queries.emptied());
@@ -247,6 +256,9 @@ extern "C" __global__ void __launch_bounds__(LOADER + 128, 1) qinductor_attentio
   const Queries queries{static_cast<unsigned>(__cvta_generic_to_shared(shared)) + 1024};
   const Keys keys{queries.base + 2 * BOX_BYTES + 1024};
   prepare(queries, 2), prepare(keys, STAGES);
+  for (Keys stage = keys; stage.stage < STAGES && threadIdx.x < ONES_BYTES / 4; ++stage.stage)
+    store_shared(stage.start() + 2 * BOX_BYTES + 4 * threadIdx.x, 0x38383838);
+  publish_to_products();
   publish_barriers();
   if (threadIdx.x == LOADER) prefetch(a.q), prefetch(a.k), prefetch(a.v);
   __syncthreads();

@@ -9,11 +9,11 @@ from torch import Tensor
 from qinductor import hardware
 from qinductor.cuda import driver
 from qinductor.cuda.launch import w_map, x_map
-from qinductor.ops.attention import WEIGHT_EXPONENT
+from qinductor.ops.attention import LEVEL_DEPTH
 
 HEAD = 128
 _STAGES, _THREADS = 5, 384
-_SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + 3 * 1024
+_SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + (3 + _STAGES) * 1024
 # The padding covers the struct's alignment.
 _ARGUMENTS = struct.Struct("128s128s128s6q4i64x")
 
@@ -21,7 +21,7 @@ _ARGUMENTS = struct.Struct("128s128s128s6q4i64x")
 def source(dtype: torch.dtype, turns: bool = True) -> str:
     return "\n".join([
         f"constexpr int STAGES = {_STAGES}, TURNS = {int(turns)};",
-        f"constexpr float OFFSET = {WEIGHT_EXPONENT};",
+        f"constexpr float DEPTH = {LEVEL_DEPTH};",
         "#define INFINITE __int_as_float(0x7F800000)",
         f"#define Output {str(dtype).removeprefix('torch.')}",
         *(_wgmma(adds, from_registers) for adds in (False, True) for from_registers in (False, True)),
@@ -30,20 +30,22 @@ def source(dtype: torch.dtype, turns: bool = True) -> str:
 
 
 def _wgmma(adds: bool, from_registers: bool) -> str:
-    """``x @ w.T`` for 64 rows, 128 columns and 32 bytes of depth. PTX names every one of the registers."""
-    sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{i}])' for i in range(64))
-    kind, x, operands = "unsigned long long", "%65", '"l"(x)'
+    """``x @ w.T`` for 64 rows and 32 bytes of depth. PTX names every one of the registers.
+
+    Weights come from registers, and their product has eight more columns.
+    """
+    count = HEAD // 2 + 4 * from_registers
+    sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{i}])' for i in range(count))
+    registers = [f"%{i}" for i in range(count + 5)]
+    kind, x, operands = "unsigned long long", registers[count + 1], '"l"(x)'
     if from_registers:
-        kind, x, operands = (
-            "const unsigned*",
-            "{%65, %66, %67, %68}",
-            ", ".join(f'"r"(x[{i}])' for i in range(4)),
-        )
-    name, registers = "wgmma" if adds else "first_wgmma", ", ".join(f"%{i}" for i in range(64))
+        kind, x = "const unsigned*", f"{{{', '.join(registers[-4:])}}}"
+        operands = ", ".join(f'"r"(x[{i}])' for i in range(4))
     return f"""
-inline void {name}(float (&sums)[64], {kind} x, unsigned long long w) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {{{registers}}},"
-               "{x}, %64, {int(adds)}, 1, 1;" : {sums} : "l"(w), {operands});
+inline void {"wgmma" if adds else "first_wgmma"}(float (&sums)[{count}], {kind} x, unsigned long long w) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
+               " {{{", ".join(registers[:count])}}}, {x}, %{count}, {int(adds)}, 1, 1;"
+               : {sums} : "l"(w), {operands});
 }}"""
 
 

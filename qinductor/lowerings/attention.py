@@ -101,7 +101,7 @@ def attend(
         TOKENS=TOKENS,
         BLOCK_N=int(width),
         FACTOR=scale * attention.LOG2_E,
-        OFFSET=attention.WEIGHT_EXPONENT,
+        DEPTH=attention.LEVEL_DEPTH,
     )
     candidates = hopper.attention_candidates(inputs, layout) if codes and current().cuda_ops else {}
     for tile in templates.attention_tiles(target, codes):

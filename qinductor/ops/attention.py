@@ -19,9 +19,9 @@ from qinductor.ops.codes import Rule
 TOKENS = 128
 HEADS = (32, 64, 128)
 LOG2_E = math.log2(math.e)
-# A kernel gives a row's largest weight 2 to this power, to use the range of the codes. Beside a huge score it
-# is rounded to 0 or to 8, and never to more.
-WEIGHT_EXPONENT = 7.75
+# A kernel rounds a block's weights against the largest of them, its *level*, so that light blocks keep their
+# precision. A level lies at most so many doublings under the row's highest, which keeps the sums finite.
+LEVEL_DEPTH = 16
 # Heads lie in memory as the layer after attention reads them.
 OUTPUT_ORDER = (0, 2, 1, 3)
 
