@@ -35,6 +35,8 @@ def contender(model: Any, inputs: dict[str, Any], name: str, steps: int) -> Step
     attention, scheduled = CONTENDERS[name]
     blocks = [block for group in BLOCKS.values() for block in getattr(model, group)]
     options = {"scheme": "fp8", "attention": attention, "strict": True}
+    if scheduled:  # a default, spelled out so that Dynamo does not give the other contenders these graphs
+        options["rotate"] = True
     forwards = [
         torch.compile(type(block).forward.__get__(block), backend="qinductor", dynamic=False, options=options)
         for block in blocks
@@ -66,8 +68,7 @@ def prepare(pixels: int, args: argparse.Namespace) -> Iterator[tuple[str, Step, 
     """Compiles each contender, and checks a step of each kind."""
     model, inputs = build(args.layers, pixels // 16)
     expected, late = model(**inputs).sample, -(-args.steps // 2)
-    # A graph that was compiled under a schedule also serves calls without one, so those come first.
-    for name in sorted(args.only, key=lambda name: CONTENDERS[name][1]):
+    for name in args.only:
         step, start = contender(model, inputs, name, args.steps), time.perf_counter()
         outputs = [step(0)]
         torch.cuda.synchronize()

@@ -61,6 +61,28 @@ def test_kernels_compile(target, jobs, instruction):
 
 
 @pytest.mark.targets
+@pytest.mark.parametrize(
+    ("target", "jobs", "instruction"),
+    [
+        ("sm_80", "attention:exact", "mma.sync"),
+        ("sm_89", "attention:fp8", "mma.sync"),
+        ("sm_90", "attention:fp8 attention:exact", "wgmma.mma_async"),
+        ("sm_120", "attention:fp8", "mma.sync"),
+        ("gfx942", "attention:fp8", "v_mfma"),
+    ],
+)
+def test_attention_compiles(target, jobs, instruction):
+    kernels = compile_ahead(target, *jobs.split())
+    assert {kernel["kernel"] for kernel in kernels} == {
+        "pool",
+        "attend",
+        *["quantize_blocks"] * ("fp8" in jobs),
+    }
+    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
+    assert all(instruction in kernel["instructions"] for kernel in kernels if kernel["kernel"] == "attend")
+
+
+@pytest.mark.targets
 def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers():
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
     if not ptxas.exists():

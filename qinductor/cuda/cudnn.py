@@ -22,14 +22,10 @@ _WEIGHT_SCALE = 256.0
 _FACTORS = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
 
 
-def _frontend() -> Any:
-    return importlib.import_module("cudnn")
-
-
 @cache
-def _plan(shape: Sequence[int], keys: int, scale: float, device: torch.device) -> Callable[..., None] | str:
-    """A function of q, k, v, the factors and the output; or why cuDNN has none."""
-    cudnn = _frontend()
+def _plan(shape: Sequence[int], keys: int, scale: float, device: torch.device) -> Callable[..., None]:
+    """A function of q, k, v, the factors and the output."""
+    cudnn = importlib.import_module("cudnn")
     codes, floats = cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT
     with torch.cuda.device(device):
         handle = cudnn.create_handle()
@@ -51,10 +47,7 @@ def _plan(shape: Sequence[int], keys: int, scale: float, device: torch.device) -
         result.set_data_type(codes)
         for unused in largest:
             unused.set_output(True).set_dim([1] * 4).set_stride([1] * 4).set_data_type(floats)
-        try:
-            graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        except cudnn.cudnnGraphNotSupportedError as error:
-            return f"cuDNN has no plan for it ({str(error).splitlines()[0]})"
+        graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
 
     def run(q: Tensor, k: Tensor, v: Tensor, factors: Tensor, out: Tensor) -> None:
         scratch = [factors.new_empty(1) for _ in largest]
@@ -74,7 +67,6 @@ def _empty_result(q: Tensor, *_: Any) -> Tensor:
 @torch.library.custom_op("qinductor::cudnn_sdpa_fp8", mutates_args=())
 def _sdpa_fp8(q: Tensor, k: Tensor, v: Tensor, factors: Tensor, scale: float) -> Tensor:
     run, out = _plan(tuple(q.shape), k.shape[2], scale, q.device), _empty_result(q)
-    assert callable(run), run
     run(q.contiguous(), k.contiguous(), v.contiguous(), factors.contiguous(), out)
     return out
 
@@ -89,9 +81,12 @@ def _accepts(call: Any) -> bool | str:
         return "nvidia-cudnn-frontend is not installed"
     if not all(map(is_concrete_int, (*call.q.shape, *call.k.shape))):
         return "it would need a new plan for each of the dynamic sizes"
-    with _torch.real_tensors():
-        plan = _plan(tuple(map(int, call.q.shape)), int(call.k.shape[2]), call.scale, call.q.device)
-    return callable(plan) or str(plan)
+    try:
+        with _torch.real_tensors():
+            _plan(tuple(map(int, call.q.shape)), int(call.k.shape[2]), call.scale, call.q.device)
+    except Exception as error:  # its own way to decline, or a library that does not load
+        return f"cuDNN made no plan for it ({error!r})"
+    return True
 
 
 @candidates.built_in(attention.attend, _accepts)

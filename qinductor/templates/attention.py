@@ -39,7 +39,6 @@ _HOPPER_CODES = (
 )
 _HOPPER_FLOATS = (
     AttentionTile(128, 128, 8, 3, tma=True),
-    AttentionTile(128, 64, 4, 2, tma=True),
     AttentionTile(64, 64, 4, 2, tma=True),
     AttentionTile(128, 64, 8, 3),
 )
@@ -53,6 +52,6 @@ def attention_tiles(target: Target, codes: bool) -> tuple[AttentionTile, ...]:
 
 
 def block_tiles(target: Target, width: int, tables: bool) -> list[RowTile]:
-    """For a pass that holds a whole block. Beside the ``tables`` of a RoPE, a thread holds less of it."""
-    counts = (TOKENS * width // (values * target.warp_size) for values in ((32,) if tables else (32, 64)))
+    """For a pass that holds a whole block. With the ``tables`` of a RoPE, 16 warps would spill."""
+    counts = (TOKENS * width // (values * target.warp_size) for values in ((64,) if tables else (32, 64)))
     return [RowTile(TOKENS, width, warps) for warps in counts]
