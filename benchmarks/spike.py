@@ -35,8 +35,6 @@ def contender(model: Any, inputs: dict[str, Any], name: str, steps: int) -> Step
     attention, scheduled = CONTENDERS[name]
     blocks = [block for group in BLOCKS.values() for block in getattr(model, group)]
     options = {"scheme": "fp8", "attention": attention, "strict": True}
-    if scheduled:  # a default, spelled out so that Dynamo does not give the other contenders these graphs
-        options["rotate"] = True
     forwards = [
         torch.compile(type(block).forward.__get__(block), backend="qinductor", dynamic=False, options=options)
         for block in blocks

@@ -322,7 +322,8 @@ def guard(holds: Callable[[], bool], description: str) -> None:
     def install(builder: Any, _: Any) -> None:
         builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
 
-    install_guard(GlobalStateSource().make_guard(install))
+    if TracingContext.try_get():  # a backend may be called without Dynamo
+        install_guard(GlobalStateSource().make_guard(install))
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
@@ -339,6 +340,11 @@ def _frames() -> Iterator[FrameType]:
 def module_call() -> FrameType | None:
     """For a hook, the frame that goes on to call the module's ``forward``."""
     return next((f for f in _frames() if f.f_code.co_filename == torch.nn.modules.module.__file__), None)
+
+
+def callers() -> Iterator[Any]:
+    """The objects whose ``__call__`` is under way, innermost first."""
+    return (frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "__call__")
 
 
 def is_running(frame: FrameType) -> bool:

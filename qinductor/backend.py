@@ -39,11 +39,11 @@ class Backend:
         if settings.disable:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 
-        rewritten = passes.rewrite(
-            gm, example_inputs, settings, referee(settings), steps.current() is not None
-        )
-        if rewritten.has_self_attention and not rewritten.forks:
-            _torch.guard(lambda: steps.current() is None, "qinductor: no spike schedule is in a step")
+        scheduled = steps.current() is not None
+        rewritten = passes.rewrite(gm, example_inputs, settings, referee(settings), scheduled)
+        if rewritten.has_self_attention:
+            description = f"qinductor: called {'in' if scheduled else 'outside'} a step of a spike schedule"
+            _torch.guard(lambda: (steps.current() is not None) == scheduled, description)
         for message in outcome.warnings_for(rewritten.context, gm):
             reporting.warn(message, strict=settings.strict)
         if not rewritten.has_carriers:

@@ -257,9 +257,12 @@ def test_head_norm_and_rope_move_into_the_passes_that_quantize(spelling, kind, d
     assert dynamic or "map_rows" not in dict(run.ops)
 
 
-def test_a_double_block_runs_on_the_kernels(hopper):
-    block, arguments, residuals = flux_block("diffusers", "double", 2, 128, 1, 8, 128, device=hopper)
-    assert_block_agrees(compiled(block, scheme="int8", attention="fp8"), block, arguments, residuals, 20)
+@pytest.mark.parametrize(
+    ("scheme", "count", "image"), [("none", 1, 20), pytest.param("int8", 2, 128, marks=pytest.mark.gpu)]
+)
+def test_a_double_block_runs_on_the_kernels(hopper, scheme, count, image):
+    block, arguments, residuals = flux_block("diffusers", "double", count, 128, 1, 8, image, device=hopper)
+    assert_block_agrees(compiled(block, scheme=scheme, attention="fp8"), block, arguments, residuals, 20)
     assert fusions()["fp8 attention"] == 1
     assert_ran_on_kernels()
 

@@ -42,6 +42,6 @@ class Follower:
         index = max(sum(start >= now * (1 - 1e-6) for start in self._sigmas) - 1, 0)
         # Which prompts share a batch depends on the memory that is free.
         branch = (x.device, *options.get("uuids", ()))
-        tokens = text_tokens(executor.class_obj.diffusion_model, text)
+        tokens = text_tokens(executor.class_obj.diffusion_model, text) or (0, 0)
         with self._schedule.step(index, text_tokens=tokens, branch=branch):
             return executor(x, sigma, *args, **kwargs)

@@ -13,7 +13,7 @@ from qinductor.ops import carriers
 from qinductor.options import Options
 from qinductor.passes import forks, nodes
 from qinductor.passes.adapters import arrange_adapters
-from qinductor.passes.attention import rewrite_attention
+from qinductor.passes.attention import mark_self_attention, rewrite_attention
 from qinductor.passes.canonicalize import canonicalize
 from qinductor.passes.context import Context
 from qinductor.passes.fuse import (
@@ -104,6 +104,7 @@ def rewrite(
     for node in quantized.difference(kept):
         gm.graph.erase_node(node)
 
+    mark_self_attention(gm.graph, guards=scheduled)
     has_self_attention = bool(forks.self_attention(gm.graph))
     forked = forks.fork(gm, context) if scheduled else None
     rewrite_attention(gm.graph, context)

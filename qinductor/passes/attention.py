@@ -1,7 +1,7 @@
 """Put the carriers of attention in the place of ``scaled_dot_product_attention``."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,15 +68,16 @@ class Attention:
             return "it is causal"
         return None if matcher.is_number(self.given("dropout_p"), 0) else "it has dropout"
 
+    @property
     def is_self_attention(self) -> bool:
-        """Whether queries and keys are as many in every call."""
-        return nodes.equal(*([nodes.value(x).shape[2]] for x in self.heads[:2]))
+        """Known once ``mark_self_attention`` has run."""
+        return bool(self.node.meta.get("self_attention"))
 
     def why_no_kernel(self, context: Context) -> str | None:
         q, k, v = map(nodes.value, self.heads)
         if self.given("attn_mask") is not None:
             return "it has a mask"
-        if not nodes.equal(q.shape[:2], k.shape[:2]) or not nodes.equal(k.shape[:3], v.shape[:3]):
+        if not _tie(q.shape[:2], k.shape[:2]) or not _tie(k.shape[:3], v.shape[:3]):
             return "its queries share keys"
         widths = {guard_int(x.shape[-1]) for x in (q, k, v)}
         if len(widths) > 1 or not widths <= set(HEADS):
@@ -92,6 +93,38 @@ class Attention:
         return self.target.why_no_templates if self.target.is_gpu else None
 
 
+def _tie(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Whether sizes agree in this call; if so, a guard keeps them so. Each input may have its own symbols."""
+    pairs = list(zip(these, those, strict=True))
+    return all(_torch.hint(a) == _torch.hint(b) for a, b in pairs) and all(bool(a == b) for a, b in pairs)
+
+
+def mark_self_attention(graph: Graph, guards: bool) -> None:
+    """Mark the calls whose keys are the queries' own tokens: in this call, or with ``guards`` in all.
+
+    A prompt may happen to be as long as an image. But then the queries come of an input that the keys do not,
+    which shows if the graph has the layer that makes the keys.
+    """
+    inputs: dict[Node, frozenset[Node]] = {}
+    projected: set[Node] = set()
+    for node in graph.nodes:
+        sources = [source for source in node.all_input_nodes if nodes.tensors(source)]
+        inputs[node] = frozenset().union(*map(inputs.__getitem__, sources))
+        if node.op == "placeholder" and not _torch.is_static(node):
+            inputs[node] = frozenset(node for x in nodes.tensors(node) if x.dim() > 2)
+        is_layer = nodes.name_of(node) == "linear" or node.target is carriers.scaled_mm
+        if is_layer or projected.intersection(sources):
+            projected.add(node)
+    for call in (call for call in Attention.all_in(graph) if not call.why_untouched()):
+        q, k, _ = call.heads
+        queries, keys = (
+            size if guards else _torch.hint(size) for size in (nodes.value(x).shape[2] for x in (q, k))
+        )
+        call.node.meta["self_attention"] = (k not in projected or inputs[q] <= inputs[k]) and bool(
+            queries == keys
+        )
+
+
 def rewrite_attention(graph: Graph, context: Context, selection: Node | None = None) -> None:
     """Run attention in FP8 if that is asked for. Given an input with a ``Selection``, make it sparse."""
     wants_fp8, calls = context.options.attention == "fp8", Attention.all_in(graph)
@@ -104,7 +137,7 @@ def rewrite_attention(graph: Graph, context: Context, selection: Node | None = N
         codes = call.target.fp8 if wants_fp8 else None
         if wants_fp8 and not codes:
             context.warnings.append(f"attention stays in float: {call.target.name} does not multiply FP8.")
-        sparse = selection is not None and call.is_self_attention()
+        sparse = selection is not None and call.is_self_attention
         if sparse and not codes and call.target.is_gpu and nodes.value(call.node).dtype == torch.float32:
             context.notes.append("attention stays exact: the sparse kernels take 16-bit floats or FP8")
         elif codes or sparse:

@@ -201,7 +201,9 @@ def _columns(view: Any, whole: Tensor) -> Columns | None:
     forms = [Columns(start, sizes[-1])]
     if view.dim() == whole.dim() + 1 > 2:
         forms = [Columns(start, sizes[-1] * sizes[-2 - first], sizes[-1], first) for first in (False, True)]
-    for form in (form for form in forms if form.width > 0 and form.within(0, int(whole.shape[-1]))):
+    for form in (
+        form for form in forms if min(form.width, sizes[-1]) > 0 and form.within(0, int(whole.shape[-1]))
+    ):
         taken = whole
         for method, *arguments in form.calls(0):
             taken = getattr(taken, method)(*arguments)

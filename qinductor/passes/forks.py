@@ -4,6 +4,7 @@ Each fork takes the graph's inputs and returns its results. The sparse one also 
 the dense one also return the outputs of self-attention, ``[B, S, H, D]``, which the third takes instead.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,9 +34,7 @@ class Forks:
 
 
 def self_attention(graph: Graph) -> list[Node]:
-    return [
-        call.node for call in Attention.all_in(graph) if not call.why_untouched() and call.is_self_attention()
-    ]
+    return [call.node for call in Attention.all_in(graph) if call.is_self_attention]
 
 
 def fork(gm: GraphModule, context: Context) -> Forks | None:
@@ -45,7 +44,11 @@ def fork(gm: GraphModule, context: Context) -> Forks | None:
         context.notes += [f"attention is left out of the spike schedule: {why}" for why in reasons]
         return None
     sparse, reusing = _torch.copy_graph(gm), _torch.copy_graph(gm)
-    outputs = _take_outputs(reusing.graph, context)
+    # The dense fork tells the report of all that is left in the reusing one.
+    unreported = replace(context, layers=[], fusions=Counter(), notes=[], warnings=[])
+    outputs = _take_outputs(reusing.graph)
+    _narrow_products(reusing.graph, unreported)
+    rewrite_attention(reusing.graph, unreported)
     for each in (gm, sparse):
         _return_outputs(each.graph)
     with _torch.tracing(outputs):
@@ -71,7 +74,7 @@ def _add_input(graph: Graph, name: str, traced: Tensor) -> Node:
 
 
 def _return_outputs(graph: Graph) -> None:
-    """Inductor drops the copies, unless the model goes on to write or return what they are made of."""
+    """Inductor drops the copies, unless the model goes on to write what they are made of."""
     copies = []
     for node in self_attention(graph):
         by_token = nodes.emit(at := node.next, "transpose", node, 1, 2)
@@ -80,7 +83,7 @@ def _return_outputs(graph: Graph) -> None:
     end.args = ((*end.args[0], *copies),)
 
 
-def _take_outputs(graph: Graph, context: Context) -> list[Tensor]:
+def _take_outputs(graph: Graph) -> list[Tensor]:
     outputs = []
     for node in self_attention(graph):
         with _torch.tracing(traced := nodes.value(node)):
@@ -88,8 +91,6 @@ def _take_outputs(graph: Graph, context: Context) -> list[Tensor]:
         given = _add_input(graph, "attended", outputs[-1])
         effects.substitute(node, nodes.emit(node, "transpose", nodes.emit(node, "clone", given), 1, 2))
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or effects.has_effect(node))
-    # The report tells where layers run in the dense fork.
-    _narrow_products(graph, replace(context, layers=[]))
     return outputs
 
 

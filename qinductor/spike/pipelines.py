@@ -19,20 +19,28 @@ _TEXT = {
     ("SD3Transformer", "HunyuanVideoTransformer"): (0, 1),
     ("Wan", "UNet"): (0, 0),
 }
+_NO_RUN = (
+    "the spike schedule is left out of this call of the model, which is no step of a pipeline's run. "
+    "In a loop of your own, use its `start` and `step`."
+)
+_NO_TEXT = (
+    "the spike schedule finds no prompt among the model's arguments, so text may be dropped like any other "
+    "tokens. Give `attach` its `text_tokens`: (0, 0) if self-attention has none."
+)
 _hooks: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
 
-def text_tokens(model: nn.Module, text: Any) -> tuple[int, int]:
-    """As a schedule's ``step`` takes them. For a model that is not known, both ends are kept."""
+def text_tokens(model: nn.Module, prompt: Any) -> tuple[int, int] | None:
+    """As a schedule's ``step`` takes them, if they can be told. For an unknown model, both ends are kept."""
     names = [kind.__name__ for kind in type(_torch.uncompiled(model)).__mro__]
-    first, last = next(
-        (ends for name in names for starts, ends in _TEXT.items() if name.startswith(starts)), (1, 1)
-    )
-    count = text.shape[-2] if isinstance(text, Tensor) and text.dim() > 1 else 0
-    return first * count, last * count
+    known = (ends for name in names for starts, ends in _TEXT.items() if name.startswith(starts))
+    first, last = next(known, (1, 1))
+    if isinstance(prompt, Tensor) and prompt.dim() > 1:
+        return first * prompt.shape[-2], last * prompt.shape[-2]
+    return None if first or last else (0, 0)
 
 
-def follow(pipeline: Any, schedule: "SpikeSchedule") -> list[Any]:
+def follow(pipeline: Any, schedule: "SpikeSchedule", text: tuple[int, int] | None) -> list[Any]:
     """The handles of the hooks."""
     models = [model for name in _DENOISERS if isinstance(model := getattr(pipeline, name, None), nn.Module)]
     if not models or not hasattr(pipeline, "scheduler"):
@@ -40,7 +48,7 @@ def follow(pipeline: Any, schedule: "SpikeSchedule") -> list[Any]:
             "qinductor: a schedule attaches to a pipeline with a `scheduler` and a `transformer` or `unet`, "
             f"not to a {type(pipeline).__name__}. In a loop of your own, use its `start` and `step`."
         )
-    follower, hooks = _Follower(pipeline, schedule), []
+    follower, hooks = _Follower(schedule, text), []
     for model in models:
         for earlier in _hooks.get(_torch.uncompiled(model), ()):
             earlier.remove()
@@ -53,34 +61,44 @@ def follow(pipeline: Any, schedule: "SpikeSchedule") -> list[Any]:
 
 
 class _Follower:
-    def __init__(self, pipeline: Any, schedule: "SpikeSchedule") -> None:
-        self._pipeline, self._schedule = pipeline, schedule
+    def __init__(self, schedule: "SpikeSchedule | None", text: tuple[int, int] | None = None) -> None:
+        self._schedule, self._text = schedule, text
         # A scheduler makes new timesteps for each run, which may begin after the first of them.
         self._timesteps: Any = None
         self._first = self._last = 0
 
+    def __reduce__(self) -> Any:
+        """A copy of the model takes its hooks along, but not the schedule."""
+        return _Follower, (None,)
+
     @torch.compiler.disable
     def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        scheduler = self._pipeline.scheduler
+        schedule = self._schedule
+        if schedule is None or steps.current():
+            return
+        # Pipelines share models, so it is the calling one whose scheduler counts.
+        scheduler: Any = next((x.scheduler for x in _torch.callers() if hasattr(x, "scheduler")), None)
         timesteps: Any = getattr(scheduler, "timesteps", None)
-        index = (
-            None if timesteps is None else _index(scheduler, kwargs.get("timestep", (*args, None, None)[1]))
-        )
+        timestep = kwargs.get("timestep", args[1] if len(args) > 1 else None)
+        index = None if timesteps is None else _index(scheduler, timestep)
         if index is None or index >= len(timesteps):
-            return  # the model is called outside a run
+            schedule._warn(_NO_RUN)
+            return
         if timesteps is not self._timesteps or index < self._last:
             self._timesteps, self._first = timesteps, index
-            self._schedule.start(len(timesteps) - index)
+            schedule.start(len(timesteps) - index)
         self._last = index
-        text = text_tokens(model, kwargs.get("encoder_hidden_states"))
-        step = self._schedule._begin_call(index - self._first, text, id(model))
+        text = self._text or text_tokens(model, kwargs.get("encoder_hidden_states"))
+        if text is None and schedule.spike:
+            schedule._warn(_NO_TEXT)
+        step = schedule._begin_call(index - self._first, text or (0, 0), id(model))
         step.within = _torch.module_call()  # after a KeyboardInterrupt, torch runs no hook
         steps.CURRENT.set(step)
 
     @torch.compiler.disable
     def after(self, model: nn.Module, args: Any, output: Any) -> None:
         step = steps.CURRENT.get()
-        if step and step.within:
+        if self._schedule and step and step.within:
             steps.CURRENT.set(None)
             step.within = None
             if output is not None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from qinductor import reporting
@@ -17,6 +17,10 @@ _NO_EFFECT = (
     "the spike schedule has no effect: this step ran no self-attention that it can take. The model must be "
     'compiled with `backend="qinductor"` and call torch\'s scaled_dot_product_attention. '
     "`print(qinductor.report())` tells why a call was left exact."
+)
+_SKIPPED = (
+    "a step ran fewer layers than the one before. The step cache knows layers by their order, so unless "
+    "those were the last ones, the others reused the wrong attention. Set the schedule's `cache` to False."
 )
 
 
@@ -53,7 +57,7 @@ class SpikeSchedule:
     cache: bool = True
     _run: _Run | None = field(default=None, init=False, repr=False)
     _hooks: list[Any] = field(default_factory=list, init=False, repr=False)
-    _has_warned: bool = field(default=False, init=False, repr=False)
+    _warnings: set[str] = field(default_factory=set, init=False, repr=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("spike", "cache") and not isinstance(value, bool):
@@ -66,15 +70,18 @@ class SpikeSchedule:
             value = float(value)
         object.__setattr__(self, name, value)
 
-    def attach(self, pipeline: Any) -> "SpikeSchedule":
-        """Follow the steps of a diffusers pipeline, and of no other. It replaces an earlier schedule."""
-        hooks = pipelines.follow(pipeline, self)
-        self.detach()
-        self._hooks = hooks
+    def attach(self, pipeline: Any, *, text_tokens: tuple[int, int] | None = None) -> "SpikeSchedule":
+        """Follow the runs of a diffusers pipeline's model, in place of any other schedule.
+
+        ``text_tokens`` is as for ``step``. By default it is found from the model and its prompt.
+        """
+        self._hooks += pipelines.follow(
+            pipeline, self, None if text_tokens is None else _two_counts(text_tokens)
+        )
         return self
 
     def detach(self) -> None:
-        """Leave the pipeline as it was, and free the cache."""
+        """Leave the pipelines as they were, and free the cache."""
         while self._hooks:
             self._hooks.pop().remove()
         self._run = None
@@ -113,25 +120,36 @@ class SpikeSchedule:
             raise ValueError("qinductor: call the schedule's `start(steps)` before its `step`")
         if not _is_count(index) or index >= run.steps:
             raise ValueError(f"qinductor: index={index!r}: the run has the steps 0 to {run.steps - 1}")
-        if not isinstance(text_tokens, tuple | list) or [*map(_is_count, text_tokens)] != [True, True]:
-            raise ValueError(f"qinductor: text_tokens={text_tokens!r}: must be two counts, (first, last)")
+        text_tokens = _two_counts(text_tokens)
         run.move_to(index)
         call = (branch, run.calls[branch])
         run.calls[branch] += 1
 
         late = index - math.ceil(round(self.switch_pct * run.steps, 9))
         selection = Selection(self.tau, self.cap_pct, *text_tokens) if self.spike and late >= 0 else None
-        caches = self.cache and late >= 0
+        caches = self.cache and bool(late >= 0)
         reusable = run.reusable.pop(call, {})
         keeps = caches and late % 2 == 0 and index + 1 < run.steps
         for_next = run.for_next.setdefault(call, {}) if keeps else None
         return Step(selection, caches, reusable if caches and late % 2 else {}, for_next)
 
     def _end_call(self, step: Step) -> None:
-        if (step.selection or step.caches) and not step.took_effect and not self._has_warned:
-            self._has_warned = True
-            reporting.warn_now(_NO_EFFECT)
+        if (step.selection or step.caches) and not step.took_effect:
+            self._warn(_NO_EFFECT)
+        elif step.turns and step.reusable:
+            self._warn(_SKIPPED)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            reporting.warn_now(message)
 
 
 def _is_count(value: Any) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def _two_counts(text_tokens: Any) -> tuple[int, int]:
+    if not isinstance(text_tokens, tuple | list) or [*map(_is_count, text_tokens)] != [True, True]:
+        raise ValueError(f"qinductor: text_tokens={text_tokens!r}: must be two counts, (first, last)")
+    return int(text_tokens[0]), int(text_tokens[1])

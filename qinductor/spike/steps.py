@@ -57,7 +57,7 @@ class Graphs:
 
     def __call__(self, *inputs: Any) -> Any:
         step = current()
-        if step is None:
+        if step is None:  # the user has turned Dynamo's guards off
             return self.dense(*inputs)[: -self.outputs]
         turn, sizes = step.turns, [inputs[at] for at in self.sizes]
         sparse = step.selection and self.sparse
@@ -69,9 +69,17 @@ class Graphs:
             return self.reusing(*inputs, *earlier.tensors)
         results = sparse(*inputs, _on_device(step.selection, self.device)) if sparse else self.dense(*inputs)
         if step.for_next is not None:
-            tensors = [x.clone() if self.overwrites else x for x in results[-self.outputs :]]
+            # The caller may write to its results, and Inductor returns equal values in one buffer.
+            theirs = {_memory(x) for x in results[: -self.outputs] if type(x) is Tensor}
+            tensors = [
+                x.clone() if self.overwrites or _memory(x) in theirs else x for x in results[-self.outputs :]
+            ]
             step.for_next[turn] = Outputs(self, sizes, tensors)
         return results[: -self.outputs]
+
+
+def _memory(x: Tensor) -> int:
+    return x.untyped_storage().data_ptr() if x.layout == torch.strided else 0
 
 
 @lru_cache(maxsize=32)
