@@ -84,13 +84,13 @@ def main() -> None:
             if not decibels > LEAST_SQNR:
                 raise SystemExit(f"{name} is wrong: {decibels} dB")
             kernels = kernel_times(call)
-            longest = max(milliseconds for _, milliseconds in kernels.values())
-            times = f"{microseconds(call, calls_a_graph=10):.0f}", f"{1000 * longest:.0f}"
-            rows.append([tokens, name, *times, f"{decibels:.1f}"])
+            times = [1000 * milliseconds for _, milliseconds in kernels.values()]
+            figures = (max(times), sum(times), microseconds(call, calls_a_graph=10))
+            rows.append([tokens, name, *(f"{figure:.0f}" for figure in figures), f"{decibels:.1f}"])
             if args.profile:
                 print(rows[-1], {key[:60]: round(1000 * ms) for key, (_, ms) in kernels.items()}, flush=True)
     print(machine())
-    print_table(["Tokens", "", "Sustained, µs", "Its longest kernel in one call, µs", "dB"], rows)
+    print_table(["Tokens", "", "Attention, µs", "All kernels, µs", "Sustained, µs", "dB"], rows)
 
 
 if __name__ == "__main__":

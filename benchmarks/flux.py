@@ -1,6 +1,6 @@
 """One FLUX.1-dev step at 1024 × 1024 with random weights: qinductor against its peers, on one GPU.
 
-    python benchmarks/flux.py [--json results.json]
+    python benchmarks/flux.py [--json results.json] [--chart docs/flux.svg]
 
 Each contender runs in a process of its own with empty caches, compiled block by block.
 """
@@ -209,11 +209,29 @@ def summarise(results: dict[str, dict[str, Any]]) -> None:
             print(f"{ours} is {ratio:.3f} times as fast as {theirs}.")
 
 
+def draw(milliseconds: dict[str, float], path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 0.9 + 0.3 * len(milliseconds)), layout="constrained")
+    colours = [
+        "C0" if name.startswith(("qinductor", "quantize_", "load_")) else "0.7" for name in milliseconds
+    ]
+    axes.bar_label(
+        axes.barh(list(milliseconds), list(milliseconds.values()), color=colours), fmt="%.1f", padding=3
+    )
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("One FLUX.1-dev step at 1024 × 1024, ms")
+    figure.savefig(path, metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--json", type=Path, help="write every figure, kernel profile and report here")
+    parser.add_argument("--chart", type=Path, help="draw the steps' times here")
     parser.add_argument(
         "--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER"
     )
@@ -247,6 +265,8 @@ def main() -> None:
                 args.json.write_text(json.dumps(results, indent=1))
     print(machine("diffusers", "torchao", "sdnq"))
     summarise(results)
+    if args.chart:
+        draw({name: result["step_ms"]["median"] for name, result in results.items()}, args.chart)
 
 
 if __name__ == "__main__":

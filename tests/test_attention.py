@@ -247,14 +247,14 @@ def test_a_nan_reaches_the_result_and_no_other_head(kernels):
         ("comfyui", "single", False),
     ],
 )
-def test_head_norm_and_rope_move_into_the_passes_that_quantize(spelling, kind, dynamic):
+def test_the_norm_and_rope_of_q_move_into_the_pass_that_quantizes_it(spelling, kind, dynamic):
     block, arguments, residuals = flux_block(spelling, kind, image=140, dtype=torch.float32)
     run = Rewriter(block, dynamic, scheme="none", attention="fp8")
     assert_block_agrees(run, block, arguments, residuals, 22)
     assert run.fusions["fp8 attention"] == 1
     recipes = [recipe for op, recipe in run.ops if op == "quantize_blocks"]
-    assert ["rope" in recipe and "rms_norm" in recipe for recipe in recipes] == [True, True, False]
-    assert dynamic or "map_rows" not in dict(run.ops)
+    assert ["rope" in recipe and "rms_norm" in recipe for recipe in recipes] == [True, False, False]
+    assert dynamic or [op for op, _ in run.ops].count("map_rows") == 1
 
 
 @pytest.mark.parametrize(

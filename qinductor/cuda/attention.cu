@@ -191,7 +191,7 @@ void store(const Arguments& a, const Softmax& softmax, int tile) {
 
 // Each turn starts the scores of one block, and the product of the block before it.
 void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& notes, int group) {
-  if (TURNS && group) give_turn(1);
+  if (group) give_turn(1);
   for (;; queries.advance(), keys.advance()) {
     queries.filled().wait(queries.lap);
     const Tile tile = notes.tiles[queries.stage];
@@ -203,9 +203,9 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
 
     keys.filled().wait(keys.lap);
     const Step first = notes.steps[keys.stage];
-    if (TURNS) wait_for_turn(1 + group);
+    wait_for_turn(1 + group);
     start_scores(scores, own, keys);
-    if (TURNS) give_turn(2 - group);
+    give_turn(2 - group);
     wait_for_products<0>();
     pin_all(scores);
     softmax.weigh(scores, first, Softmax::largest(scores, first));
@@ -217,10 +217,10 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
       keys.advance();
       const Step step = notes.steps[keys.stage];
       pin_all(softmax.weights), pin_all(softmax.sums);
-      if (TURNS) wait_for_turn(1 + group);
+      wait_for_turn(1 + group);
       start_scores(scores, own, keys);
       start_product(product, softmax.weights, previous);
-      if (TURNS) give_turn(2 - group);
+      give_turn(2 - group);
       wait_for_products<1>();
       pin_all(scores);
       float2 largest = Softmax::largest(scores, step);
@@ -241,7 +241,7 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
     softmax.add(product);
     store(a, softmax, tile.index);
   }
-  if (TURNS && !group) wait_for_turn(1);
+  if (!group) wait_for_turn(1);
 }
 
 template <class Ring>

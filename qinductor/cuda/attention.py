@@ -18,9 +18,9 @@ _SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + (3 + _STAGES) * 1024
 _ARGUMENTS = struct.Struct("128s128s128s6q4i64x")
 
 
-def source(dtype: torch.dtype, turns: bool = True) -> str:
+def source(dtype: torch.dtype) -> str:
     return "\n".join([
-        f"constexpr int STAGES = {_STAGES}, TURNS = {int(turns)};",
+        f"constexpr int STAGES = {_STAGES};",
         f"constexpr float DEPTH = {LEVEL_DEPTH};",
         "#define INFINITE __int_as_float(0x7F800000)",
         f"#define Output {str(dtype).removeprefix('torch.')}",
@@ -50,8 +50,8 @@ inline void {"wgmma" if adds else "first_wgmma"}(float (&sums)[{count}], {kind} 
 
 
 @cache
-def _function(dtype: torch.dtype, turns: bool, device: int) -> driver.Function:
-    return driver.Function(source(dtype, turns), "qinductor_attention", device, _THREADS, _SHARED_BYTES)
+def _function(dtype: torch.dtype, device: int) -> driver.Function:
+    return driver.Function(source(dtype), "qinductor_attention", device, _THREADS, _SHARED_BYTES)
 
 
 def attend(
@@ -63,11 +63,10 @@ def attend(
     v_scales: Tensor,
     kept: Tensor | None = None,
     *,
-    turns: bool = True,
     out: Tensor,
 ) -> Tensor:
     """The op of that name, on contiguous tensors."""
-    function, tiles = _function(out.dtype, turns, q.get_device()), q_scales.numel()
+    function, tiles = _function(out.dtype, q.get_device()), q_scales.numel()
     tickets = None if kept is None else kept.new_zeros(1)
     pointers = (0 if x is None else x.data_ptr() for x in (out, q_scales, k_scales, v_scales, kept, tickets))
     with function.device:

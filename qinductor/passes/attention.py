@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -147,40 +148,34 @@ def rewrite_attention(graph: Graph, context: Context, selection: Node | None = N
 
 
 def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None, context: Context) -> None:
-    at, heads, dtype, scale = call.node, call.heads, nodes.value(call.node).dtype, call.scale
+    at, (q, k, v), dtype, scale = call.node, call.heads, nodes.value(call.node).dtype, call.scale
     assert scale
+    emit = partial(nodes.emit, at)
 
     def carry(op: Any, recipe: Recipe, *arguments: Any) -> Node:
-        return nodes.emit(at, op, *recipes.encode(recipe), *arguments, next(context.sites))
+        return emit(op, *recipes.encode(recipe), *arguments, next(context.sites))
 
-    q, k, v = (_recipe_of(x, at) if codes else x for x in heads)
-    k_sums, keys = carry(attention.pool, k), nodes.value(heads[1]).shape[2]
-    keys = keys if isinstance(keys, int) else nodes.emit(at, "size", heads[1], 2)
-    kept = selection and nodes.emit(
-        at, attention.SELECT_BLOCKS, carry(attention.pool, q), k_sums, keys, scale, selection
+    k_sums, keys = carry(attention.pool, k), nodes.value(k).shape[2]
+    keys = keys if isinstance(keys, int) else emit("size", k, 2)
+    kept = selection and emit(
+        attention.SELECT_BLOCKS, carry(attention.pool, q), k_sums, keys, scale, selection
     )
+    scales: list[Node | None] = [None] * 3
     if codes:
+        # A pooled head is read twice. Running its norm and RoPE twice would cost FLUX 25 µs on an H100.
+        scaled = Call(steps.times, (q if selection else _recipe_of(q, at),), {"factor": scale * LOG2_E})
         # The softmax ignores what all keys have in common, so that need not take up their codes.
-        offset = nodes.emit(at, "neg", nodes.emit(at, "div", nodes.emit(at, "sum", k_sums, 2, True), keys))
-        q, k = (
-            Call(steps.times, (q,), {"factor": scale * LOG2_E}),
-            Call(steps.rescale, (k, None, None, offset)),
-        )
-        quantized = [
-            carry(attention.quantize_blocks, x, codes, last)
-            for x, last in ((q, False), (k, False), (v, True))
-        ]
-        operands, scales = ([nodes.emit(at, operator.getitem, x, part) for x in quantized] for part in (0, 1))
-        result = nodes.emit(
-            at, attention.attend, *operands, 1 / LOG2_E, dtype, next(context.sites), *scales, kept
-        )
+        mean = emit("div", emit("sum", k_sums, 2, True), keys)
+        centred = Call(steps.rescale, (k, None, None, emit("neg", mean)))
+        heads = ((scaled, False), (centred, False), (v, True))
+        quantized = [carry(attention.quantize_blocks, x, codes, transposed) for x, transposed in heads]
+        operands = [emit(operator.getitem, x, 0) for x in quantized]
+        scales, scale = [emit(operator.getitem, x, 1) for x in quantized], 1 / LOG2_E
     else:
-        operands = [x if nodes.value(x).dtype == dtype else nodes.emit(at, "to", x, dtype) for x in heads]
-        result = nodes.emit(
-            at, attention.attend, *operands, scale, dtype, next(context.sites), None, None, None, kept
-        )
+        operands = [x if nodes.value(x).dtype == dtype else emit("to", x, dtype) for x in (q, k, v)]
+    result = emit(attention.attend, *operands, scale, dtype, next(context.sites), *scales, kept)
     effects.substitute(at, result)
-    nodes.erase_unused([at, *(node for x in heads for pair in _views_behind(x) for node in pair), *heads])
+    nodes.erase_unused([at, q, *(parent for _, parent in _views_behind(q))])
     if not selection:
         offers.offer_carrier(result, context)
 
