@@ -29,11 +29,12 @@ TARGETS = [
 ]
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize(
     ("target", "jobs", "instruction"),
     [
         pytest.param("sm_90", "flux:fp8 stored:nvfp4 conv:fp8", "wgmma.mma_async", marks=pytest.mark.short),
-        *(pytest.param(*target, marks=pytest.mark.targets) for target in TARGETS),
+        *TARGETS,
     ],
 )
 def test_kernels_compile(target, jobs, instruction):
