@@ -282,12 +282,13 @@ def test_the_spike_node_follows_each_run_of_its_own_clone(load):
         for settings in ({"cap_pct": 0.01, "cache": False}, {"spike": False})
     )
     late = [sample(each, steps=4, side=36) for each in (spiked, cached, cached)]
+    assert qinductor.report().graphs == 2
+    assert [fusions()[f"{kind} attention"] for kind in ("fp8", "spike", "cached")] == [2, 2, 2]
     dense = sample(model, steps=4, side=36)
     assert sqnr(dense, sample(plain, steps=4, side=36)) > 30
     assert all(20 < sqnr(each, dense) < 100 for each in late)
     assert torch.equal(late[1], late[2])
-    assert qinductor.report().graphs == 2
-    assert [fusions()[f"{kind} attention"] for kind in ("fp8", "spike", "cached")] == [2, 2, 2]
+    assert qinductor.report().graphs == 4  # the clone without a schedule has graphs without forks
     with pytest.raises(ValueError, match="cap_pct=45"):
         run_node("QInductorSpikeAttention", model=model, cap_pct=45)
 
