@@ -13,17 +13,21 @@ def sqnr(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return 20 * (expected.double().norm() / (actual.double() - expected.double()).norm()).log10().item()
 
 
-def sustained(step: Callable[[], object], warmup: int, repeats: int) -> dict[str, float]:
-    """Milliseconds a step, with the GPU never idle between steps: a card at its power limit clocks down."""
-    for _ in range(warmup):
-        step()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+def back_to_back(step: Callable[[int], object], count: int) -> list[float]:
+    """Milliseconds of each numbered step, with the GPU never idle: a card at its power limit clocks down."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
     events[0].record()
-    for event in events[1:]:
-        step()
+    for index, event in enumerate(events[1:]):
+        step(index)
         event.record()
     torch.cuda.synchronize()
-    times = [start.elapsed_time(stop) for start, stop in pairwise(events)]
+    return [start.elapsed_time(stop) for start, stop in pairwise(events)]
+
+
+def sustained(step: Callable[[], object], warmup: int, repeats: int) -> dict[str, float]:
+    for _ in range(warmup):
+        step()
+    times = back_to_back(lambda _: step(), repeats)
     return {"median": statistics.median(times), "min": min(times), "max": max(times)}
 
 

@@ -11,13 +11,12 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from flux import BLOCKS, LEAST_SQNR, TEXT_TOKENS, build
-from harness import kernel_times, machine, print_table, sqnr
+from harness import back_to_back, kernel_times, machine, print_table, sqnr
 
 import qinductor
 
@@ -52,16 +51,6 @@ def contender(model: Any, inputs: dict[str, Any], name: str, steps: int) -> Step
     return step
 
 
-def timed_run(step: Step, steps: int) -> list[float]:
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)]
-    events[0].record()
-    for index, event in enumerate(events[1:]):
-        step(index)
-        event.record()
-    torch.cuda.synchronize()
-    return [start.elapsed_time(stop) for start, stop in pairwise(events)]
-
-
 def prepare(pixels: int, args: argparse.Namespace) -> Iterator[tuple[str, Step, dict[str, Any]]]:
     """Compiles each contender, and checks a step of each kind."""
     model, inputs = build(args.layers, pixels // 16)
@@ -80,11 +69,11 @@ def prepare(pixels: int, args: argparse.Namespace) -> Iterator[tuple[str, Step, 
 
 def measure(prepared: list[tuple[str, Step, dict[str, Any]]], steps: int, rounds: int) -> dict[str, Any]:
     """The contenders take turns, after a warm-up that brings the card to its power limit."""
-    timed_run(prepared[0][1], 4)
+    back_to_back(prepared[0][1], 4)
     for _ in range(rounds):
         for _, step, result in prepared:
             torch.cuda.reset_peak_memory_stats()
-            result.setdefault("runs_ms", []).append(timed_run(step, steps))
+            result.setdefault("runs_ms", []).append(back_to_back(step, steps))
             result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     for name, step, result in prepared:
         indices = (-(-steps // 2), -(-steps // 2) + 1) if CONTENDERS[name][1] else (0,)

@@ -290,20 +290,28 @@ class CompiledCall(NamedTuple):
     after_graph_break: bool
 
 
+def frames() -> Iterator[FrameType]:
+    """The stack, innermost first."""
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
 def compiled_call() -> CompiledCall:
     """The call of a compiled function during which the present graph was captured."""
     torch_folder = os.path.dirname(torch.__file__) + os.sep
     entry = ("compile_wrapper", eval_frame.__file__)
     after_graph_break = False
-    frame = inspect.currentframe()
-    while frame and (frame.f_code.co_name, frame.f_code.co_filename) != entry:
+    for frame in frames():
         file = frame.f_code.co_filename
+        if (frame.f_code.co_name, file) == entry:
+            break
         if file == convert_frame.__file__:
             after_graph_break = False  # the frames so far were the compiler's
         elif not file.startswith(torch_folder):
             after_graph_break = True  # the user's code, running because it could not be captured
-        frame = frame.f_back
-    if frame is None:
+    else:
         return CompiledCall(None, False)
     function = frame.f_locals.get("fn")
     owners = (function, getattr(function, "__wrapped__", None))
@@ -328,27 +336,6 @@ def guard(holds: Callable[[], bool], description: str) -> None:
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
-
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def module_call() -> FrameType | None:
-    """For a hook, the frame that goes on to call the module's ``forward``."""
-    return next((f for f in _frames() if f.f_code.co_filename == torch.nn.modules.module.__file__), None)
-
-
-def callers() -> Iterator[Any]:
-    """The objects whose ``__call__`` is under way, innermost first."""
-    return (frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "__call__")
-
-
-def is_running(frame: FrameType) -> bool:
-    return frame in _frames()
 
 
 def with_own_cache(function: Callable[..., Any]) -> Callable[..., Any]:

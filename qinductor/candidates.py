@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Protocol
 
-import torch
-
 from qinductor import _torch
 from qinductor.ops import carriers, halves
 
@@ -73,13 +71,10 @@ def of_users() -> list[Candidate]:
 
 
 def built_in(target: Any, accepts: Callable[[Any], bool | str]) -> Callable[[Callable[..., Any]], Candidate]:
-    """Register a function as a composite op, which AOTAutograd traces and Inductor compiles."""
+    """Register a function as a ``composite`` op."""
 
     def register(definition: Callable[..., Any]) -> Candidate:
-        name = definition.__name__
-        torch.library.define(f"qinductor::{name}", torch.library.infer_schema(definition, mutates_args=()))
-        torch.library.impl(f"qinductor::{name}", "CompositeImplicitAutograd", definition)
-        _registered.append(Candidate(target, getattr(torch.ops.qinductor, name).default, accepts))
+        _registered.append(Candidate(target, carriers.composite(definition), accepts))
         return _registered[-1]
 
     return register

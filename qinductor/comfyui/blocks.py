@@ -33,9 +33,7 @@ class CompiledBlocks:
         from comfy.patcher_extension import CallbacksMP, WrappersMP
 
         wrappers = {WrappersMP.APPLY_MODEL: self._apply_model, WrappersMP.PREPARE_SAMPLING: self._make_room}
-        for kind, wrapper in wrappers.items():
-            patcher.remove_wrappers_with_key(kind, _KEY)
-            patcher.add_wrapper_with_key(kind, _KEY, wrapper)
+        set_wrappers(patcher, _KEY, wrappers)
         for kind in (CallbacksMP.ON_CLEANUP, CallbacksMP.ON_DETACH):
             patcher.remove_callbacks_with_key(kind, _KEY)
             patcher.add_callback_with_key(kind, _KEY, self._let_go)
@@ -81,6 +79,13 @@ class CompiledBlocks:
                 decoded = nn.Parameter(parameters[name].to(like.dtype), requires_grad=False)
                 stack.enter_context(_replacing(parameters, name, decoded))
             return forward(*args, **_without_place(kwargs))
+
+
+def set_wrappers(patcher: Any, key: str, wrappers: Mapping[str, Callable[..., Any]]) -> None:
+    """In place of those that an earlier node left under the key."""
+    for kind, wrapper in wrappers.items():
+        patcher.remove_wrappers_with_key(kind, key)
+        patcher.add_wrapper_with_key(kind, key, wrapper)
 
 
 def _unreadable(block: nn.Module, device: torch.device) -> Iterator[tuple[dict[str, Any], str]]:

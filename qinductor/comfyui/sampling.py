@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qinductor.comfyui.blocks import set_wrappers
 from qinductor.spike.pipelines import text_tokens
 from qinductor.spike.schedule import SpikeSchedule
 
@@ -18,12 +19,8 @@ class Follower:
     def attach(self, patcher: Any) -> None:
         from comfy.patcher_extension import WrappersMP
 
-        for kind, wrapper in {
-            WrappersMP.SAMPLER_SAMPLE: self._sample,
-            WrappersMP.APPLY_MODEL: self._apply,
-        }.items():
-            patcher.remove_wrappers_with_key(kind, _KEY)
-            patcher.add_wrapper_with_key(kind, _KEY, wrapper)
+        wrappers = {WrappersMP.SAMPLER_SAMPLE: self._sample, WrappersMP.APPLY_MODEL: self._apply}
+        set_wrappers(patcher, _KEY, wrappers)
 
     def _sample(self, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._sigmas = sigmas[:-1].tolist()

@@ -9,9 +9,11 @@ from torch import Tensor
 from qinductor import hardware
 from qinductor.cuda import driver
 from qinductor.cuda.launch import w_map, x_map
+from qinductor.cuda.wgmma import wgmma
 from qinductor.ops.attention import LEVEL_DEPTH
 
 HEAD = 128
+_CODES = "float8_e4m3fn"
 _STAGES, _THREADS = 5, 384
 _SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + (3 + _STAGES) * 1024
 # The padding covers the struct's alignment.
@@ -24,29 +26,11 @@ def source(dtype: torch.dtype) -> str:
         f"constexpr float DEPTH = {LEVEL_DEPTH};",
         "#define INFINITE __int_as_float(0x7F800000)",
         f"#define Output {str(dtype).removeprefix('torch.')}",
-        *(_wgmma(adds, from_registers) for adds in (False, True) for from_registers in (False, True)),
+        *(wgmma(_CODES, HEAD, adds=adds) for adds in (False, True)),
+        # The weights' product has eight more columns, for their total.
+        *(wgmma(_CODES, HEAD + 8, adds=adds, from_registers=True) for adds in (False, True)),
         '#include "attention.cu"',
     ])  # fmt: skip
-
-
-def _wgmma(adds: bool, from_registers: bool) -> str:
-    """``x @ w.T`` for 64 rows and 32 bytes of depth. PTX names every one of the registers.
-
-    Weights come from registers, and their product has eight more columns.
-    """
-    count = HEAD // 2 + 4 * from_registers
-    sums = ", ".join(f'"{"+" if adds else "="}f"(sums[{i}])' for i in range(count))
-    registers = [f"%{i}" for i in range(count + 5)]
-    kind, x, operands = "unsigned long long", registers[count + 1], '"l"(x)'
-    if from_registers:
-        kind, x = "const unsigned*", f"{{{', '.join(registers[-4:])}}}"
-        operands = ", ".join(f'"r"(x[{i}])' for i in range(4))
-    return f"""
-inline void {"wgmma" if adds else "first_wgmma"}(float (&sums)[{count}], {kind} x, unsigned long long w) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3"
-               " {{{", ".join(registers[:count])}}}, {x}, %{count}, {int(adds)}, 1, 1;"
-               : {sums} : "l"(w), {operands});
-}}"""
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qinductor.cuda import nvrtc
+from qinductor.cuda.wgmma import SUMS, wgmma
 from qinductor.hardware import Target
 from qinductor.ops import recipe as recipes
 from qinductor.ops import steps, strips
@@ -19,10 +20,6 @@ SETTLE_THREADS = 128
 _STEPS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
 _FLOATS = {"float32", "bfloat16", "float16"}
 _SHARED_BYTES, _BARRIER_BYTES = 227 * 1024, 16
-_PRODUCTS = {
-    "float8_e4m3fn": ("float", "f", "f32.e4m3.e4m3", ", 1, 1"),
-    "int8": ("int", "r", "s32.s8.s8", ""),
-}
 
 
 class Tile(NamedTuple):
@@ -129,7 +126,8 @@ class Variant(NamedTuple):
         constants["STRIP"] = math.gcd(tile.columns, strips.STRIP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
-            _wgmma(self.codes, tile.columns),
+            f"using Sum = {SUMS[self.codes]};",
+            wgmma(self.codes, tile.columns),
             " \\\n  ".join(["#define EPILOGUE", *self._epilogue()]),
             '#include "gemm.cu"',
         ])  # fmt: skip
@@ -167,8 +165,8 @@ def why_unavailable(target: Target) -> str | None:
 
 def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | None:
     """Of the tensors, only ``shape`` and ``dtype`` are read. Their rows must also be aligned to 16 bytes."""
-    if x.dtype != w.dtype or _name(w.dtype) not in _PRODUCTS:
-        return f"it multiplies {' or '.join(_PRODUCTS)}"
+    if x.dtype != w.dtype or _name(w.dtype) not in SUMS:
+        return f"it multiplies {' or '.join(SUMS)}"
     if w.shape[0] % PIECE or w.shape[1] % 16:
         return f"its outputs are a multiple of {PIECE} wide, and its inputs of 16"
     if max(len(tensor.shape) for tensor in (x, *operands)) > 3:
@@ -218,20 +216,6 @@ def _name(dtype: torch.dtype) -> str:
 def _constants(**own: int) -> str:
     shared = {name: getattr(strips, name) for name in ("STRIP", "USUAL_EXPONENT", "SLACK", "EXPONENT_LIMIT")}
     return "\n".join(f"constexpr int {name} = {int(value)};" for name, value in (shared | own).items())
-
-
-def _wgmma(codes: str, columns: int) -> str:
-    """``sums += x @ w.T`` for 64 rows and 32 bytes of depth. PTX names every one of the registers."""
-    kind, constraint, types, signs = _PRODUCTS[codes]
-    count = columns // 2
-    registers = ", ".join(f"%{i}" for i in range(count))
-    sums = ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count))
-    return f"""
-using Sum = {kind};
-inline void wgmma(Sum (&sums)[{count}], unsigned long long x, unsigned long long w) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k32.{types} {{{registers}}},"
-               "%{count}, %{count + 1}, 1{signs};" : {sums} : "l"(x), "l"(w));
-}}"""
 
 
 def settle_source(dtype: torch.dtype, floats: int) -> str:

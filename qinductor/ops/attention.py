@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qinductor.ops import codes
 from qinductor.ops import recipe as recipes
-from qinductor.ops.carriers import define
+from qinductor.ops.carriers import composite, define
 from qinductor.ops.codes import Rule
 
 TOKENS = 128
@@ -171,10 +171,4 @@ def _select_blocks(q_sums: Tensor, k_sums: Tensor, tokens: int, scale: float, se
     return torch.cat([so_far[..., -1:], numbers], -1).int()
 
 
-# AOTAutograd traces the definition, so Inductor writes its kernels.
-torch.library.define(
-    "qinductor::select_blocks",
-    "(Tensor q_sums, Tensor k_sums, SymInt tokens, float scale, Tensor selection) -> Tensor",
-)
-torch.library.impl("qinductor::select_blocks", "CompositeImplicitAutograd", _select_blocks)
-SELECT_BLOCKS = torch.ops.qinductor.select_blocks.default
+SELECT_BLOCKS = composite(_select_blocks)

@@ -46,6 +46,14 @@ def define(
     return register
 
 
+def composite(definition: Callable[..., Any]) -> Any:
+    """Make a function an op that AOTAutograd traces, so that Inductor writes and fuses its kernels."""
+    name = definition.__name__.removeprefix("_")
+    torch.library.define(f"qinductor::{name}", torch.library.infer_schema(definition, mutates_args=()))
+    torch.library.impl(f"qinductor::{name}", "CompositeImplicitAutograd", definition)
+    return getattr(torch.ops.qinductor, name).default
+
+
 def _quantize_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str = "") -> Any:
     *leading, width = recipes.shape(recipes.decode(operands, recipe))
     parsed = Rule.parse(rule, dtype)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from qinductor.ops.carriers import composite
+
 # SiLU falls up to here, and rises from here on.
 _SILU_DIP = -1.2784645
 
@@ -33,10 +35,4 @@ def _group_statistics(
     return factor, shift, torch.cat([*ends, nearest_the_dip], dim=1)
 
 
-# AOTAutograd traces the definition, so Inductor writes the reductions, and fuses them with earlier work.
-torch.library.define(
-    "qinductor::group_statistics",
-    "(Tensor image, Tensor? weight, Tensor? bias, int groups, float eps) -> (Tensor, Tensor, Tensor)",
-)
-torch.library.impl("qinductor::group_statistics", "CompositeImplicitAutograd", _group_statistics)
-GROUP_STATISTICS = torch.ops.qinductor.group_statistics.default
+GROUP_STATISTICS = composite(_group_statistics)

@@ -106,6 +106,9 @@ def mark_self_attention(graph: Graph, guards: bool) -> None:
     A prompt may happen to be as long as an image. But then the queries come of an input that the keys do not,
     which shows if the graph has the layer that makes the keys.
     """
+    calls = [call for call in Attention.all_in(graph) if not call.why_untouched()]
+    if not calls:
+        return
     inputs: dict[Node, frozenset[Node]] = {}
     projected: set[Node] = set()
     for node in graph.nodes:
@@ -116,7 +119,7 @@ def mark_self_attention(graph: Graph, guards: bool) -> None:
         is_layer = nodes.name_of(node) == "linear" or node.target is carriers.scaled_mm
         if is_layer or projected.intersection(sources):
             projected.add(node)
-    for call in (call for call in Attention.all_in(graph) if not call.why_untouched()):
+    for call in calls:
         q, k, _ = call.heads
         queries, keys = (
             size if guards else _torch.hint(size) for size in (nodes.value(x).shape[2] for x in (q, k))

@@ -1,6 +1,8 @@
 """Tell a schedule of the steps of a diffusers pipeline."""
 
 import weakref
+from collections.abc import Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -77,7 +79,7 @@ class _Follower:
         if schedule is None or steps.current():
             return
         # Pipelines share models, so it is the calling one whose scheduler counts.
-        scheduler: Any = next((x.scheduler for x in _torch.callers() if hasattr(x, "scheduler")), None)
+        scheduler: Any = next((x.scheduler for x in _callers() if hasattr(x, "scheduler")), None)
         timesteps: Any = getattr(scheduler, "timesteps", None)
         timestep = kwargs.get("timestep", args[1] if len(args) > 1 else None)
         index = None if timesteps is None else _index(scheduler, timestep)
@@ -92,7 +94,7 @@ class _Follower:
         if text is None and schedule.spike:
             schedule._warn(_NO_TEXT)
         step = schedule._begin_call(index - self._first, text or (0, 0), id(model))
-        step.within = _torch.module_call()  # after a KeyboardInterrupt, torch runs no hook
+        step.within = _module_call()  # after a KeyboardInterrupt, torch runs no hook
         steps.CURRENT.set(step)
 
     @torch.compiler.disable
@@ -103,6 +105,16 @@ class _Follower:
             step.within = None
             if output is not None:
                 self._schedule._end_call(step)
+
+
+def _callers() -> Iterator[Any]:
+    """The objects whose ``__call__`` is under way, innermost first."""
+    return (frame.f_locals.get("self") for frame in _torch.frames() if frame.f_code.co_name == "__call__")
+
+
+def _module_call() -> FrameType | None:
+    """For a hook, the frame that goes on to call the module's ``forward``."""
+    return next((f for f in _torch.frames() if f.f_code.co_filename == nn.modules.module.__file__), None)
 
 
 def _index(scheduler: Any, timestep: Any) -> int | None:

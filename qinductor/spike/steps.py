@@ -40,7 +40,7 @@ CURRENT: ContextVar[Step | None] = ContextVar("qinductor_step", default=None)
 
 def current() -> Step | None:
     step = CURRENT.get()
-    return step if step and (step.within is None or _torch.is_running(step.within)) else None
+    return step if step and (step.within is None or step.within in _torch.frames()) else None
 
 
 @dataclass(eq=False)
