@@ -6,6 +6,7 @@ Every run has the same input at each step, so the decibels show the kernels' err
 """
 
 import argparse
+import gc
 import json
 import statistics
 import time
@@ -123,6 +124,7 @@ def main() -> None:
     results = {}
     for pixels in args.pixels:
         torch.compiler.reset()
+        gc.collect()  # the last size's model
         results[pixels] = measure([*prepare(pixels, args)], args.steps, args.rounds)
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))
