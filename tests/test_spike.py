@@ -198,10 +198,11 @@ def test_a_model_with_dynamic_images_around_its_blocks_is_forked(forks):
     assert (kinds(forks), torch.equal(first, second)) == ("dr", True)
 
 
-def test_a_layer_that_is_left_out_of_a_reusing_step_is_warned_of(forks):
+@pytest.mark.parametrize("layers", [(2, 1), (1, 2)])
+def test_a_layer_that_is_left_out_of_one_step_is_warned_of(forks, layers):
     run, x = compiled(layer), heads(20)
-    with pytest.warns(qinductor.QinductorWarning, match="fewer layers"):
-        run_steps(SpikeSchedule(0), 2, lambda index: [run(x) for _ in range(2 - index)])
+    with pytest.warns(qinductor.QinductorWarning, match="more or fewer layers"):
+        run_steps(SpikeSchedule(0), 2, lambda index: [run(x) for _ in range(layers[index])])
 
 
 def gemm_columns(gm):
@@ -378,3 +379,27 @@ def test_a_schedule_tells_what_it_cannot_follow():
         second()
     with pytest.warns(qinductor.QinductorWarning, match="no step of a pipeline's run"):
         first.unet(torch.zeros(1))
+
+
+def test_a_pipeline_that_never_steps_its_scheduler_is_warned_of_and_left_exact():
+    class StepsCopies(Pipeline):
+        def __call__(self):
+            self.scheduler.set_timesteps(3)
+            for timestep in self.scheduler.timesteps.repeat_interleave(2):  # two guidance branches
+                self.unet(torch.zeros(1), timestep)
+            return [step is not None for step in self.unet.seen]
+
+    SpikeSchedule(0).attach(pipeline := StepsCopies(Spy()), text_tokens=(0, 0))
+    with pytest.warns(qinductor.QinductorWarning, match="has taken no step"):
+        assert pipeline() == [True] * 2 + [False] * 4
+
+
+@pytest.mark.parametrize(("name", "is_sparse"), [("FluxSpy", False), ("WanSpy", True)])
+def test_text_that_context_parallelism_spreads_is_not_dropped(name, is_sparse):
+    model = type(name, (Spy,), {})()
+    model._parallel_config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(ulysses_degree=2))
+    SpikeSchedule(0).attach(pipeline := Pipeline(model))
+    with contextlib.nullcontext() if is_sparse else pytest.warns(match="context parallelism"):
+        selections = pipeline(encoder_hidden_states=torch.zeros(1, 7, 4))
+    assert [*map(bool, selections)] == [is_sparse] * 4
+    assert all(step.caches for step in model.seen)

@@ -29,6 +29,14 @@ _NO_TEXT = (
     "the spike schedule finds no prompt among the model's arguments, so text may be dropped like any other "
     "tokens. Give `attach` its `text_tokens`: (0, 0) if self-attention has none."
 )
+_NOT_STEPPED = (
+    "the spike schedule is left out of this call of the model: its timestep is a new one, but the pipeline's "
+    "`scheduler` has taken no step. In a loop of your own, use the schedule's `start` and `step`."
+)
+_SPREAD_TEXT = (
+    "spike attention is left out, because context parallelism spreads the text among the image's tokens, "
+    "where it might be dropped. Set the schedule's `spike` to False; the step cache is not affected."
+)
 _hooks: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -68,6 +76,7 @@ class _Follower:
         # A scheduler makes new timesteps for each run, which may begin after the first of them.
         self._timesteps: Any = None
         self._first = self._last = 0
+        self._first_timestep: float | None = None
 
     def __reduce__(self) -> Any:
         """A copy of the model takes its hooks along, but not the schedule."""
@@ -78,24 +87,36 @@ class _Follower:
         schedule = self._schedule
         if schedule is None or steps.current():
             return
+        index = self._step_of(schedule, kwargs.get("timestep", args[1] if len(args) > 1 else None))
+        if index is None:
+            return
+        text = self._text or text_tokens(model, kwargs.get("encoder_hidden_states"))
+        step = schedule._begin_call(index, text or (0, 0), id(model))
+        if schedule.spike and text is None:
+            schedule._warn(_NO_TEXT)
+        elif schedule.spike and text != (0, 0) and not self._text and _splits_tokens(model):
+            schedule._warn(_SPREAD_TEXT)
+            step.selection = None
+        step.within = _module_call()  # after a KeyboardInterrupt, torch runs no hook
+        steps.CURRENT.set(step)
+
+    def _step_of(self, schedule: "SpikeSchedule", timestep: Any) -> int | None:
+        """The step of the run that this call is in, which starts the run if it is a new one."""
         # Pipelines share models, so it is the calling one whose scheduler counts.
         scheduler: Any = next((x.scheduler for x in _callers() if hasattr(x, "scheduler")), None)
         timesteps: Any = getattr(scheduler, "timesteps", None)
-        timestep = kwargs.get("timestep", args[1] if len(args) > 1 else None)
         index = None if timesteps is None else _index(scheduler, timestep)
         if index is None or index >= len(timesteps):
             schedule._warn(_NO_RUN)
-            return
+            return None
         if timesteps is not self._timesteps or index < self._last:
-            self._timesteps, self._first = timesteps, index
+            self._timesteps, self._first, self._first_timestep = timesteps, index, _number(timestep)
             schedule.start(len(timesteps) - index)
+        elif getattr(scheduler, "step_index", 0) is None and _number(timestep) != self._first_timestep:
+            schedule._warn(_NOT_STEPPED)  # the pipeline may step copies of it
+            return None
         self._last = index
-        text = self._text or text_tokens(model, kwargs.get("encoder_hidden_states"))
-        if text is None and schedule.spike:
-            schedule._warn(_NO_TEXT)
-        step = schedule._begin_call(index - self._first, text or (0, 0), id(model))
-        step.within = _module_call()  # after a KeyboardInterrupt, torch runs no hook
-        steps.CURRENT.set(step)
+        return index - self._first
 
     @torch.compiler.disable
     def after(self, model: nn.Module, args: Any, output: Any) -> None:
@@ -120,8 +141,15 @@ def _module_call() -> FrameType | None:
 def _index(scheduler: Any, timestep: Any) -> int | None:
     if hasattr(scheduler, "step_index"):
         return scheduler.step_index or getattr(scheduler, "begin_index", None) or 0
-    if timestep is None:
-        return None
     # The older schedulers, such as DDIM, do not count.
-    timesteps, wanted = scheduler.timesteps.tolist(), torch.as_tensor(timestep).flatten()[0].item()
+    timesteps, wanted = scheduler.timesteps.tolist(), _number(timestep)
     return timesteps.index(wanted) if wanted in timesteps else None
+
+
+def _number(timestep: Any) -> float | None:
+    """The largest: where each token has a timestep of its own, those of an input picture are 0."""
+    return torch.as_tensor(timestep).max().item() if isinstance(timestep, Tensor | float | int) else None
+
+
+def _splits_tokens(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "_parallel_config", None), "context_parallel_config", None))

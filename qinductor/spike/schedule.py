@@ -19,8 +19,8 @@ _NO_EFFECT = (
     "`print(qinductor.report())` tells why a call was left exact."
 )
 _SKIPPED = (
-    "a step ran fewer layers than the one before. The step cache knows layers by their order, so unless "
-    "those were the last ones, the others reused the wrong attention. Set the schedule's `cache` to False."
+    "a step ran more or fewer layers than the one before. The step cache knows layers by their order, so "
+    "unless only the last ones differ, some reused the wrong attention. Set the schedule's `cache` to False."
 )
 
 
@@ -128,15 +128,16 @@ class SpikeSchedule:
         late = index - math.ceil(round(self.switch_pct * run.steps, 9))
         selection = Selection(self.tau, self.cap_pct, *text_tokens) if self.spike and late >= 0 else None
         caches = self.cache and bool(late >= 0)
-        reusable = run.reusable.pop(call, {})
+        earlier = run.reusable.pop(call, {})
+        reusable = earlier if caches and late % 2 else {}
         keeps = caches and late % 2 == 0 and index + 1 < run.steps
         for_next = run.for_next.setdefault(call, {}) if keeps else None
-        return Step(selection, caches, reusable if caches and late % 2 else {}, for_next)
+        return Step(selection, caches, reusable, for_next, expected_turns=len(reusable))
 
     def _end_call(self, step: Step) -> None:
         if (step.selection or step.caches) and not step.took_effect:
             self._warn(_NO_EFFECT)
-        elif step.turns and step.reusable:
+        elif step.turns and step.expected_turns not in (0, step.turns):
             self._warn(_SKIPPED)
 
     def _warn(self, message: str) -> None:

@@ -31,6 +31,7 @@ class Step:
     reusable: dict[int, Outputs]
     for_next: dict[int, Outputs] | None  # None if the next step reuses nothing
     within: FrameType | None = None  # the call that it lasts for, if it may not be told of that call's end
+    expected_turns: int = 0  # those of the call whose attention is reused
     turns: int = 0
     took_effect: bool = False
 
