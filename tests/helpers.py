@@ -1,10 +1,12 @@
 import os
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
 import qinductor
 from qinductor import passes
+from qinductor.cuda import nvrtc
 from qinductor.ops import carriers
 from qinductor.options import Options
 
@@ -16,6 +18,13 @@ SQNR = {"fp8": 24, "int8": 35}
 def compiled(model, dynamic=None, fullgraph=True, **options):
     options = {"min_features": 0, **options}
     return torch.compile(model, backend="qinductor", dynamic=dynamic, fullgraph=fullgraph, options=options)
+
+
+def compiler_log(source):
+    """With a driver, NVRTC has a cache of its own since 12.9, and logs nothing for what it finds there."""
+    uncached = (b"--no-cache",) * (nvrtc._version() >= (12, 9))
+    with mock.patch.object(nvrtc, "_OPTIONS", nvrtc._OPTIONS + uncached):
+        return nvrtc.build(source)[1]
 
 
 class Rewriter:

@@ -7,13 +7,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 from candidates import EachCandidate
-from helpers import DEVICE, Rewriter, assert_block_agrees, assert_ran_on_kernels, compiled, fusions, sqnr
+from helpers import (
+    DEVICE,
+    Rewriter,
+    assert_block_agrees,
+    assert_ran_on_kernels,
+    compiled,
+    compiler_log,
+    fusions,
+    sqnr,
+)
 from models import flux_block
 
 import qinductor
 from qinductor import hardware
 from qinductor.cuda import attention as cuda_attention
-from qinductor.cuda import gemm, nvrtc
+from qinductor.cuda import gemm
 from qinductor.ops import attention
 from qinductor.ops.attention import LOG2_E, Selection
 
@@ -159,7 +168,7 @@ def test_each_kernel_pools_and_quantizes_blocks(row_kernels, kernels, tokens, wi
 def test_the_cuda_kernel_compiles_without_spills_or_stalls(dtype):
     if why := gemm.why_unavailable(hardware.Target("sm_90")):
         pytest.skip(why)
-    _, log = nvrtc.build(cuda_attention.source(dtype))
+    log = compiler_log(cuda_attention.source(dtype))
     assert "0 bytes spill stores" in log
     assert "serialized" not in log
 

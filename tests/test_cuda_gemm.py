@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import sqnr, without_interpreter
+from helpers import compiler_log, sqnr, without_interpreter
 
 from qinductor import QinductorError
 from qinductor.cuda import gemm, launch, nvrtc
@@ -89,7 +89,7 @@ def test_the_sources_compile_and_do_not_spill(epilogue):
     sources = [variant.source() for problem in problems for variant in problem.variants()]
     sources += [gemm.settle_source(BF16, 3072), gemm.settle_source(FP32, 0)] if epilogue == "codes" else []
     for source in sources:
-        _, log = nvrtc.build(source)
+        log = compiler_log(source)
         # The LoRA's term costs the widest tile one register too many.
         assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 4 * (epilogue == "lora"), source
         # ptxas tells when it has to serialise the products, or ignores the sharing out of registers.
