@@ -173,6 +173,7 @@ def start_worker(name: str, folder: Path, args: argparse.Namespace, *more: str) 
     environ = os.environ | {
         "TORCHINDUCTOR_CACHE_DIR": str(caches),
         "TRITON_CACHE_DIR": str(caches / "triton"),
+        "CUDA_CACHE_PATH": str(caches / "driver"),  # NVRTC uses it too
     }
     sizes = ["--layers", *map(str, args.layers), "--steps", str(args.steps)]
     command = [sys.executable, __file__, "--worker", name, "--folder", str(folder), *sizes, *more]
