@@ -17,6 +17,8 @@ for variable in [name for name in os.environ if name.startswith(("QINDUCTOR_", "
     del os.environ[variable]
 
 if not GPU:
+    # Trust the CPU's flags for AVX: trying each extension out costs every process some seconds.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
     os.environ["TRITON_INTERPRET"] = "1"
     import interpreter
 

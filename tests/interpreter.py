@@ -1,5 +1,8 @@
 """Let Inductor generate Triton code for CPU tensors, and Triton's interpreter run it faithfully."""
 
+import dataclasses
+import functools
+
 import numpy as np
 import torch
 
@@ -23,6 +26,8 @@ def install():
     _time_by_running_once()
     _patch_once_a_launch()
     _reduce_in_numpy()
+    _skip_the_unread_overflow_check()
+    _derive_each_type_once()
 
 
 def _round_like_the_hardware():
@@ -152,3 +157,29 @@ def _reduce_in_numpy():
         return call
 
     triton_helpers.max2, triton_helpers.min2 = reduction(np.max), reduction(np.min)
+
+
+def _skip_the_unread_overflow_check():
+    """Each integer sum and product is repeated in 64 bits, for an assertion that only `debug` makes."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _derive_each_type_once():
+    """Every interpreted operation would build its result's type, and a table of NumPy's types, anew."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    initialize, np_dtype = tl.block_type.__init__, functools.cache(interpreter._get_np_dtype)
+    blocks = {}
+
+    def initialize_from_an_equal(self, element, shape):
+        key = (element.name, *shape)
+        if key not in blocks:
+            initialize(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key], element_ty=element)
+
+    tl.block_type.__init__ = initialize_from_an_equal
+    interpreter._get_np_dtype = lambda kind: np_dtype(tl.uint64 if kind.scalar.is_ptr() else kind.scalar)
