@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.ranks
+
 
 def on_two_ranks(folder, *cases):
     command = [sys.executable, Path(__file__).with_name("ranks.py"), folder, *cases]
