@@ -4,7 +4,7 @@ import torch
 from torch._inductor.select_algorithm import extern_kernels
 
 from qinductor.cuda import gemm, launch
-from qinductor.ops import attention, carriers, strips
+from qinductor.ops import attention, carriers, heads, strips
 
 
 def install(monkeypatch):
@@ -12,6 +12,17 @@ def install(monkeypatch):
 
     def launcher(text, device):
         variant = gemm.Variant.parse(text)
+
+        def run_heads(x, w, *tensors, first_token, tokens):
+            count, dtype = len(variant.forms) - 1, getattr(torch, variant.forms[-1].dtype)
+            operands, recipe = tensors[:count], variant.recipe
+            assert variant == gemm.Variant.of(x, w, operands, recipe, dtype, variant.tile, variant.plan)
+            assert all(tensor.is_contiguous() for tensor in (x, w, *tensors[count:]))
+            assert all(map(_loads_in_vectors, operands))
+            results = heads.scaled_mm_heads([x], [w], operands, recipe, dtype, variant.plan, [0])
+            for out, own in zip(tensors[count:], results, strict=True):
+                first = first_token if out.shape[2] == tokens else first_token // attention.TOKENS
+                out.narrow(2, first, own.shape[2]).copy_(own)
 
         def run(x, w, *tensors):
             *operands, out = tensors[: len(variant.forms)]
@@ -25,7 +36,7 @@ def install(monkeypatch):
             else:
                 out.copy_(product)
 
-        return run
+        return run_heads if variant.plan else run
 
     def settle(codes, scales, exponents, before):
         assert before is None or _loads_in_vectors(before)

@@ -6,4 +6,5 @@ hopper.cuh    barriers, TMA and wgmma, whose instruction wgmma.py writes out
 strip.cuh     the values that an epilogue works on, and how it loads and stores them
 steps.cuh     the twins of ``ops/steps.py``
 codes.cuh     FP8 straight from an epilogue, which settle.cu completes
+heads.cuh     attention's operands straight from an epilogue
 """

@@ -4,7 +4,11 @@
 // Two warpgroups take the tiles in turn, so that one's epilogue runs while the other multiplies.
 // Or all warpgroups form one team and share a larger tile, which loads less: that suits long sums.
 // The blocks of a cluster have neighbouring tiles, and each loads its share of a common operand for all.
+//
+// With HEADS, a tile is one block of one head, and becomes an operand of attention. Each sample then starts a new
+// tile, and `m` counts the rows that this skips.
 #include "codes.cuh"
+#include "heads.cuh"
 #include "hopper.cuh"
 #include "steps.cuh"
 
@@ -12,9 +16,11 @@ struct Arguments {
   TensorMap x, w;
   Operand operands[OPERANDS];
   int m, n, k, inner_size, band;
+  int first_token, tokens;  // with HEADS: where this stream starts, and the length of all
 };
 
 // Of the recipe: the operands of `rescale`, and `finish`, which runs the later steps and stores the result.
+// With HEADS it keeps the result for `write_results`.
 EPILOGUE
 
 constexpr int DEPTH = 128;  // of a stage: the longest row that TMA can swizzle
@@ -50,6 +56,14 @@ struct Walk {
   }
 };
 
+inline int count_blocks(int tokens) { return (tokens + SIDE - 1) / SIDE; }
+
+// With HEADS: the sample of a tile, and its first token.
+int2 start_of(const Arguments& a, int top) {
+  const unsigned padded = count_blocks(a.inner_size) * SIDE, sample = BATCHED ? top / padded : 0;
+  return {static_cast<int>(sample), static_cast<int>(top - sample * padded)};
+}
+
 void load_tiles(const Arguments& a, Ring ring) {
   const Walk walk(a);
   const int x_share = walk.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
@@ -57,7 +71,9 @@ void load_tiles(const Arguments& a, Ring ring) {
   const int same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_ROWS) - 1) << walk.row_in_cluster();
   const int same_columns = ((1 << CLUSTER_ROWS) - 1) << walk.column_in_cluster() * CLUSTER_ROWS;
   for (int index = walk.first(); index < walk.count(); index += walk.stride()) {
-    const auto [row, column] = walk.origin(index);
+    const auto [top, column] = walk.origin(index);
+    const auto [sample, token] = start_of(a, top);
+    const int row = HEADS ? sample * a.inner_size + token : top;
     for (int k = 0; k < a.k; k += DEPTH, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       ring.filled().expect(STAGE_BYTES);
@@ -98,11 +114,14 @@ Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
   return previous;
 }
 
-// wgmma gives a thread two rows of each slab, eight apart. These are its lines.
 constexpr int LINES = 2 * SLABS;
 
 Place place_of(const Arguments& a, int line, int top, int start) {
-  const int wanted = top + line / 2 * 64 + threadIdx.x / 32 % 4 * 16 + line % 2 * 8 + threadIdx.x % 32 / 4;
+  if (HEADS) {
+    const auto [sample, token] = start_of(a, top);
+    return {sample, min(row_of(line, token), a.inner_size - 1), start, a.n, row_of(line, token) < a.inner_size};
+  }
+  const int wanted = row_of(line, top);
   const unsigned index = min(wanted, a.m - 1), outer = BATCHED ? index / a.inner_size : 0;
   return {static_cast<int>(outer), static_cast<int>(index - outer * a.inner_size), start, a.n, wanted < a.m};
 }
@@ -126,9 +145,19 @@ void fetch_scales(const Arguments& a, Scales& scales, int top, int left) {
   __syncwarp();
 }
 
+void finish_block(const Arguments& a, const auto& lines, Exchange& exchange, int top, int left) {
+  if constexpr (HEADS > 0) {
+    const auto [sample, token] = start_of(a, top);
+    const long long head = sample * HEADS + left / SIDE % HEADS;
+    const int first = a.first_token + token;
+    const long long index = head * count_blocks(a.tokens) + first / SIDE, first_row = head * a.tokens + first;
+    write_results(a, left / SIDE / HEADS, Block<Product>{lines, exchange, a.inner_size - token, index, first_row});
+  }
+}
+
 // In a line, wgmma gives a thread two columns out of every eight. The map of `w` orders the weights so that four
 // such pairs are neighbours in the output, which can then be written 16 bytes at a time.
-void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, int top, int left) {
+void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Exchange& exchange, int top, int left) {
   // `rescale` rounds as a layer's output is rounded, which frees half the registers for the later steps.
   Packed<Product> products[LINES][COLUMNS / PIECE];
 #pragma unroll
@@ -155,9 +184,16 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, in
     for (int first = 0; first < COLUMNS / PIECE; first += PIECES)
       finish(a, place_of(a, line, top, left + first * PIECE), products[line] + first);
   }
+  finish_block(a, products, exchange, top, left);
 }
 
-void compute_tiles(const Arguments& a, Ring ring, Scales& scales, int group) {
+struct Spare {  // the shared memory behind the ring
+  Scales scales[4 * GROUPS];
+  Exchange exchanges[GROUPS];  // only with HEADS
+};
+
+void compute_tiles(const Arguments& a, Ring ring, Spare& spare, int group) {
+  Scales& scales = spare.scales[threadIdx.x / 32];
   const Walk walk(a);
   const int steps = (a.k + DEPTH - 1) / DEPTH;
   const int team = TEAMS > 1 ? group : 0, first_row = TEAMS > 1 ? 0 : group * OWN_ROWS;
@@ -174,7 +210,7 @@ void compute_tiles(const Arguments& a, Ring ring, Scales& scales, int group) {
     release(last);
     pin_all(sums);
 
-    run_epilogue(a, sums, scales, top + first_row, left);
+    run_epilogue(a, sums, scales, spare.exchanges[group], top + first_row, left);
     ring.skip((TEAMS - 1) * steps);
   }
 }
@@ -200,7 +236,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(LOADER + 
     if (threadIdx.x == LOADER) load_tiles(a, ring);
   } else {
     grow_registers<OWN_REGISTERS>();
-    compute_tiles(a, ring, reinterpret_cast<Scales*>(shared + STAGES * (STAGE_BYTES + 16))[threadIdx.x / 32], group);
+    compute_tiles(a, ring, *reinterpret_cast<Spare*>(shared + STAGES * (STAGE_BYTES + 16)), group);
   }
   // A block's shared memory must outlast what the others do to it.
   sync_cluster();

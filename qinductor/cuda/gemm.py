@@ -1,6 +1,7 @@
 """The CUDA GEMM: what it accepts, its tiles, and the source of one variant."""
 
 import ast
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,9 @@ import torch
 from qinductor.cuda import nvrtc
 from qinductor.cuda.wgmma import SUMS, wgmma
 from qinductor.hardware import Target
+from qinductor.ops import attention, steps, strips
 from qinductor.ops import recipe as recipes
-from qinductor.ops import steps, strips
+from qinductor.ops.heads import HEAD, Plan
 from qinductor.ops.recipe import Call, Recipe
 
 PIECE, DEPTH = 32, 128  # as in the source
@@ -19,7 +21,7 @@ HEADS = (32, 64, 128)
 SETTLE_THREADS = 128
 _STEPS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
 _FLOATS = {"float32", "bfloat16", "float16"}
-_SHARED_BYTES, _BARRIER_BYTES = 227 * 1024, 16
+_SHARED_BYTES, _BARRIER_BYTES, _EXCHANGE_BYTES = 227 * 1024, 16, 16 * (HEAD + 1)
 
 
 class Tile(NamedTuple):
@@ -68,6 +70,9 @@ class Tile(NamedTuple):
         return (self.rows + self.columns) * DEPTH + _BARRIER_BYTES
 
 
+SMALL_TILE = Tile(attention.TOKENS, HEAD, 1, 2)
+
+
 class Form(NamedTuple):
     """What the source knows of an operand ``[outer, inner, columns]``."""
 
@@ -96,33 +101,51 @@ class Variant(NamedTuple):
     forms: tuple[Form, ...]  # of the recipe's operands, and then of the output
     ragged: bool  # whether tiles reach past the last column
     tile: Tile
+    plan: str = ""  # that of `scaled_mm_heads`, whose results then take the output's place
 
     def text(self) -> str:
-        return repr((self.codes, self.recipe, [*map(tuple, self.forms)], self.ragged, tuple(self.tile)))
+        forms = [*map(tuple, self.forms)]
+        return repr((self.codes, self.recipe, forms, self.ragged, tuple(self.tile), self.plan))
 
     @classmethod
     def parse(cls, text: str) -> "Variant":
-        codes, recipe, forms, ragged, tile = ast.literal_eval(text)
-        return cls(codes, recipe, tuple(Form(*form) for form in forms), ragged, Tile(*tile))
+        codes, recipe, forms, ragged, tile, plan = ast.literal_eval(text)
+        return cls(codes, recipe, tuple(Form(*form) for form in forms), ragged, Tile(*tile), plan)
 
     @classmethod
     def of(
-        cls, x: Any, w: Any, operands: Sequence[Any], recipe: str, output: torch.dtype, tile: Tile
+        cls,
+        x: Any,
+        w: Any,
+        operands: Sequence[Any],
+        recipe: str,
+        output: torch.dtype,
+        tile: Tile,
+        plan: str = "",
     ) -> "Variant":
         """Of the tensors, only ``shape`` and ``dtype`` are read."""
         n, batched = int(w.shape[0]), bool((1, 1, *x.shape)[-3] != 1)
         forms = (*(Form.of(operand, w) for operand in operands), Form(_name(output), 0, batched))
-        return cls(_name(w.dtype), recipe, forms, n % tile.width > 0, tile)
+        return cls(_name(w.dtype), recipe, forms, n % tile.width > 0, tile, plan)
 
     @property
     def writes_codes(self) -> bool:
         return self.forms[-1].dtype == _name(strips.CODES)
 
+    @property
+    def tensors(self) -> int:
+        """The recipe's operands and the outputs."""
+        return len(self.forms) - 1 + (Plan.parse(self.plan).tensors if self.plan else 1 + self.writes_codes)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tile.shared_bytes + bool(self.plan) * self.tile.groups * _EXCHANGE_BYTES
+
     def source(self) -> str:
         tile = self.tile
         constants = {name.upper(): size for name, size in tile._asdict().items()}
         constants |= {"GROUPS": tile.groups, "STAGES": tile.stages}
-        constants["OPERANDS"] = len(self.forms) + self.writes_codes
+        constants |= {"OPERANDS": self.tensors, "HEADS": Plan.parse(self.plan).heads if self.plan else 0}
         constants["STRIP"] = math.gcd(tile.columns, strips.STRIP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
@@ -138,13 +161,24 @@ class Variant(NamedTuple):
         for name, index in zip(steps.rescale.operands[1:], recipes.rescale_operands(recipe), strict=True):
             row = f"Constant{{{int(name != 'bias')}}}" if index is None else self._expression(index)
             yield f"auto {name}(const Arguments& a, const Place& at) {{ return {row}; }}"
-        finished = recipe.step is steps.rescale and not self.writes_codes
-        arguments = f"{'products' if finished else self._expression(recipe)}, {self.forms[last].row(last)}"
-        exponents = self.forms[last]._replace(dtype="signed char").row(last + 1)
-        store = f"store_codes({arguments}, {exponents})" if self.writes_codes else f"store({arguments})"
         yield f"using Product = {'float32' if self.writes_codes else self.forms[last].dtype};"
-        yield "void finish(const Arguments& a, const Place& at, const Packed<Product>* products)"
-        yield f"{{ {store}; }}"
+        yield "void finish(const Arguments& a, const Place& at, Packed<Product>* products)"
+        yield f"{{ {self._finish(recipe)}; }}"
+        yield "void write_results(const Arguments& a, int section, const Block<Product>& block) {"
+        outputs = (f"a.operands[{index}]" for index in itertools.count(last))
+        for result in Plan.parse(self.plan).results if self.plan else ():
+            arguments = [next(outputs), *([next(outputs), repr(result.factor)] if result.has_scales else [])]
+            yield f"  if (section == {result.section}) write_{result.kind}(block, {', '.join(arguments)});"
+        yield "}"
+
+    def _finish(self, recipe: Call) -> str:
+        last, strip = len(self.forms) - 1, self._expression(recipe)
+        out = self.forms[last]
+        if self.plan:
+            return f"keep({strip}, products, at)"
+        if self.writes_codes:
+            return f"store_codes({strip}, {out.row(last)}, {out._replace(dtype='signed char').row(last + 1)})"
+        return f"store({'products' if recipe.step is steps.rescale else strip}, {out.row(last)})"
 
     def _expression(self, recipe: Recipe) -> str:
         if not isinstance(recipe, Call):
@@ -206,7 +240,7 @@ def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
     large = [tall if needs_whole_strips or n % wide.width else wide]
     if k >= 8192 and not needs_whole_strips:
         large += [Tile(192, 192, 1, 2, team=3), Tile(128, 256, 2, 1, team=2)]
-    return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), Tile(128, 128, 1, 2)]
+    return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), SMALL_TILE]
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -215,6 +249,8 @@ def _name(dtype: torch.dtype) -> str:
 
 def _constants(**own: int) -> str:
     shared = {name: getattr(strips, name) for name in ("STRIP", "USUAL_EXPONENT", "SLACK", "EXPONENT_LIMIT")}
+    rule = attention.block_rule(strips.CODES)
+    shared |= {"EXPONENT_SHIFT": rule.exponent_shift, "LEAST_EXPONENT": rule.least_exponent}
     return "\n".join(f"constexpr int {name} = {int(value)};" for name, value in (shared | own).items())
 
 

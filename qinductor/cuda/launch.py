@@ -1,7 +1,7 @@
 """Launch the CUDA GEMM, and the pass that settles its codes."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from qinductor.cuda import driver
 from qinductor.cuda.gemm import DEPTH, PIECE, SETTLE_THREADS, Variant, settle_source
 from qinductor.ops import strips
+from qinductor.ops.attention import TOKENS, count_blocks
 
 _BAND_BYTES, _WAVE_SIDE = 16 << 20, 1536
 
@@ -45,24 +46,25 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     """A function of ``x``, ``w``, the recipe's operands and the outputs, for the variant with that text."""
     variant = Variant.parse(text)
     tile = variant.tile
-    function = driver.Function(variant.source(), "qinductor_gemm", device, tile.threads, tile.shared_bytes)
+    function = driver.Function(variant.source(), "qinductor_gemm", device, tile.threads, variant.shared_bytes)
     cluster = tile.cluster_rows * tile.cluster_columns
     resident = function.resident_clusters(cluster)
     height, width = tile.height, tile.width
     x_share, w_share = tile.rows // tile.cluster_columns, tile.columns // tile.cluster_rows
     # The padding covers the struct's alignment.
-    pack = struct.Struct(f"128s128s{4 * (len(variant.forms) + variant.writes_codes)}q5i44x").pack
+    pack = struct.Struct(f"128s128s{4 * variant.tensors}q7i36x").pack
 
-    def launch(x: Tensor, w: Tensor, *tensors: Tensor) -> None:
+    def launch(x: Tensor, w: Tensor, *tensors: Tensor, first_token: int = 0, tokens: int = 0) -> None:
         n, k = w.shape
-        if m := x.numel() // k:
+        if rows := x.numel() // k:
+            inner = (1, *x.shape)[-2]
+            m = rows // inner * count_blocks(inner) * TOKENS if variant.plan else rows
+            sizes = m, n, k, inner, _band(m, k, height), first_token, tokens
             operands = [number for tensor in tensors for number in _operand(tensor)]
             with function.device:
-                maps = x_map(x.data_ptr(), m, k, x_share), w_map(w.data_ptr(), n, k, w_share)
+                maps = x_map(x.data_ptr(), rows, k, x_share), w_map(w.data_ptr(), n, k, w_share)
                 clusters = min(-(-m // height) * -(-n // width), resident)
-                function.launch(
-                    clusters * cluster, pack(*maps, *operands, m, n, k, operands[-1], _band(m, k, height))
-                )
+                function.launch(clusters * cluster, pack(*maps, *operands, *sizes))
 
     return launch
 
@@ -99,4 +101,17 @@ def multiply_and_quantize(
     own = operands if before is None else operands[:-1]
     launcher(variant, x.get_device())(x, w, *own, out[..., -n:], exponents)
     settle(out, scales, exponents, before)
+    return out
+
+
+def multiply_heads(*tensors: Tensor, variants: Sequence[str], written: int, out: Tensor) -> Tensor:
+    """``out`` is the first result. The others are ``written``, and come before the streams' tensors."""
+    count, first = (len(tensors) - written) // len(variants), 0
+    streams = [tensors[start : start + count] for start in range(written, len(tensors), count)]
+    tokens = sum(x.shape[1] for x, *_ in streams)
+    for variant, stream in zip(variants, streams, strict=True):
+        launcher(variant, out.get_device())(
+            *stream, out, *tensors[:written], first_token=first, tokens=tokens
+        )
+        first += stream[0].shape[1]
     return out

@@ -14,6 +14,11 @@ struct Strip {
 // This thread's first column within a piece.
 inline int own_column() { return threadIdx.x % 4 * 8; }
 
+// wgmma gives a thread two rows, eight apart, of each slab of 64. These are its lines.
+inline int row_of(int line, int top = 0) {
+  return top + line / 2 * 64 + threadIdx.x / 32 % 4 * 16 + line % 2 * 8 + threadIdx.x % 32 / 4;
+}
+
 template <class Combine>
 float across_strip(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(~0u, value, 1));

@@ -4,8 +4,7 @@ A double block joins the q, k and v of two streams, each a third of the columns 
 with one output right behind the other in memory, each of the three is a single strided view.
 """
 
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qinductor import _torch
 from qinductor._torch import V, ir
+from qinductor.lowerings import views
 from qinductor.lowerings.select import contiguous_layout
 from qinductor.ops import attention, carriers
 
@@ -35,13 +35,15 @@ def mark_concatenations(graph: Graph) -> None:
     """Mark each ``cat`` whose result may share memory with its inputs, because all of them are only read."""
     by_sources: dict[tuple[Node, ...], list[Node]] = {}
     for cat in graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default):
-        by_sources.setdefault(tuple(map(_base, cat.args[0])), []).append(cat)
+        by_sources.setdefault(tuple(map(views.base, cat.args[0])), []).append(cat)
     for gemms, cats in by_sources.items():
         if (
             len(set(gemms)) == len(gemms) > 1
             and all(gemm.target is carriers.scaled_mm for gemm in gemms)
-            and all(r in cats or r.target in carriers.DEFINITIONS for gemm in gemms for r in _readers(gemm))
-            and all(_is_attention(reader) for cat in cats for reader in _readers(cat))
+            and all(
+                r in cats or r.target in carriers.DEFINITIONS for gemm in gemms for r in views.readers(gemm)
+            )
+            and all(_is_attention(reader) for cat in cats for reader in views.readers(cat))
         ):
             for cat in cats:
                 cat.target = _ADJOIN
@@ -49,20 +51,6 @@ def mark_concatenations(graph: Graph) -> None:
 
 def _is_attention(node: Node) -> bool:
     return _torch.is_attention(node) or node.target in attention.CARRIERS
-
-
-def _is_view(node: Node) -> bool:
-    return node.target is operator.getitem or _torch.is_plain_view(node)
-
-
-def _base(node: Any) -> Node:
-    return _base(node.args[0]) if _is_view(node) else node
-
-
-def _readers(node: Node) -> Iterator[Node]:
-    for user in node.users:
-        if user.target is not torch.ops.aten.sym_size.int:
-            yield from _readers(user) if _is_view(user) else [user]
 
 
 @_torch.register_lowering(_ADJOIN, type_promotion_kind=None)

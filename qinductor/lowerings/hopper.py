@@ -1,4 +1,4 @@
-"""The CUDA kernels as candidates, and the lowering of ``scaled_mm_quantize``, which has no other."""
+"""The CUDA kernels as candidates, and the lowerings of the ops that have no other."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,15 +17,17 @@ from qinductor.lowerings.select import (
     dense,
     has_aligned_rows,
     scratch,
+    sealed,
     select,
 )
-from qinductor.ops import carriers, strips
+from qinductor.ops import carriers, heads, strips
 
 # Cached code calls these by name, so they must exist even when no lowering runs.
 _MULTIPLY = _torch.ExternKernelChoice(launch.multiply, name="qinductor_cuda_mm")
 _MULTIPLY_AND_QUANTIZE = _torch.ExternKernelChoice(
     launch.multiply_and_quantize, name="qinductor_cuda_mm_quantize"
 )
+_MULTIPLY_HEADS = _torch.ExternKernelChoice(launch.multiply_heads, name="qinductor_cuda_mm_heads")
 _ATTEND = _torch.ExternKernelChoice(attention.attend, name="qinductor_cuda_attend")
 
 
@@ -90,3 +92,27 @@ def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before:
     _torch.also_writes(codes, scales)
     choices.record(site, "scaled_mm_quantize", recipe, layout.size, winner)
     return codes, _torch.ir.TensorBox(scales)
+
+
+@_torch.register_lowering(heads.scaled_mm_heads, type_promotion_kind=None)
+def scaled_mm_heads(
+    xs: list[Any], ws: list[Any], operands: list[Any], recipe: str, dtype: torch.dtype, plan: str, sites: Any
+) -> Any:
+    streams = [*heads.by_stream([*map(dense, xs)], [*map(dense, ws)], [*map(aligned, operands)])]
+    variants = [gemm.Variant.of(*_described(own), recipe, dtype, gemm.SMALL_TILE, plan) for own in streams]
+    layout, *others = (
+        contiguous_layout(traced.device, traced.dtype, _torch.traced_sizes(at))
+        for at, traced in enumerate(_torch.V.graph.current_node.meta["val"])
+    )
+    written = [*map(scratch, others)]
+    inputs = [*written, *(x for own in streams for x in own)]
+    call = _MULTIPLY_HEADS.bind(
+        inputs, layout, variants=[*map(gemm.Variant.text, variants)], written=len(written)
+    )
+    first = sealed(call.output_node())
+    for buffer in written:
+        _torch.also_writes(first, buffer)
+    for site, (x, w, *_) in zip(sites, streams, strict=True):
+        shape = [*x.get_size()[:-1], w.get_size()[0]]
+        choices.record(site, "scaled_mm_heads", recipe, shape, f"cuda {gemm.SMALL_TILE}")
+    return [first, *map(_torch.ir.TensorBox, written)]

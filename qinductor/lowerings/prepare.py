@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import adjoin, choices, library
+from qinductor.lowerings import adjoin, choices, heads, library
 from qinductor.ops import attention, carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, Rule
@@ -49,6 +49,8 @@ class PrepareOps(_torch.CustomGraphPass):
                     _torch.inline_call(node, definition)
         for run in self.theirs:
             run(graph)
+        if self.cuda_ops and self.pins == Pins():
+            heads.fuse_into_gemms(graph)
         adjoin.mark_concatenations(graph)
 
 
