@@ -1,6 +1,6 @@
 """Runs of FLUX.1-dev in FP8 with random weights: exact attention against FP8, spike and the step cache.
 
-python benchmarks/spike.py [--pixels 1024 2048] [--json results.json]
+python benchmarks/spike.py [--pixels 1024 2048] [--passes] [--json results.json]
 
 Every run has the same input at each step, so the decibels show the kernels' error and nothing of the cache's.
 """
@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from flux import BLOCKS, LEAST_SQNR, TEXT_TOKENS, build
 from harness import back_to_back, kernel_times, machine, print_table, sqnr
 
 import qinductor
+from qinductor.lowerings import heads
 
 # The value of `attention`, and whether a schedule with the defaults runs.
 CONTENDERS = {
@@ -28,13 +30,19 @@ CONTENDERS = {
     "spike and cache": ("exact", True),
     "fp8, spike and cache": ("fp8", True),
 }
+BY_PASSES = ", by passes"  # a twin whose GEMMs write only floats
 Step = Callable[[int], torch.Tensor]
 
 
+def settings_of(name: str) -> tuple[str, bool]:
+    return CONTENDERS[name.removesuffix(BY_PASSES)]
+
+
 def contender(model: Any, inputs: dict[str, Any], name: str, steps: int) -> Step:
-    attention, scheduled = CONTENDERS[name]
+    (attention, scheduled), fused = settings_of(name), name in CONTENDERS
     blocks = [block for group in BLOCKS.values() for block in getattr(model, group)]
-    options = {"scheme": "fp8", "attention": attention, "strict": True}
+    # Inductor's cache cannot tell a twin from its contender.
+    options = {"scheme": "fp8", "attention": attention, "strict": True, "fx_graph_cache": fused}
     forwards = [
         torch.compile(type(block).forward.__get__(block), backend="qinductor", dynamic=False, options=options)
         for block in blocks
@@ -58,7 +66,8 @@ def prepare(pixels: int, args: argparse.Namespace) -> Iterator[tuple[str, Step, 
     expected, late = model(**inputs).sample, -(-args.steps // 2)
     for name in args.only:
         step, start = contender(model, inputs, name, args.steps), time.perf_counter()
-        outputs = [step(0)]
+        with nullcontext() if name in CONTENDERS else mock.patch.object(heads, "fuse_into_gemms"):
+            outputs = [step(0)]
         torch.cuda.synchronize()
         result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
         outputs += [step(late), step(late + 1)]
@@ -77,7 +86,7 @@ def measure(prepared: list[tuple[str, Step, dict[str, Any]]], steps: int, rounds
             result.setdefault("runs_ms", []).append(back_to_back(step, steps))
             result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
     for name, step, result in prepared:
-        indices = (-(-steps // 2), -(-steps // 2) + 1) if CONTENDERS[name][1] else (0,)
+        indices = (-(-steps // 2), -(-steps // 2) + 1) if settings_of(name)[1] else (0,)
         result["kernels"] = [kernel_times(lambda step=step, index=index: step(index)) for index in indices]
     return {name: result for name, _, result in prepared}
 
@@ -89,7 +98,7 @@ def summarise(results: dict[int, dict[str, Any]]) -> None:
         for name, result in contenders.items():
             run = result["runs_ms"][-1]
             late = -(-len(run) // 2)
-            kinds = (run[:late], run[late::2], run[late + 1 :: 2]) if CONTENDERS[name][1] else (run,)
+            kinds = (run[:late], run[late::2], run[late + 1 :: 2]) if settings_of(name)[1] else (run,)
             rows.append([
                 f"{pixels} × {pixels}",
                 name,
@@ -112,6 +121,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER"
     )
+    parser.add_argument("--passes", action="store_true", help="also run each without the GEMM's epilogue")
     parser.add_argument("--layers", nargs=2, type=int, default=[19, 38], metavar=("DOUBLE", "SINGLE"))
     parser.add_argument("--steps", type=int, default=28)
     parser.add_argument("--rounds", type=int, default=2)
@@ -119,7 +129,8 @@ def main() -> None:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device with FP8 and about 45 GiB of memory.")
-    args.only = dict.fromkeys(["exact", *args.only])
+    endings = ["", BY_PASSES] if args.passes else [""]
+    args.only = ["exact", *(name + ending for name in args.only if name != "exact" for ending in endings)]
     torch._dynamo.config.recompile_limit = 64
     results = {}
     for pixels in args.pixels:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from functorch.compile import aot_module_simplified, make_boxed_func
-from helpers import assert_block_agrees, assert_ran_on_kernels, cloned, compiled, compiler_log
+from helpers import assert_block_agrees, assert_ran_on_kernels, cloned, compiled, compiler_log, sqnr
 from models import flux_block, randomize
 from test_cuda_gemm import BF16, FP8, FP16, INT8, Problem
 
@@ -14,11 +14,12 @@ import qinductor
 from qinductor import candidates, lowerings, racing
 from qinductor.cuda import gemm, launch, nvrtc
 from qinductor.lowerings.heads import fuse_into_gemms
-from qinductor.ops import attention, halves
+from qinductor.ops import attention, carriers, halves
 from qinductor.ops.heads import Plan, Result, scaled_mm_heads
 
 DENSE = ["0 codes", "1 floats", "1 sums", "2 transposed"]
 SPARSE = ["0 codes", "0 sums", "1 floats", "1 sums", "2 transposed"]
+OTHER_GEMMS = {"double": 6, "single": 2}
 
 needs_nvrtc = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
 
@@ -78,17 +79,18 @@ def passes(graph):
     ("spelling", "kind", "scheme", "batch", "dynamic"),
     [
         pytest.param("diffusers", "double", "fp8", 1, None, marks=pytest.mark.short),
-        ("diffusers", "single", "int8", 2, True),
-        ("comfyui", "double", "int8", 1, None),
-        ("comfyui", "single", "fp8", 1, True),
+        ("comfyui", "double", "int8", 1, False),
+        ("comfyui", "single", "fp8", 2, True),
     ],
 )
 def test_of_a_flux_blocks_passes_only_that_over_k_is_left(graphs, spelling, kind, scheme, batch, dynamic):
-    block, arguments, residuals = flux_block(spelling, kind, 2, 128, batch, 128, 20)
+    block, *_ = flux_block(spelling, kind, 2, 128)
     run = compiled(block, dynamic, scheme=scheme, attention="fp8")
-    assert_block_agrees(run, block, arguments, residuals, 19)
-    assert fused(graphs[0]) == [(1 + (kind == "double"), DENSE)]
-    assert passes(graphs[0]) == ["quantize_blocks"]
+    for image in [20, 30] if dynamic is None else [20]:  # the second size makes the image's tokens dynamic
+        assert_block_agrees(run, block, *flux_block(spelling, kind, 2, 128, batch, 128, image)[1:], 19)
+        assert fused(graphs[-1]) == [(1 + (kind == "double"), DENSE)]
+        assert passes(graphs[-1]) == ["quantize_blocks"]
+        assert len(graphs[-1].find_nodes(op="call_function", target=carriers.scaled_mm)) == OTHER_GEMMS[kind]
 
 
 @pytest.mark.parametrize(
@@ -150,25 +152,42 @@ def test_any_layer_whose_heads_only_attention_reads(graphs, function, options, f
     assert len(passes(graphs[0])) == (1 if fires else 4)
 
 
+@pytest.mark.short
+def test_two_streams_run_on_the_kernel_when_one_is_dynamic(hopper):
+    layers = [randomize(torch.nn.Linear(32, 384)).to(hopper, BF16) for _ in range(2)]
+
+    def streams(text, image):
+        return joined(layers[0](text), layers[1](image))
+
+    run = compiled(streams, scheme="fp8", attention="fp8")
+    for tokens in (20, 30):
+        text, image = (torch.randn(1, count, 32).to(hopper, BF16) for count in (128, tokens))
+        torch._dynamo.mark_dynamic(image, 1)
+        assert sqnr(run(text, image), streams(text, image)) > 19
+    ops = [kernel.op for kernel in qinductor.report().kernels if kernel.op != "quantize"]
+    assert ops == ["scaled_mm_heads", "scaled_mm_heads", "quantize_blocks", "attend[fp8]"]
+    assert_ran_on_kernels()
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "count", "batch", "image", "options"),
+    ("kind", "count", "batch", "sizes", "options"),
     [
-        pytest.param("double", 1, 1, 20, {}, marks=pytest.mark.short),
-        pytest.param("double", 3, 1, 300, {"mode": "reduce-overhead"}, marks=pytest.mark.gpu),
-        pytest.param("single", 2, 2, 300, {"dynamic": True}, marks=pytest.mark.gpu),
+        ("double", 3, 1, [300] * 4, {"mode": "reduce-overhead"}),
+        ("double", 2, 1, [300, 384, 77], {}),
+        ("single", 2, 2, [300, 384, 77], {"dynamic": True}),
     ],
 )
-def test_blocks_run_on_the_kernel(hopper, registered_ops_win, kind, count, batch, image, options):
-    block, arguments, residuals = flux_block("diffusers", kind, count, 128, batch, 128, image, device=hopper)
+def test_blocks_run_on_the_kernel(hopper, registered_ops_win, kind, count, batch, sizes, options):
+    block, *_ = flux_block("diffusers", kind, count, 128, device=hopper)
     run = compiled(block, scheme="fp8", attention="fp8", **options)
-    assert_block_agrees(run, block, arguments, residuals, 19)
-    for step in range(1, 4) if options else ():
-        tokens = image + 50 * step * ("dynamic" in options)
-        _, *fresh = flux_block("diffusers", kind, count, 128, batch, 128, tokens, device=hopper)
-        assert_block_agrees(run, block, *fresh, 19)
+    for image in sizes:
+        _, *given = flux_block("diffusers", kind, count, 128, batch, 128, image, device=hopper)
+        assert_block_agrees(run, block, *given, 19)
     report = qinductor.report()
     ops = [kernel.op for kernel in report.kernels]
-    assert (report.graphs, ops.count("scaled_mm_heads[norm+rope]")) == (1, 1 + (kind == "double"))
+    assert report.graphs == (1 if options else 2)
+    assert ops.count("scaled_mm_heads[norm+rope]") == report.graphs * (1 + (kind == "double"))
     assert all(layer.kernel for layer in report.layers if layer.scheme)
     assert_ran_on_kernels()
 

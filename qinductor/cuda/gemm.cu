@@ -5,8 +5,8 @@
 // Or all warpgroups form one team and share a larger tile, which loads less: that suits long sums.
 // The blocks of a cluster have neighbouring tiles, and each loads its share of a common operand for all.
 //
-// With HEADS, a tile is one block of one head, and becomes an operand of attention. Each sample then starts a new
-// tile, and `m` counts the rows that this skips.
+// With a HEAD_COUNT, that of a section in ops/heads.py, a tile is one block of one head and goes to attention.
+// Each sample then starts a new tile, and `m` counts the rows that this skips.
 #include "codes.cuh"
 #include "heads.cuh"
 #include "hopper.cuh"
@@ -16,11 +16,11 @@ struct Arguments {
   TensorMap x, w;
   Operand operands[OPERANDS];
   int m, n, k, inner_size, band;
-  int first_token, tokens;  // with HEADS: where this stream starts, and the length of all
+  int first_token, tokens;  // with HEAD_COUNT: where this stream starts, and the length of all
 };
 
 // Of the recipe: the operands of `rescale`, and `finish`, which runs the later steps and stores the result.
-// With HEADS it keeps the result for `write_results`.
+// With HEAD_COUNT it keeps the result for `write_results`.
 EPILOGUE
 
 constexpr int DEPTH = 128;  // of a stage: the longest row that TMA can swizzle
@@ -58,7 +58,7 @@ struct Walk {
 
 inline int count_blocks(int tokens) { return (tokens + SIDE - 1) / SIDE; }
 
-// With HEADS: the sample of a tile, and its first token.
+// With HEAD_COUNT: the sample of a tile, and its first token.
 int2 start_of(const Arguments& a, int top) {
   const unsigned padded = count_blocks(a.inner_size) * SIDE, sample = BATCHED ? top / padded : 0;
   return {static_cast<int>(sample), static_cast<int>(top - sample * padded)};
@@ -73,7 +73,7 @@ void load_tiles(const Arguments& a, Ring ring) {
   for (int index = walk.first(); index < walk.count(); index += walk.stride()) {
     const auto [top, column] = walk.origin(index);
     const auto [sample, token] = start_of(a, top);
-    const int row = HEADS ? sample * a.inner_size + token : top;
+    const int row = HEAD_COUNT ? sample * a.inner_size + token : top;
     for (int k = 0; k < a.k; k += DEPTH, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       ring.filled().expect(STAGE_BYTES);
@@ -117,7 +117,7 @@ Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
 constexpr int LINES = 2 * SLABS;
 
 Place place_of(const Arguments& a, int line, int top, int start) {
-  if (HEADS) {
+  if (HEAD_COUNT) {
     const auto [sample, token] = start_of(a, top);
     return {sample, min(row_of(line, token), a.inner_size - 1), start, a.n, row_of(line, token) < a.inner_size};
   }
@@ -146,12 +146,12 @@ void fetch_scales(const Arguments& a, Scales& scales, int top, int left) {
 }
 
 void finish_block(const Arguments& a, const auto& lines, Exchange& exchange, int top, int left) {
-  if constexpr (HEADS > 0) {
+  if constexpr (HEAD_COUNT > 0) {
     const auto [sample, token] = start_of(a, top);
-    const long long head = sample * HEADS + left / SIDE % HEADS;
+    const long long head = sample * HEAD_COUNT + left / SIDE % HEAD_COUNT;
     const int first = a.first_token + token;
     const long long index = head * count_blocks(a.tokens) + first / SIDE, first_row = head * a.tokens + first;
-    write_results(a, left / SIDE / HEADS, Block<Product>{lines, exchange, a.inner_size - token, index, first_row});
+    write_results(a, left / SIDE / HEAD_COUNT, Block<Product>{lines, exchange, a.inner_size - token, index, first_row});
   }
 }
 
@@ -189,7 +189,7 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Ex
 
 struct Spare {  // the shared memory behind the ring
   Scales scales[4 * GROUPS];
-  Exchange exchanges[GROUPS];  // only with HEADS
+  Exchange exchanges[GROUPS];  // only with HEAD_COUNT
 };
 
 void compute_tiles(const Arguments& a, Ring ring, Spare& spare, int group) {

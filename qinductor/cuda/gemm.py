@@ -145,7 +145,7 @@ class Variant(NamedTuple):
         tile = self.tile
         constants = {name.upper(): size for name, size in tile._asdict().items()}
         constants |= {"GROUPS": tile.groups, "STAGES": tile.stages}
-        constants |= {"OPERANDS": self.tensors, "HEADS": Plan.parse(self.plan).heads if self.plan else 0}
+        constants |= {"OPERANDS": self.tensors, "HEAD_COUNT": Plan.parse(self.plan).heads if self.plan else 0}
         constants["STRIP"] = math.gcd(tile.columns, strips.STRIP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),

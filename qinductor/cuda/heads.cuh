@@ -6,6 +6,7 @@
 constexpr int SIDE = 128;  // the tokens of a block, and the width of a head
 
 // What the four warps tell each other. They all meet before the next tile, so it is not overwritten too early.
+// A second result of one tile may rewrite `largest` while it is read, but with the same value.
 struct Exchange {
   float sums[4][SIDE];
   unsigned largest[4];

@@ -5,9 +5,11 @@ This runs on Inductor's graph, where a half that the CUDA GEMM has won is a ``sc
 
 import operator
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple, cast
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
 
@@ -57,45 +59,46 @@ def fuse_into_gemms(graph: Graph) -> None:
             if section := _section_behind(head):
                 uses.setdefault(section.gemms, []).append(_Use(reader, head, section))
     for gemms, own in uses.items():
-        saves_a_pass = any(use.result.kind != "floats" for use in own)
-        if saves_a_pass and _accepts(gemms) and _are_the_only(own, gemms):
+        if all(use.result.kind == "floats" for use in own) or not _accepts(gemms):
+            continue
+        way = {node for use in own for node in _way_to(use.head)}
+        for size in sorted(user for node in way for user in node.users if user.target is aten.sym_size.int):
+            _read_from_inputs(size)
+        if _are_the_only(own, way):
             _fuse(gemms, own)
 
 
 def _section_behind(node: Node, order: Sequence[int] = (0, 1, 2, 3)) -> _Section | None:
-    """The node holds heads if its dimensions are taken in that order."""
+    """The node would hold heads if its dimensions were taken in that order."""
     traced = node.meta.get("val")
-    if not isinstance(traced, torch.Tensor) or traced.dim() != 4:
+    if not isinstance(traced, Tensor) or traced.dim() != 4:
         return None
     arguments: Any = node.args
     if node.target is aten.permute.default:
         return _section_behind(arguments[0], [arguments[1][dim] % 4 for dim in order])
     if node.target is aten.clone.default:
         return _section_behind(arguments[0], order)
-    if node.target is aten.cat.default and (*arguments, 0)[1] % 4 == order[2]:
+    if node.target is aten.cat.default and _torch.bound_arguments(node)["dim"] % 4 == order[2]:
         parts = [part for piece in arguments[0] if (part := _section_behind(piece, order))]
         alike = len(parts) == len(arguments[0]) and len({(part.heads, part.number) for part in parts}) == 1
         return parts[0]._replace(gemms=tuple(x for part in parts for x in part.gemms)) if alike else None
-
     source = views.base(node)
-    product: Any = source.meta.get("val")
-    sizes, strides = ([values[dim] for dim in order] for values in (traced.shape, traced.stride()))
-    if source.target is not carriers.scaled_mm or product.dim() != 3 or product.dtype != traced.dtype:
+    return _section_of(source, traced, order) if source.target is carriers.scaled_mm else None
+
+
+def _section_of(source: Node, view: Tensor, order: Sequence[int]) -> _Section | None:
+    product, heads, start = source.meta["val"], view.size(order[1]), view.storage_offset()
+    if product.dim() != 3 or product.dtype != view.dtype or not all(map(is_concrete_int, (heads, start))):
         return None
-    (batch, tokens, n), heads, start = product.shape, sizes[1], traced.storage_offset()
-    if not all(map(is_concrete_int, (start, heads))) or not heads:
+    (batch, tokens, n), width = product.shape, int(heads) * HEAD
+    if not width or start % width or n % width:
         return None
-    width = int(heads) * HEAD
-    wanted = zip((batch, heads, tokens, HEAD), (tokens * n, HEAD, n, 1), strict=True)
+    wanted = zip(order, (batch, heads, tokens, HEAD), (tokens * n, HEAD, n, 1), strict=True)
     fits = all(
-        _equal(size, own) and (_equal(size, 1) or _equal(stride, step))
-        for size, stride, (own, step) in zip(sizes, strides, wanted, strict=True)
+        _equal(view.size(dim), size) and (_equal(size, 1) or _equal(view.stride(dim), stride))
+        for dim, size, stride in wanted
     )
-    return (
-        _Section((source,), int(heads), int(start) // width)
-        if fits and start % width == n % width == 0
-        else None
-    )
+    return _Section((source,), int(heads), int(start) // width) if fits else None
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -104,33 +107,28 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _accepts(gemms: Sequence[Node]) -> bool:
     calls = [*map(_torch.named_arguments, gemms)]
-    return (
-        not gemm.why_unavailable(hardware.target_of(calls[0]["w"].device))
-        and len({(call["recipe"], call["dtype"], int(call["w"].shape[0])) for call in calls}) == 1
-        and all(_equal(call["x"].shape[1] % attention.TOKENS, 0) for call in calls[:-1])
-        and all(
-            call["dtype"].itemsize == 2
-            and (call["fast_accum"] or call["w"].dtype == torch.int8)
-            and call["w_blocks"] is None
-            and not call["packing"]
-            and not gemm.why_declined(call["x"], call["w"], call["operands"], call["recipe"])
-            for call in calls
-        )
+    alike = len({(call["recipe"], call["dtype"], int(call["w"].shape[0])) for call in calls}) == 1
+    # A tile has one stream's weights, so no block may hold the tokens of two.
+    apart = all(_equal(call["x"].shape[1] % attention.TOKENS, 0) for call in calls[:-1])
+    return alike and apart and all(_runs_on_cuda(**call) for call in calls)
+
+
+def _runs_on_cuda(
+    x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, dtype: torch.dtype, **rest: Any
+) -> bool:
+    promoted = rest["w_blocks"] is not None or not (rest["fast_accum"] or w.dtype == torch.int8)
+    if promoted or rest["packing"] or dtype.itemsize != 2:  # a block in float32 would not fit the registers
+        return False
+    return not (
+        gemm.why_unavailable(hardware.target_of(w.device)) or gemm.why_declined(x, w, operands, recipe)
     )
 
 
-def _are_the_only(uses: Sequence[_Use], gemms: Sequence[Node]) -> bool:
+def _are_the_only(uses: Sequence[_Use], way: set[Node]) -> bool:
     """Whether nothing else needs the products, and all uses cut them alike."""
-    way = {node for use in uses for node in _way_to(use.head)}
     known = {(use.head, use.reader) for use in uses}
-    private = all(
-        user in way or (node, user) in known for node in way for user in node.users if _is_read(user)
-    )
+    private = all(user in way or (node, user) in known for node in way for user in node.users)
     return private and len({use.section.heads for use in uses}) == 1
-
-
-def _is_read(node: Node) -> bool:
-    return not views.is_view(node) or any(map(_is_read, node.users))
 
 
 def _way_to(node: Node) -> Iterator[Node]:
@@ -147,13 +145,8 @@ def _fuse(gemms: Sequence[Node], uses: Sequence[_Use]) -> None:
     xs, ws, sites = ([call[name] for call in calls] for name in ("x", "w", "site"))
     operands = [operand for call in calls for operand in call["operands"]]
 
-    def emit(target: Any, *arguments: Any) -> Node:
-        node, traced = graph.call_function(target, arguments), map_arg(arguments, lambda x: x.meta["val"])
-        with _torch.tracing(traced):
-            node.meta["val"] = target(*traced)
-        return node
-
-    with graph.inserting_before(max(gemms)):
+    emit = partial(_emit, graph)
+    with graph.inserting_before(max(gemms)), _torch.tracing(gemms[0].meta["val"]):
         fused = emit(
             scaled_mm_heads, xs, ws, operands, calls[0]["recipe"], calls[0]["dtype"], plan.text(), sites
         )
@@ -168,3 +161,24 @@ def _fuse(gemms: Sequence[Node], uses: Sequence[_Use]) -> None:
             for part in use.reader.users:
                 part.replace_all_uses_with(made[result][cast(int, part.args[1])])
     graph.eliminate_dead_code()
+
+
+def _read_from_inputs(size: Node) -> None:
+    """A dynamic graph reads the batch or the tokens of a head. The GEMMs' inputs can tell both."""
+    way: Any = _way_to(size.all_input_nodes[0])
+    xs, emit = [node.args[0] for node in way if node.target is carriers.scaled_mm], partial(_emit, size.graph)
+    for dim, summed in ((0, xs[:1]), (1, xs)):
+        lengths = [x.meta["val"].size(dim) for x in summed]
+        if _equal(sum(lengths), size.meta["val"]):
+            with size.graph.inserting_before(size):
+                pairs = zip(summed, lengths, strict=True)
+                terms: Any = [n if isinstance(n, int) else emit(aten.sym_size.int, x, dim) for x, n in pairs]
+                size.replace_all_uses_with(reduce(partial(emit, operator.add), terms))
+            size.graph.erase_node(size)
+            return
+
+
+def _emit(graph: Graph, target: Any, *arguments: Any) -> Node:
+    node = graph.call_function(target, arguments)
+    node.meta["val"] = target(*map_arg(arguments, lambda x: x.meta["val"]))
+    return node
