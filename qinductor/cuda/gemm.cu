@@ -145,13 +145,14 @@ void fetch_scales(const Arguments& a, Scales& scales, int top, int left) {
   __syncwarp();
 }
 
+template <int COUNT>
 void finish_block(const Arguments& a, const auto& lines, Exchange& exchange, int top, int left) {
-  if constexpr (HEAD_COUNT > 0) {
+  if constexpr (COUNT > 0) {
     const auto [sample, token] = start_of(a, top);
-    const long long head = sample * HEAD_COUNT + left / SIDE % HEAD_COUNT;
+    const long long head = sample * COUNT + left / SIDE % COUNT;
     const int first = a.first_token + token;
     const long long index = head * count_blocks(a.tokens) + first / SIDE, first_row = head * a.tokens + first;
-    write_results(a, left / SIDE / HEAD_COUNT, Block<Product>{lines, exchange, a.inner_size - token, index, first_row});
+    write_results(a, left / SIDE / COUNT, Block<Product>{lines, exchange, a.inner_size - token, index, first_row});
   }
 }
 
@@ -184,7 +185,7 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Ex
     for (int first = 0; first < COLUMNS / PIECE; first += PIECES)
       finish(a, place_of(a, line, top, left + first * PIECE), products[line] + first);
   }
-  finish_block(a, products, exchange, top, left);
+  finish_block<HEAD_COUNT>(a, products, exchange, top, left);
 }
 
 struct Spare {  // the shared memory behind the ring
