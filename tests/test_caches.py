@@ -23,6 +23,7 @@ def in_new_process(folder, *jobs):
 
 
 @pytest.mark.short
+@pytest.mark.slow
 def test_one_cache_folder_serves_every_setting_and_source(tmp_path):
     package = shutil.copytree(Path(qinductor.__file__).parent, tmp_path / "qinductor")
     cold = int8, fp8, pinned, plain = in_new_process(tmp_path, INT8, FP8, PINNED, PLAIN)

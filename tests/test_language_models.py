@@ -227,6 +227,7 @@ def test_modulation_layers_on_request():
     assert [op for op, _ in run.ops] == ["scaled_mm"]
 
 
+@pytest.mark.slow
 def test_generate_with_a_static_cache():
     model = randomize(tiny_llama(vocab_size=99, initializer_range=0.2)).to(DEVICE)
     prompt = torch.randint(3, 99, (1, 20), device=DEVICE)

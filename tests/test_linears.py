@@ -182,6 +182,7 @@ def test_a_frozen_layer_after_detach_is_quantized():
     assert schemes() == [None, "int8"]
 
 
+@pytest.mark.slow
 def test_a_whole_flux_model(kernels):
     model, inputs = tiny_flux(1, 1).to(kernels, BF16), tiny_flux_inputs(20, device=kernels, dtype=BF16)
     assert sqnr(compiled(model, scheme="int8")(**inputs)[0], model(**inputs)[0]) > 30
@@ -200,6 +201,7 @@ def test_a_whole_flux_model(kernels):
     ("double_blocks", "tokens"),
     [(0, (4, 6, 10, 13)), pytest.param(1, (64, 96, 160, 257), marks=pytest.mark.gpu)],
 )
+@pytest.mark.slow
 def test_new_sizes_cost_no_more_graphs_than_in_stock_inductor_and_no_tuning(kernels, double_blocks, tokens):
     sizes = [*((count, 1) for count in tokens), (tokens[0], 2)]
     counters = torch._dynamo.utils.counters

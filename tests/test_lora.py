@@ -160,6 +160,7 @@ def test_a_lora_on_one_stream_keeps_the_norms_of_both_in_the_rope():
     ("spelling", "kind", "scheme", "dynamic"),
     [("diffusers", "double", "fp8", True), ("comfyui", "single", "int8", False)],
 )
+@pytest.mark.slow
 def test_adapted_blocks_run_on_the_kernels(kernels, spelling, kind, scheme, dynamic):
     block, arguments, residuals = flux_block(spelling, kind, 2, 32, text=9, image=28, device=kernels)
     run = compiled(with_lora(block), dynamic=dynamic, scheme=scheme)

@@ -52,6 +52,7 @@ def test_respelled_rotations_run_on_the_kernels(kernels, family, monkeypatch):
     assert_ran_on_kernels()
 
 
+@pytest.mark.slow
 def test_a_pipeline_draws_the_same_image_and_compiles_for_two_resolutions_only():
     pipeline = tiny_pipeline().to(DEVICE)
     reference = copy.deepcopy(pipeline)
