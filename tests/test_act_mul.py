@@ -220,6 +220,7 @@ def test_eager_calls_compile_for_any_number_of_settings_and_leave_no_report(laun
 
 
 @pytest.mark.short
+@pytest.mark.slow
 def test_the_definitions_under_inductor_keep_a_short_group_and_both_roundings():
     halves = torch.randn(30, 80).bfloat16()
     assert torch.equal(

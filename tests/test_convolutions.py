@@ -303,6 +303,7 @@ def test_a_unet_keeps_its_unnormed_layers_in_float_and_fuses_the_rest():
 
 
 @pytest.mark.parametrize("scheme", [pytest.param("fp8", marks=pytest.mark.short), "int8"])
+@pytest.mark.slow
 def test_a_decoder_block_takes_new_sizes_in_one_graph(scheme, kernels):
     from diffusers.models.unets.unet_2d_blocks import UpDecoderBlock2D
 

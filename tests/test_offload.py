@@ -77,6 +77,7 @@ def live_bytes():
     "offload",
     [pytest.param(name, marks=[pytest.mark.gpu] * (name not in ON_THE_CPU_TOO)) for name in OFFLOADS],
 )
+@pytest.mark.slow
 def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, stored, tmp_path):
     pipeline, rewriter = tiny_pipeline(), Rewriter(None, scheme="int8")
     expected, model = generate(copy.deepcopy(pipeline).to(DEVICE), steps=5), pipeline.transformer

@@ -43,6 +43,7 @@ def test_each_family_is_quantized_and_fused_as_the_docs_say(family, dynamic, mon
 
 
 @pytest.mark.parametrize("family", ["Qwen-Image", "Wan"])
+@pytest.mark.slow
 def test_respelled_rotations_run_on_the_kernels(kernels, family, monkeypatch):
     monkeypatch.setattr(fuse, "_FEW_VALUES", 0)
     block, *call = block_of(family, torch.float32)
