@@ -130,7 +130,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device with FP8 and about 45 GiB of memory.")
     endings = ["", BY_PASSES] if args.passes else [""]
-    args.only = ["exact", *(name + ending for name in args.only if name != "exact" for ending in endings)]
+    others = (name + ending for name in args.only if name != "exact" for ending in endings)
+    args.only = dict.fromkeys(["exact", *others])
     torch._dynamo.config.recompile_limit = 64
     results = {}
     for pixels in args.pixels:
