@@ -97,6 +97,17 @@ def test_the_first_version_of_our_own_format_opens():
         )
 
 
+def test_a_header_padded_with_nul_bytes_opens_and_is_saved_again_with_spaces(tmp_path):
+    model, path = qinductor.quantize_(nn.Linear(64, 64), scheme="int8", min_features=0), tmp_path / "old.sft"
+    qinductor.save(model, path)
+    whole = path.read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    assert whole[:end].endswith(b" ")
+    path.write_bytes(whole[:end].rstrip().ljust(end, b"\0") + whole[end:])
+    qinductor.save(qinductor.load_(nn.Linear(64, 64), path), path)
+    assert path.read_bytes() == whole
+
+
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "any.thing."])
 @pytest.mark.parametrize("input_scale", [False, True])
 @pytest.mark.parametrize(

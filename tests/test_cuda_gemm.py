@@ -184,6 +184,16 @@ def test_an_error_of_the_compiler_is_shown():
         nvrtc.cubin("__global__ void kernel() { no_such_name(); }")
 
 
+def test_an_empty_log_leaves_pythons_own_bytes_alone():
+    """NVRTC logs nothing for what it has cached. It still writes a NUL, and Python shares single bytes."""
+    code = (
+        "from qinductor.cuda import nvrtc; nvrtc._LOGGING = (); "
+        "assert nvrtc.build('__global__ void kernel() {}')[1] == ''; "
+        "assert all(bytes([n])[0] == n for n in range(256))"
+    )
+    subprocess.run([sys.executable, "-c", code], env=without_interpreter(), check=True)
+
+
 def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path, monkeypatch):
     source = gemm.settle_source(FP16, 8)
     code = f"import sys; from qinductor.cuda import nvrtc; sys.stdout.buffer.write(nvrtc.cubin({source!r}))"

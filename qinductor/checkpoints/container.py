@@ -120,7 +120,8 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         if 8 + length > stamp[0]:
             raise CheckpointError(f"qinductor: {path} is cut off within its header, at {stamp[0]} bytes")
         file.seek(8)
-        header = parse_object(file.read(length), f"the header of {path}")
+        # The format pads with spaces, but files that earlier releases saved may have NUL bytes.
+        header = parse_object(file.read(length).rstrip(b"\0"), f"the header of {path}")
     metadata, entries = header.pop("__metadata__", None) or {}, {}
     if not isinstance(metadata, dict):
         raise CheckpointError(f"qinductor: the metadata of {path} is not a JSON object")

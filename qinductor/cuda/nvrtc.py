@@ -11,6 +11,7 @@ from qinductor.reporting import QinductorError
 
 _FOLDER = Path(__file__).parent
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++20", b"--device-as-default-execution-space")
+_LOGGING = (b"--ptxas-options=--verbose", b"--diag-suppress=177")  # 177 is for unused constants
 _OLDEST = (12, 4)
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -55,16 +56,16 @@ def build(source: str) -> tuple[bytes, str]:
     from cuda.bindings import nvrtc
 
     def fetch(get_size: Any, get: Any) -> bytes:
-        buffer = b" " * get_size(program)[1]
+        buffer = bytearray(get_size(program)[1])  # never `bytes`: the whole process shares those of length 1
         get(program, buffer)
-        return buffer
+        return bytes(buffer)
 
     names, texts = zip(*_files().items(), strict=True)
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"qinductor.cu", len(names), texts, names)
     try:
-        options = (*_OPTIONS, b"--ptxas-options=--verbose", b"--diag-suppress=177")  # unused constants
+        options = _OPTIONS + _LOGGING
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)[:-1].decode(errors="replace")
         if failed:
             hint = "With the option `cuda_ops` off, it is not needed."
             raise QinductorError(f"qinductor: NVRTC failed ({failed.name}). {hint}\n{log}")
