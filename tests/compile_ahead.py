@@ -112,6 +112,7 @@ def describe(choice, binary, target):
         "fits": binary.metadata.shared <= target.shared_memory,
         "shared": binary.metadata.shared,
         "spilled": spilled_bytes(binary),
+        "barriers_left": assembly.count("mbarrier.init") - assembly.count("mbarrier.inval"),
         "instructions": sorted(set(re.findall(instructions, assembly))),
         "description": choice.description,
     }

@@ -14,7 +14,10 @@ def compile_ahead(*arguments, **variables):
     environ = without_interpreter(CUDA_VISIBLE_DEVICES="", **variables)
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), *arguments]
     output = subprocess.check_output(command, env=environ, text=True)
-    return [json.loads(line) for line in output.splitlines()]
+    kernels = [json.loads(line) for line in output.splitlines()]
+    # Triton reuses a barrier's memory once it is dead, which is sound only if it was invalidated.
+    assert [kernel for kernel in kernels if kernel["barriers_left"] > 0] == []
+    return kernels
 
 
 BLACKWELL = "flux:fp8 stored:nvfp4,mxfp4,mxfp8 conv:fp8"

@@ -171,9 +171,18 @@ def test_a_pin_that_suits_many_rows_is_possible_on_few():
     assert str(candidate.tile) == "128x256x128 group=8 warps=8 stages=4"
 
 
-def test_warp_specialization_is_kept_to_the_triton_it_ran_on():
-    assert any(candidate.specialized for candidate in gemm.candidates(H100, FLUX, Pin()))
-    assert not any(c.specialized for c in gemm.candidates(Target("sm_90", 132, 232448, (3, 9)), FLUX, Pin()))
+@pytest.mark.parametrize(
+    "pin", [Pin.of(Tile(128, 256, 128)), Pin(values=(("block_n", 256), ("num_warps", 4)))]
+)
+def test_a_wide_tile_that_is_pinned_on_four_warps_runs_on_eight(pin):
+    with pytest.warns(qinductor.QinductorWarning, match="runs on 8 warps"):
+        (candidate,) = gemm.candidates(H100, FLUX, pin)
+    assert str(candidate) == "triton tma 128x256x128 group=8 warps=8 stages=3"
+
+
+@pytest.mark.parametrize("pin", [Pin.of(Tile(128, 128, 128, num_stages=4)), Pin(values=(("num_warps", 4),))])
+def test_a_pin_of_four_warps_holds_where_a_tile_can_keep_it(pin):
+    assert [candidate.tile.num_warps for candidate in gemm.candidates(H100, FLUX, pin)] == [4]
 
 
 def test_the_cpp_wrapper_is_refused_by_name(kernels):

@@ -2,6 +2,9 @@
 
 On NVIDIA cards no tile here may run out of registers. That is more than a matter of speed: ptxas 12.8
 computed a wrong shared-memory address in a kernel that spilled 2 KB, and the autotuner checks no results.
+
+No kernel uses `warp_specialize`. With it, Triton 3.6 leaves barriers that it never invalidates where the
+weights are then loaded, and a few sums come out wrong when the GPU switches between processes.
 """
 
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from typing import Any
 
 import torch
 
+from qinductor import reporting
 from qinductor.hardware import Target
 from qinductor.ops.carriers import BLOCK, FEW_ROWS, MICROSCALED_DEPTH
 from qinductor.reporting import QinductorError
@@ -46,20 +50,13 @@ _FORMS = {PORTABLE: "portable", PERSISTENT: "tma", UNPACKING: "unpacking", MICRO
 
 EPILOGUE_TILE = {"BLOCK_M": 4, "BLOCK_N": 1024, "num_warps": 4, "num_stages": 1}
 
-# Triton 3.6 waits for every INT8 wgmma, which idles the tensor cores unless other warps are at work on the
-# same SM. With these tiles it can run a loading warp group beside two multiplying ones, which take turns.
-# That feature is experimental, so it is used only on the release where these tiles ran on an H100.
-_SPECIALIZED = (
-    Tile(128, 256, 128, num_warps=4, num_stages=3),
-    Tile(128, 128, 128, num_warps=4, num_stages=4),
-)
-_SPECIALIZING_TRITON = (3, 6)
-
 _HOPPER = (
     Tile(128, 256, 128, num_warps=8, num_stages=3),
-    Tile(128, 128, 128, num_warps=4, num_stages=3),  # two fit on an SM, and take turns likewise
-    *_SPECIALIZED,
+    # Triton 3.6 waits for every INT8 wgmma. Two of these fit on an SM, and use its tensor cores in turn.
+    Tile(128, 128, 128, num_warps=4, num_stages=3),
 )
+# Users may have pinned this, since earlier releases of `qinductor tune` offered it.
+_NEEDS_EIGHT_WARPS = replace(_HOPPER[0], num_warps=4)
 _MANY_ROWS = (
     Tile(128, 256, 64, num_warps=8, num_stages=3),
     Tile(128, 128, 64, num_warps=4, num_stages=4),
@@ -124,10 +121,9 @@ class Candidate:
     tile: Tile
     parts: int  # the epilogue takes a tile in this many ranges of columns
     programs: int = 0  # of the persistent kernel
-    specialized: bool = False
 
     def __str__(self) -> str:
-        return f"triton {_FORMS[self.template]}{' specialized' * self.specialized} {self.tile}"
+        return f"triton {_FORMS[self.template]} {self.tile}"
 
     def constants(self) -> dict[str, int]:
         tile = self.tile
@@ -138,7 +134,6 @@ class Candidate:
             "GROUP_M": tile.group_size_m,
             "PARTS": self.parts,
             "PROGRAMS": self.programs,
-            "SPECIALIZED": self.specialized,
             "num_warps": tile.num_warps,
             "num_stages": tile.num_stages,
         }
@@ -154,14 +149,17 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
         return [Candidate(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
-    for tile in dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin))):
-        if specialized := tma and _specialized(target, problem, tile):
-            found.append(specialized)
-        elif not (why := why_impossible(target, problem, tile)):
+    tiles = dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin)))
+    for tile in tiles:
+        if not (why := why_impossible(target, problem, tile)):
             found.append((tma and persistent(target, problem, tile)) or portable(target, tile))
-    if not found:
-        raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
-    return found
+    if found:
+        return found
+    for tile in tiles:
+        if tma and replace(tile, group_size_m=8) == _NEEDS_EIGHT_WARPS:
+            reporting.warn(f"the pinned tile {tile} has too few registers, and runs on 8 warps", strict=False)
+            return candidates(target, problem, Pin.of(replace(tile, num_warps=8)))
+    raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
 
 
 def _tiles_for(problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
@@ -229,12 +227,3 @@ def persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None
         target.shared_memory // (_operand_bytes(target, problem, tile) + staging), max(8 // tile.num_warps, 1)
     )
     return Candidate(PERSISTENT, tile, parts, fit * target.processors) if fit else None
-
-
-def _specialized(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
-    tried = target.triton == _SPECIALIZING_TRITON and replace(tile, group_size_m=8) in _SPECIALIZED
-    # Its epilogue cannot be split into parts, so the wider tile has no registers left for a residual.
-    crowded = problem.promoted or (problem.residual_bytes and tile.block_n > 128)
-    if not tried or crowded or max(problem.output.itemsize, problem.residual_bytes) > 2:
-        return None
-    return Candidate(PERSISTENT, tile, 1, target.processors, specialized=True)
