@@ -149,13 +149,13 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
         return [Candidate(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
-    tiles = dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin)))
-    for tile in tiles:
+    pinned = dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin)))
+    for tile in pinned:
         if not (why := why_impossible(target, problem, tile)):
             found.append((tma and persistent(target, problem, tile)) or portable(target, tile))
     if found:
         return found
-    for tile in tiles:
+    for tile in pinned:
         if tma and replace(tile, group_size_m=8) == _NEEDS_EIGHT_WARPS:
             reporting.warn(f"the pinned tile {tile} has too few registers, and runs on 8 warps", strict=False)
             return candidates(target, problem, Pin.of(replace(tile, num_warps=8)))
