@@ -20,7 +20,7 @@ from qinductor.ops.recipe import Call
 def _accepts(call: Any, x: Any, w: Tensor, recipe: Call) -> bool | str:
     if gemm.why_unavailable(hardware.target_of(w.device)):
         return False  # the report says so once for the graph
-    if not call.fast_accum and w.dtype != torch.int8:
+    if carriers.promotes_sums(w.dtype, call.fast_accum):
         return "it sums FP8 only as `fast_accum` does"
     (_, *operands), text = recipes.encode(recipe)
     return gemm.why_declined(x, w, operands, text) or True

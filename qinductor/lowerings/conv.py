@@ -33,7 +33,7 @@ def scaled_conv(
     target, is_int8 = hardware.target_of(layout.device), x.get_dtype() == torch.int8
 
     hints, n, k = tuple(map(hint, pixels)), int(outputs), int(math.prod(w.get_size()[1:]))
-    promoted = not (fast_accum or is_int8)
+    promoted = carriers.promotes_sums(w.get_dtype(), fast_accum)
     product = gemm.Problem(math.prod(hints), n // parsed.groups, k, dtype, promoted, residual_bytes)
     problem = conv.Problem(product, parsed, hints)
     constants = {

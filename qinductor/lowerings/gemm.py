@@ -104,7 +104,7 @@ def scaled_mm(
         n,
         Packing.parse(packing).width if packing else k,
         dtype,
-        promoted=bool(extras) or not (fast_accum or w.get_dtype() == torch.int8),
+        promoted=bool(extras) or carriers.promotes_sums(w.get_dtype(), fast_accum),
         residual_bytes=residual_bytes,
         x_bytes=x.get_dtype().itemsize,
         blocks=bool(extras) and not packing,

@@ -116,7 +116,7 @@ def _accepts(gemms: Sequence[Node]) -> bool:
 def _runs_on_cuda(
     x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, dtype: torch.dtype, **rest: Any
 ) -> bool:
-    promoted = rest["w_blocks"] is not None or not (rest["fast_accum"] or w.dtype == torch.int8)
+    promoted = rest["w_blocks"] is not None or carriers.promotes_sums(w.dtype, rest["fast_accum"])
     if promoted or rest["packing"] or dtype.itemsize != 2:  # a block in float32 would not fit the registers
         return False
     return not (

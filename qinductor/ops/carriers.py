@@ -183,6 +183,11 @@ def scaled_conv(
     return recipes.evaluate(recipes.decode([product, *operands], recipe)).to(dtype).contiguous()
 
 
+def promotes_sums(dtype: torch.dtype, fast_accum: bool) -> bool:
+    """Whether products of such codes are summed in two sets of registers. INT8's sums are exact in one."""
+    return not (fast_accum or dtype == torch.int8)
+
+
 def decode(w: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The weight that codes stand for, given a scale for each row, for each block, or none. Rounds once."""
     if scales is None:
