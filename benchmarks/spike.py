@@ -63,6 +63,8 @@ def contender(model: Any, inputs: dict[str, Any], name: str, steps: int) -> Step
 def prepare(pixels: int, args: argparse.Namespace) -> Iterator[tuple[str, Step, dict[str, Any]]]:
     """Compiles each contender, and checks a step of each kind."""
     model, inputs = build(args.layers, pixels // 16)
+    if args.in_place:
+        qinductor.quantize_(model, scheme="fp8")
     expected, late = model(**inputs).sample, -(-args.steps // 2)
     for name in args.only:
         step, start = contender(model, inputs, name, args.steps), time.perf_counter()
@@ -122,6 +124,7 @@ def main() -> None:
         "--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), metavar="CONTENDER"
     )
     parser.add_argument("--passes", action="store_true", help="also run each without the GEMM's epilogue")
+    parser.add_argument("--in-place", action="store_true", help="call quantize_ first, for the reference too")
     parser.add_argument("--layers", nargs=2, type=int, default=[19, 38], metavar=("DOUBLE", "SINGLE"))
     parser.add_argument("--steps", type=int, default=28)
     parser.add_argument("--rounds", type=int, default=2)
