@@ -200,7 +200,7 @@ def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
             RECIPE=repr(call.recipe),
             K=call.problem.k,
             ACC_TYPE="tl.int32" if call.is_int8 else "tl.float32",
-            FAST_ACCUM=call.fast_accum or call.is_int8 or call.problem.blocks,
+            FAST_ACCUM=call.problem.blocks or not carriers.promotes_sums(call.x.get_dtype(), call.fast_accum),
             WEIGHT_ONLY=call.weight_only,
             EXTRAS=repr(" ".join(call.extras)),
             PACKING=repr(astuple(Packing.parse(call.packing))) if call.packing else None,
