@@ -1,0 +1,5 @@
+"""Every private name of torch that qinductor uses, and the differences between torch 2.11 and 2.16."""
+
+from qinductor._torch.dynamo import *  # noqa: F403
+from qinductor._torch.inductor import *  # noqa: F403
+from qinductor._torch.tensors import *  # noqa: F403
