@@ -1,17 +1,35 @@
-"""What the compilations did, and the warnings for what they did not."""
+"""What the compilations, ``quantize_`` and ``load_`` did, and the warnings for what they did not."""
 
 import copy
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
+from types import SimpleNamespace
 from typing import Any
+
+from qinductor import _torch
 
 _NOTHING_COMPILED = (
     "qinductor: nothing has been compiled. That happens at the first call of the compiled module itself. For "
     "a method such as `generate`, use `model.compile(backend=...)` in place of `torch.compile(model, ...)`; "
     "for a bare `nn.Sequential` or `nn.Linear`, the reverse."
+)
+MOST_BYTES_ADVICE = "`print(qinductor.report())` lists them, and naming them in `skip` ends this warning."
+# A reason with one of these phrases is the user's choice or a documented default, and draws no warning.
+_INTENDED = (
+    "in skip",
+    "min_features",
+    "`conv` is off",
+    "scheme is 'none'",
+    "LoRA factor",
+    "modulation layer",
+    "in float32",
+    "tied to",
+    "ComfyUI measures",
+    "left in float by",
+    "quantized by the model",
 )
 
 
@@ -29,7 +47,9 @@ class CheckpointError(QinductorError, ValueError):
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer of one graph. It has a ``scheme``, or a ``reason`` for staying in float.
+    """One layer of one graph, or of one call of ``quantize_`` or ``load_``.
+
+    It has a ``scheme``, or a ``reason`` for staying in float.
 
     A convolution's features are its channels. It has both if its stored weight is decoded for each call.
     """
@@ -42,7 +62,9 @@ class Layer:
     rotation: int = 1
     kernel: str | None = None
     graph: int = 0
-    kind: str = "linear"  # or such as "conv 3x3"
+    kind: str = "linear"  # or such as "conv 3x3", or "bank of 8" for matrices that share one tensor
+    nbytes: int = 0  # of the weight in float
+    call: str | None = None  # "quantize_" or "load_"; the row is then of no graph, and `graph` is -1
 
 
 @dataclass(frozen=True)
@@ -57,7 +79,10 @@ class Kernel:
 
 @dataclass
 class Report:
-    """The layers, fusions and kernels of every graph compiled since ``torch.compiler.reset()``."""
+    """The layers, fusions and kernels of every graph compiled since ``torch.compiler.reset()``.
+
+    ``stored`` has the rows of ``quantize_`` and ``load_``. Until there is a graph, ``layers`` has them too.
+    """
 
     layers: list[Layer] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
@@ -67,11 +92,13 @@ class Report:
     graphs: int = 0
     quantizations: int = 0
     notes: list[str] = field(default_factory=list)  # on code that was not recognised, and ops that declined
+    stored: list[Layer] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts as plain values that ``json`` can write."""
         return {
             "layers": [asdict(layer) for layer in self.layers],
+            "stored": [asdict(layer) for layer in self.stored],
             "fusions": dict(self.fusions),
             "kernels": [asdict(kernel) for kernel in self.kernels],
             "warnings": list(self.warnings),
@@ -82,15 +109,9 @@ class Report:
         }
 
     def __str__(self) -> str:
-        if not self.graphs:
-            return _NOTHING_COMPILED
-        graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
-        kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)
         sections = [
-            f"qinductor: {_counts(self.layers)}, in {graphs}",
-            table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers)),
-            table(("fusion", "count"), self.fusions.items()),
-            table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()]),
+            *self._stored_sections(),
+            *(self._compiled_sections() if self.graphs else [_NOTHING_COMPILED]),
             "\n".join(
                 f"note: {glob!r} in skip matched no layer" for glob, hit in self.skips.items() if not hit
             ),
@@ -98,6 +119,20 @@ class Report:
             "\n".join(f"warning: {message}" for message in self.warnings),
         ]
         return "\n\n".join(section for section in sections if section)
+
+    def _stored_sections(self) -> Iterator[str]:
+        for call, rows in groupby(self.stored, lambda layer: layer.call):
+            layers = list(rows)
+            yield f"qinductor: {_counts(layers)} by {call}{_share(layers)}"
+            yield table(("layer", "in x out", "scheme", "why not"), (row[1:] for row in _layer_rows(layers)))
+
+    def _compiled_sections(self) -> Iterator[str]:
+        kernels = Counter((k.graph, k.op, k.shape, k.choice) for k in self.kernels)
+        graphs = f"{self.graphs} graph{'s' * (self.graphs != 1)}"
+        yield f"qinductor: {_counts(self.layers)}, in {graphs}{_share(self.layers)}"
+        yield table(("graph", "layer", "in x out", "scheme", "kernel, or why not"), _layer_rows(self.layers))
+        yield table(("fusion", "count"), self.fusions.items())
+        yield table(("graph", "op", "output", "kernel", "calls"), [(*k, n) for k, n in kernels.items()])
 
     __repr__ = __str__
 
@@ -107,11 +142,39 @@ def _counts(layers: Sequence[Layer]) -> str:
         return f"{sum(layer.scheme is not None for layer in some)} of {len(some)} {noun}"
 
     linears = [layer for layer in layers if layer.kind == "linear"]
-    convolutions = [layer for layer in layers if layer.kind != "linear"]
-    counts = [count(linears, "linear layers")] if linears or not convolutions else []
+    convolutions = [layer for layer in layers if layer.kind.startswith("conv")]
+    others = [layer for layer in layers if layer.kind != "linear" and not layer.kind.startswith("conv")]
+    counts = [count(linears, "linear layers")] if linears or not layers else []
     counts += [count(convolutions, "convolutions")] if convolutions else []
-    decoded = sum(bool(layer.scheme and layer.reason) for layer in convolutions)
+    counts += [count(others, "other weights")] if others else []
+    decoded = sum(bool(layer.scheme and layer.reason and not layer.call) for layer in convolutions)
     return f"{' and '.join(counts)} quantized" + f" ({decoded} decoded for each call)" * bool(decoded)
+
+
+def _bytes(layers: Iterable[Layer]) -> int:
+    """A layer that is called twice has two rows, and counts once."""
+    return sum(nbytes for _, nbytes in {(layer.name, layer.nbytes) for layer in layers})
+
+
+def _share(layers: Sequence[Layer]) -> str:
+    left = _bytes(layer for layer in layers if not layer.scheme)
+    return f"; {left / _bytes(layers):.1%} of the weights' bytes stay in float" if left else ""
+
+
+def most_bytes_left(layers: Sequence[Layer]) -> str | None:
+    """The warning, if most of these weights' bytes stay in float although nobody meant them to."""
+    left = [
+        layer
+        for layer in layers
+        if not layer.scheme and not any(phrase in (layer.reason or "") for phrase in _INTENDED)
+    ]
+    if 2 * _bytes(left) <= _bytes(layers):
+        return None
+    largest = max(left, key=lambda layer: layer.nbytes)
+    return (
+        f"{_bytes(left) / _bytes(layers):.1%} of the weights' bytes stay in float, such as {largest.name} "
+        f"({largest.reason}). {MOST_BYTES_ADVICE}"
+    )
 
 
 def _layer_rows(layers: Iterable[Layer]) -> list[tuple[Any, ...]]:
@@ -123,7 +186,7 @@ def _layer_rows(layers: Iterable[Layer]) -> list[tuple[Any, ...]]:
             scheme += f", rotated by {layer.rotation}"
         head, number, tail = _split_at_number(layer.name)
         size = f"{layer.in_features} x {layer.out_features}" + f", {layer.kind}" * (layer.kind != "linear")
-        key = (layer.graph, head, tail, bool(number), size, scheme, layer.kernel or layer.reason)
+        key = (layer.graph, head, tail, bool(number), size, scheme, layer.kernel or layer.reason or "")
         alike.setdefault(key, []).append(number)
     return [
         (graph, ".".join(filter(None, (head, _ranges(numbers) if numbered else "", tail))), *rest)
@@ -158,8 +221,9 @@ _current = Report()
 
 
 def report() -> Report:
-    """What the compilations since ``torch.compiler.reset()`` did. Prints as a table."""
-    return copy.deepcopy(_current)
+    """What was compiled, quantized and loaded since ``torch.compiler.reset()``. Prints as a table."""
+    result = copy.deepcopy(_current)
+    return result if result.graphs else replace(result, layers=list(result.stored))
 
 
 def current() -> Report:
@@ -170,6 +234,23 @@ def current() -> Report:
 def reset() -> None:
     global _current
     _current = Report()
+
+
+_resetter = SimpleNamespace(reset=reset)
+
+
+def record_stored(call: str, layers: Sequence[Layer], *, strict: bool) -> None:
+    """Add the rows of one ``call`` of ``quantize_`` or ``load_``, before that changes the model.
+
+    Warns if most bytes stay in float for reasons without a phrase of ``_INTENDED``. Under ``strict`` it
+    raises instead, and records nothing.
+    """
+    _torch.call_on_reset(_resetter)
+    if message := most_bytes_left(layers):
+        warn_now(message, strict=strict)
+        if message not in _current.warnings:
+            _current.warnings.append(message)
+    _current.stored += [replace(layer, call=call, graph=-1) for layer in layers]
 
 
 def warn(message: str, *, strict: bool, advice: str = "") -> None:
