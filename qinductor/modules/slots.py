@@ -1,6 +1,8 @@
 """The places in a model that hold its tensors."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +20,7 @@ class Slot:
     device: torch.device
     tie: int  # the same for slots that hold one tensor
     persistent: bool = True
+    overlaps: bool = False  # whether a different tensor of the model lies in the same memory
 
     @property
     def is_quantized(self) -> bool:
@@ -30,29 +33,59 @@ class Slot:
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     """By the names of the float model's ``state_dict``. They keep no tensor alive."""
-    slots = {}
+    held: dict[str, tuple[nn.Module, str, Tensor, Tensor]] = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        tensors: dict[str, Tensor | None] = {**module._parameters, **module._buffers}
-        ties = {attribute: id(tensor) for attribute, tensor in tensors.items()}
+        tensors = {a: (x, x) for a, x in {**module._parameters, **module._buffers}.items() if x is not None}
         if isinstance(module, Holder):
-            tensors = {"weight": module.weight} | {
-                a: t for a, t in tensors.items() if a not in module.weight_buffers
-            }
-            ties["weight"] = ties["weight_codes"]
-        for attribute, tensor in tensors.items():
-            if tensor is not None:
-                persistent = attribute not in module._non_persistent_buffers_set
-                slot = Slot(
-                    module,
-                    attribute,
-                    tuple(tensor.shape),
-                    tensor.dtype,
-                    tensor.device,
-                    ties[attribute],
-                    persistent,
-                )
-                slots[plain_name(f"{prefix}.{attribute}").removeprefix(".")] = slot
-    return slots
+            tensors = {a: pair for a, pair in tensors.items() if a not in module.weight_buffers}
+            tensors["weight"] = module.weight, module.weight_codes
+        for attribute, (tensor, memory) in tensors.items():
+            held[plain_name(f"{prefix}.{attribute}").removeprefix(".")] = module, attribute, tensor, memory
+
+    places = {name: _place(memory) for name, (*_, memory) in held.items()}
+    ties = {place: number for number, place in enumerate(places.values())}
+    overlapping = _overlapping({place for place in ties if isinstance(place, _Place)})
+    return {
+        name: Slot(
+            module,
+            attribute,
+            tuple(tensor.shape),
+            tensor.dtype,
+            tensor.device,
+            ties[places[name]],
+            attribute not in module._non_persistent_buffers_set,
+            places[name] in overlapping,
+        )
+        for name, (module, attribute, tensor, _) in held.items()
+    }
+
+
+class _Place(NamedTuple):
+    storage: int
+    start: int  # in bytes
+    stop: int
+    arrangement: Hashable
+
+
+def _place(tensor: Tensor) -> _Place | int:
+    """Where a plain tensor lies. Any other is told by its identity."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    first, size = int(tensor.storage_offset()), tensor.element_size()
+    last = first + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    arrangement = tensor.shape, tensor.stride(), tensor.dtype
+    return _Place(id(tensor.untyped_storage()), first * size, (last + 1) * size, arrangement)
+
+
+def _overlapping(places: set[_Place]) -> set[_Place]:
+    found: set[_Place] = set()
+    furthest = None
+    for place in sorted(places, key=lambda place: place[:3]):
+        if furthest and furthest.storage == place.storage and place.start < furthest.stop:
+            found |= {furthest, place}
+        if not furthest or (place.storage, place.stop) > (furthest.storage, furthest.stop):
+            furthest = place
+    return found
 
 
 def plain_name(name: str) -> str:
