@@ -79,12 +79,16 @@ class Options:
         if _LORA_NAMES.search(layer):
             return LORA_FACTOR
         if glob := self.skipped_by(layer, conv=conv):
-            return f"matches {glob!r} in skip"
+            return skip_reason(glob)
         if 0 in sizes:
             return "the weight is empty"
         if any(size < self.min_features for size in sizes):
             return f"narrower than min_features={self.min_features}"
         return None
+
+
+def skip_reason(glob: str) -> str:
+    return f"matches {glob!r} in skip"
 
 
 def matches(glob: str, layer: str) -> bool:

@@ -142,18 +142,18 @@ def _counts(layers: Sequence[Layer]) -> str:
         return f"{sum(layer.scheme is not None for layer in some)} of {len(some)} {noun}"
 
     linears = [layer for layer in layers if layer.kind == "linear"]
-    convolutions = [layer for layer in layers if layer.kind.startswith("conv")]
-    others = [layer for layer in layers if layer.kind != "linear" and not layer.kind.startswith("conv")]
+    convolutions = [layer for layer in layers if "conv" in layer.kind]
+    others = [layer for layer in layers if layer.kind != "linear" and "conv" not in layer.kind]
     counts = [count(linears, "linear layers")] if linears or not layers else []
     counts += [count(convolutions, "convolutions")] if convolutions else []
     counts += [count(others, "other weights")] if others else []
-    decoded = sum(bool(layer.scheme and layer.reason and not layer.call) for layer in convolutions)
+    decoded = sum(bool(layer.scheme and layer.reason and not layer.call) for layer in layers)
     return f"{' and '.join(counts)} quantized" + f" ({decoded} decoded for each call)" * bool(decoded)
 
 
 def _bytes(layers: Iterable[Layer]) -> int:
-    """A layer that is called twice has two rows, and counts once."""
-    return sum(nbytes for _, nbytes in {(layer.name, layer.nbytes) for layer in layers})
+    """A layer that is called twice has two rows, and counts once in each graph."""
+    return sum(nbytes for *_, nbytes in {(layer.graph, layer.name, layer.nbytes) for layer in layers})
 
 
 def _share(layers: Sequence[Layer]) -> str:

@@ -1,17 +1,14 @@
 """Dynamo: its graph, its frames and its guards."""
 
 import copy
-import inspect
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config as dynamo_config
-from torch._dynamo import convert_frame, eval_frame, maybe_mark_dynamic
+from torch._dynamo import eval_frame, maybe_mark_dynamic
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
@@ -25,19 +22,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 __all__ = [
-    "CompiledCall",
     "HigherOrderOperator",
     "apart_from_this_graph",
     "as_at_top_level",
     "call_on_reset",
-    "compiled_call",
     "copy_graph",
     "count_results",
     "describe_op",
     "ends_in_graph_break",
     "fakes_like",
     "fetches_object",
-    "frames",
     "guard",
     "hint",
     "int_mm_operands",
@@ -183,40 +177,6 @@ def mark_static(placeholder: Node) -> None:
 
 def ends_in_graph_break(gm: GraphModule) -> bool:
     return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
-
-
-class CompiledCall(NamedTuple):
-    model: torch.nn.Module | None  # what `torch.compile` was given, if that is a module or its method
-    after_graph_break: bool
-
-
-def frames() -> Iterator[FrameType]:
-    """The stack, innermost first."""
-    frame = inspect.currentframe()
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def compiled_call() -> CompiledCall:
-    """The call of a compiled function during which the present graph was captured."""
-    torch_folder = os.path.dirname(torch.__file__) + os.sep
-    entry = ("compile_wrapper", eval_frame.__file__)
-    after_graph_break = False
-    for frame in frames():
-        file = frame.f_code.co_filename
-        if (frame.f_code.co_name, file) == entry:
-            break
-        if file == convert_frame.__file__:
-            after_graph_break = False  # the frames so far were the compiler's
-        elif not file.startswith(torch_folder):
-            after_graph_break = True  # the user's code, running because it could not be captured
-    else:
-        return CompiledCall(None, False)
-    function = frame.f_locals.get("fn")
-    owners = (function, getattr(function, "__wrapped__", None))
-    model = next((m for f in owners if isinstance(m := getattr(f, "__self__", f), torch.nn.Module)), None)
-    return CompiledCall(model, after_graph_break)
 
 
 def call_on_reset(backend: Any) -> None:

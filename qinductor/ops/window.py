@@ -45,8 +45,26 @@ class Window:
         ]
 
     def convolve(self, image: Tensor, filters: Tensor) -> Tensor:
-        """``filters`` is ``[outputs, *taps, channels / groups]``."""
-        zeros = [count for ends in zip(self.before[::-1], self.after[::-1], strict=True) for count in ends]
-        padded, none = F.pad(image.movedim(-1, 1), zeros), [0] * len(self.taps)
-        arguments = (self.stride, none, self.dilation, False, none, self.groups)
-        return torch.convolution(padded, filters.movedim(-1, 1), None, *arguments).movedim(1, -1)
+        """``filters`` is ``[outputs, *taps, channels / groups]``. The result is contiguous."""
+        return torch.ops.qinductor.convolve(image, filters, self.text)
+
+
+@torch.library.custom_op("qinductor::convolve", mutates_args=())
+def _convolve(image: Tensor, filters: Tensor, window: str) -> Tensor:
+    """An op, so that torch's convolution gets its strides from here and not from Inductor.
+
+    Inductor gives a dimension of size 1 any stride, and oneDNN then misreads the filters of a grouped layer.
+    """
+    parsed = Window.parse(window)
+    zeros = [count for ends in zip(parsed.before[::-1], parsed.after[::-1], strict=True) for count in ends]
+    planes, weight = (x.reshape(-1).view(x.shape).movedim(-1, 1) for x in (image, filters))
+    none = [0] * len(parsed.taps)
+    arguments = (parsed.stride, none, parsed.dilation, False, none, parsed.groups)
+    with torch.autocast(image.device.type, enabled=False):
+        return torch.convolution(F.pad(planes, zeros), weight, None, *arguments).movedim(1, -1).contiguous()
+
+
+@_convolve.register_fake
+def _convolve_fake(image: Tensor, filters: Tensor, window: str) -> Tensor:
+    pixels = Window.parse(window).output_pixels(image.shape[1:-1])
+    return image.new_empty([image.shape[0], *pixels, filters.shape[0]])

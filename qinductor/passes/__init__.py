@@ -16,6 +16,7 @@ from qinductor.passes.adapters import arrange_adapters
 from qinductor.passes.attention import mark_self_attention, rewrite_attention
 from qinductor.passes.canonicalize import canonicalize
 from qinductor.passes.context import Context
+from qinductor.passes.exemptions import find_exemptions
 from qinductor.passes.fuse import (
     absorb_consumers,
     absorb_producers,
@@ -82,7 +83,9 @@ def rewrite(
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
     context = Context(options, _torch.compiled_call(), referee)
+    context.ends_in_break = _torch.ends_in_graph_break(original)
     name_inputs(gm.graph, values, context.call.model)
+    find_exemptions(gm.graph, values, context)
     sharded = open_sharded_linears(gm.graph)
     open_subclasses(gm.graph)
     canonicalize(gm.graph)
@@ -91,14 +94,12 @@ def rewrite(
 
     quantized = {weight.placeholder for weights, _ in context.parts for weight in weights}
     kept = [node for node in positions if node.users or node not in quantized]
-    read = set().union(*map(nodes.storages, kept))
     inputs = Inputs(
         kept=tuple(positions[node] for node in kept),
         packs=tuple(
             Pack(tuple(Source(w.name, positions[w.placeholder], w.order) for w in weights), layout)
             for weights, layout in context.parts
         ),
-        also_read=tuple(sorted(positions[node] for node in quantized if nodes.storages(node) & read)),
         sharded=frozenset(positions[node] for node in sharded),
     )
     for node in quantized.difference(kept):

@@ -137,6 +137,7 @@ def rewrite_attention(graph: Graph, context: Context, selection: Node | None = N
     for call in calls if wants_fp8 or selection else ():
         if why := call.why_untouched() or call.why_no_kernel(context):
             context.notes.append(f"attention stays exact: {why}")
+            context.exact_attention.append(why)
             continue
         codes = call.target.fp8 if wants_fp8 else None
         if wants_fp8 and not codes:
@@ -145,6 +146,7 @@ def rewrite_attention(graph: Graph, context: Context, selection: Node | None = N
         if sparse and not codes and call.target.is_gpu and nodes.value(call.node).dtype == torch.float32:
             context.notes.append("attention stays exact: the sparse kernels take 16-bit floats or FP8")
         elif codes or sparse:
+            context.heeded.add("attention")
             _replace(call, codes, selection if sparse else None, context)
             if sparse or not selection:  # the dense fork counts the rest
                 context.fusions["spike attention" if sparse else "fp8 attention"] += 1

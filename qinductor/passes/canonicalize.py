@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_int
 
 from qinductor import _torch
-from qinductor.passes import effects, nodes
+from qinductor.passes import calls, effects, nodes
 
 # Each write, and the function or method that computes what it writes.
 _OUT_OF_PLACE: dict[str, Callable[..., Any] | str] = {
@@ -42,7 +42,7 @@ def _transpose_out_of_place(node: Node) -> None:
     traced = nodes.value(node)
     same = [other for other in node.graph.nodes if nodes.value(other) is traced]
     earlier = [other for other in same if other < node]
-    once = [other for other in same if effects.reshapes_in_place(other)] == [node]
+    once = [other for other in same if calls.reshapes_in_place(other)] == [node]
     if once and earlier and nodes.name_of(earlier[0]) and not effects.has_effect(earlier[0]):
         with _torch.tracing(traced):
             before = traced.t()
@@ -100,9 +100,11 @@ def _is_private(target: Node, write: Node) -> bool:
     """Whether a tensor is a temporary of the graph's own, or its only view, and has no view at the write."""
     if not nodes.name_of(target) or effects.has_effect(target):
         return False
-    if (base := nodes.viewed(target)) and not (len(base.users) == 1 and _is_private(base, target)):
+    bases = (base for base in target.all_input_nodes if calls.may_alias(target, base))
+    if not all(len(base.users) == 1 and _is_private(base, target) for base in bases):
         return False
-    return not any(nodes.viewed(user) or effects.has_effect(user) for user in target.users if user < write)
+    earlier = (user for user in target.users if user < write)
+    return not any(calls.may_alias(user, target) or effects.has_effect(user) for user in earlier)
 
 
 def _forget_storage(node: Node) -> None:

@@ -38,8 +38,21 @@ class Context:
     # The new graph inputs, in their order, that stand for each stack of quantized weights.
     parts: dict[tuple[tuple[Weight, ...], Layout], dict[str, Node]] = field(default_factory=dict)
     was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
-    unasked_convolutions: int = 0  # those that stay in float because `conv` is off
+    ends_in_break: bool = False
+    exemptions: dict[str, str] = field(default_factory=dict)  # why a layer stays in float, by its name
+    heeded: set[str] = field(default_factory=set)  # the options that had a say in how some layer or call runs
+    exact_attention: list[str] = field(default_factory=list)  # why calls of attention were not taken
+    explained: set[str] = field(default_factory=set)  # the idle options that a warning has accounted for
     sites: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def is_whole_call(self) -> bool:
+        """Whether the graph is all of what ``torch.compile`` was given."""
+        return not (self.call.after_graph_break or self.ends_in_break)
+
+    def why_float(self, layer: str, *sizes: int, conv: bool = False) -> str | None:
+        """Why a layer of this name, with these fans in and out, is not to be quantized."""
+        return self.exemptions.get(layer) or self.options.why_float(layer, *sizes, conv=conv)
 
     def count_fusion(self, recipe: recipes.Recipe, name: str) -> None:
         """The labels of the recipe's steps, if it has any, stand for the ``{}`` in ``name``."""

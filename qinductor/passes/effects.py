@@ -1,64 +1,34 @@
 """What a node may do besides computing its value, and so what a rewrite must not move code across."""
 
-import inspect
+from collections import Counter
 
 from torch.fx import Graph, Node
 
-from qinductor import _torch
 from qinductor.ops import carriers
-from qinductor.passes import nodes
+from qinductor.passes import calls, nodes
 
-_WRITING_OPERATORS = {"setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "imatmul"}
-_WRITING_OPERATORS |= {"iand", "ior", "ixor", "ilshift", "irshift"}
-_PURE_DESPITE_NAME = {
-    "and_",
-    "or_",
-    "not_",
-    "is_",
-    "_get_data_attr",
-    "_int_mm",
-    "_scaled_mm",
-    "_to_copy",
-    "_unsafe_view",
-}
-_RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_"}
-_RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 _SEES_STRIDES = {"as_strided", "stride", "storage_offset", "view", "view_as_complex", "data_ptr"}
 
 
 def has_effect(node: Node) -> bool:
     """Whether a node may write to a tensor or switch a mode, such as autocast. Unknown code counts."""
-    if node.op in ("placeholder", "get_attr", "output"):
-        return False
-    if (op := _torch.describe_op(node.target)) and op[0] != "aten":
-        return op[2]
-    name = nodes.name_of(node)
-    if name in _PURE_DESPITE_NAME:
-        return False
-    if not name or name.startswith("_") or name.endswith("_") or name in _WRITING_OPERATORS:
-        return True
-    return node.kwargs.get("out") is not None or _asked_in_place(node)
-
-
-def _asked_in_place(node: Node) -> bool:
-    if not inspect.isfunction(node.target):
-        return False
-    given = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)) | node.kwargs
-    return bool(given.get("inplace"))
-
-
-def reshapes_in_place(node: Node) -> bool:
-    return nodes.name_of(node) in _RESHAPES_IN_PLACE
+    # A call such as `requires_grad_` changes its tensor and writes no value.
+    changes_tensor = nodes.name_of(node) in ("requires_grad_", "detach_")
+    return changes_tensor or not calls.has_result(node) or bool(calls.written(node))
 
 
 def mark_untraced_facts(graph: Graph) -> None:
     """Mark the nodes of which the traced value does not tell the whole truth."""
     # Dynamo keeps one fake tensor for each real one, so it shows only the shape that the tensor ends with.
-    reshaped = {id(nodes.value(node.args[0])) for node in graph.nodes if reshapes_in_place(node)}
+    reshaped = {id(nodes.value(node.args[0])) for node in graph.nodes if calls.reshapes_in_place(node)}
     dual = False
     for node in graph.nodes:
         dual |= nodes.name_of(node) in ("_make_dual", "make_dual")
         node.meta.update(reshaped_in_place=id(nodes.value(node)) in reshaped, may_be_dual=dual)
+    inputs = graph.find_nodes(op="placeholder")
+    holders = Counter(storage for node in inputs for storage in nodes.storages(node))
+    for node in inputs:
+        node.meta["shares_memory"] = any(holders[storage] > 1 for storage in nodes.storages(node))
 
 
 def number_segments(graph: Graph) -> None:
@@ -75,22 +45,27 @@ def same_segment(a: Node, b: Node) -> bool:
 
 
 def may_be_written(node: Node) -> bool:
-    return any(_may_write(user, alias) for alias in nodes.aliases(node) for user in alias.users)
+    """Whether the graph may write to a node's memory, through whichever tensor."""
+    return any(calls.may_write(user, alias) for alias in _may_share_memory(node) for user in alias.users)
 
 
 def is_surely_written(node: Node) -> bool:
     """Unknown code does not count."""
-    uses = ((nodes.name_of(user), user, alias) for alias in nodes.aliases(node) for user in alias.users)
-    writes = ((user, alias) for name, user, alias in uses if name.endswith("_") or name in _WRITING_OPERATORS)
-    return any(has_effect(user) and user.args[0] is alias for user, alias in writes)
+    return any(alias in calls.written(user) for alias in nodes.aliases(node) for user in alias.users)
 
 
-def _may_write(user: Node, alias: Node) -> bool:
-    if not has_effect(user):
-        return False
-    # `x.add_(y)`, `x += y` and `x[i] = y` only read `y`.
-    writes_first_only = user.op == "call_method" or nodes.name_of(user) in _WRITING_OPERATORS
-    return user.args[0] is alias if writes_first_only else True
+def _may_share_memory(node: Node) -> list[Node]:
+    """The node, its views, what it is a view of, and theirs in turn."""
+    found, seen = [node], {node}
+    for known in found:
+        near = [user for user in known.users if user not in seen and calls.may_alias(user, known)]
+        near += [x for x in known.all_input_nodes if x not in seen and calls.may_alias(known, x)]
+        if known.meta.get("shares_memory"):
+            inputs = known.graph.find_nodes(op="placeholder")
+            near += [x for x in inputs if x not in seen and nodes.storages(x) & nodes.storages(known)]
+        found += near
+        seen.update(near)
+    return found
 
 
 def strides_matter(node: Node) -> bool:

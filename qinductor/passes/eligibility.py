@@ -8,12 +8,12 @@ from qinductor import _torch, hardware, layouts
 from qinductor.layouts.weight import filter_order
 from qinductor.ops import carriers
 from qinductor.ops.window import Window
-from qinductor.passes import effects, matcher, nodes, routes
+from qinductor.passes import effects, nodes, routes
+from qinductor.passes.conditioning import find_conditioning
 from qinductor.passes.context import Context
 from qinductor.passes.convolutions import Convolution
 from qinductor.passes.linears import Linear, is_quantized
 
-_KEEPS_ROWS = ("linear", "add", "mul", "sub", "cat", "silu", "gelu", "tanh", "sigmoid")
 _OVERFLOW = f"a sum over more than {routes.MAX_INT8_SUM} inputs could overflow"
 # Parts that only a linear layer applies.
 _EXTRAS = {"up", "smoothing"}
@@ -29,10 +29,8 @@ class GraphFacts:
     """What is worked out once for all the layers of a graph."""
 
     def __init__(self, graph: Graph, *, has_stored_weights: bool) -> None:
-        self.conditioning = _find_conditioning(graph)
+        self.conditioning = find_conditioning(graph)
         self.has_stored_weights = has_stored_weights
-        written = filter(effects.may_be_written, graph.find_nodes(op="placeholder"))
-        self.written_storages: set[int] = set().union(*map(nodes.storages, written))
 
 
 def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts.Layout, routes.Route]:
@@ -52,13 +50,34 @@ def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts
         quantizes_input = False
     elif route.input.scaling is routes.Scaling.STATIC:
         quantizes_input = True
-    elif conditions or (stored and options.why_float(linear.name, *stored.matrix_shape)):
+    elif conditions or (stored and context.why_float(linear.name, *stored.matrix_shape)):
         quantizes_input = False
     else:  # A pinned tile is one of the GEMM of codes, and where no template runs only a library is left.
         quantizes_input = bool(not few_rows or options.pins.of(route.input.dtype) or target.why_no_templates)
     if route is None or not quantizes_input:
         route = routes.weight_only(layout, target, result.dtype, few_rows=few_rows or conditions)
+    _note_heeded(linear, route, context)
+    if conditions and not stored:
+        context.heeded.add("modulation")
     return layout, route
+
+
+def _note_heeded(linear: Linear, route: routes.Route, context: Context) -> None:
+    options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
+    context.heeded.add("activations")
+    if route.input.rule and route.input.dtype != torch.int8:
+        context.heeded.add("fast_accum")
+    if not options.rotate and _could_rotate(linear, route, options.scheme, target):
+        context.heeded.add("rotate")
+
+
+def _could_rotate(linear: Linear, route: routes.Route, scheme: str, target: hardware.Target) -> bool:
+    if route.weights is routes.Weights.REQUANTIZED and route.input.dtype == torch.int8:
+        return True
+    if linear.stored:
+        return linear.stored.layout.element == "int8" and linear.stored.layout.rotation == 1
+    layout, width = layouts.named(target.auto_scheme if scheme == "auto" else scheme), int(linear.row_length)
+    return layout.fitted(width, target, rotate=True) != layout.fitted(width, target, rotate=False)
 
 
 def choose_for_convolution(
@@ -91,6 +110,7 @@ def choose_for_convolution(
         raise Declined(_OVERFLOW)
     if target.is_gpu and (why := target.why_no_triton_gemm(route.input.dtype)):
         raise Declined(why)
+    _note_heeded(conv, route, context)
     return layout, route, window
 
 
@@ -118,6 +138,8 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
         raise Declined("quantized by the model, and left as written: its format is not recognised")
     if options.scheme == "none":
         raise Declined("scheme is 'none'")
+    if why := _exemption(linear, context):
+        raise Declined(why)
     if options.scheme == "auto" and facts.has_stored_weights:
         raise Declined("left in float by quantize_ or by the checkpoint")
     if scheme == "none":
@@ -125,7 +147,7 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
         context.warnings.append(f"scheme 'auto' picks 'none' here: {why}")
         raise Declined(context.warnings[-1])
     _check_wanted(linear, context, facts)
-    _check_weight(linear, facts)
+    _check_weight(linear)
     _check_operands(linear, context)
     try:
         layout = layouts.named(scheme).fitted(int(linear.row_length), target, rotate=options.rotate)
@@ -136,8 +158,14 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
     return layout
 
 
+def _exemption(linear: Linear, context: Context) -> str | None:
+    """A tied head has another name than its weight."""
+    held = linear.weight and linear.weight.placeholder.meta["layer_name"]
+    return context.exemptions.get(held or linear.name)
+
+
 def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
-    if why := context.options.why_float(linear.name, conv=isinstance(linear, Convolution)):
+    if why := context.why_float(linear.name, conv=isinstance(linear, Convolution)):
         raise Declined(why)
     if linear.node in facts.conditioning and not context.options.modulation:
         raise Declined("modulation layer: its error would reach every token alike")
@@ -147,13 +175,13 @@ def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
         raise Declined(why)
 
 
-def _check_weight(linear: Linear, facts: GraphFacts) -> None:
+def _check_weight(linear: Linear) -> None:
     if linear.weight is None and _torch.inductor_config.freezing:
         raise Declined("the weight is a constant, since Inductor's `freezing` is on")
     if linear.weight is None:
         raise Declined("the weight is computed, or is not a module's parameter or buffer")
-    _check_floats(linear.weight.placeholder)
-    if nodes.storages(linear.weight.placeholder) & facts.written_storages:
+    _check_floats(linear.weight.placeholder, linear.x, linear.bias)
+    if effects.may_be_written(linear.weight.placeholder):
         raise Declined("the graph may write to the weight")
 
 
@@ -177,39 +205,3 @@ def _check_floats(*operands: Node | None) -> None:
             raise Declined("an operand's shape is changed in place")
         if not nodes.is_float(node):
             raise Declined(f"an operand is {nodes.value(node).dtype}")
-
-
-def _find_conditioning(graph: Graph) -> set[Node]:
-    """The nodes whose rows only ever reach the output by being broadcast over tokens.
-
-    These are the time embedding and the modulation layers. They have a row for each sample, so they take
-    little time, and their rounding errors do not average out over tokens.
-    """
-    found: set[Node] = set()
-    unused: set[Node] = set()
-    for node in reversed(graph.nodes):
-        if not nodes.tensors(node):
-            continue
-        users = [user for user in nodes.readers(node) if user not in unused]
-        if not users and not effects.has_effect(node):
-            unused.add(node)
-        elif users and all(
-            _broadcasts(user, node) or (user in found and _keeps_rows(user)) for user in users
-        ):
-            found.add(node)
-    return found
-
-
-def _broadcasts(user: Node, node: Node) -> bool:
-    if nodes.name_of(user) not in ("add", "mul") or not (nodes.is_float(user) and nodes.is_float(node)):
-        return False
-    small, large = nodes.value(node), nodes.value(user)
-    # Such as [B, 1, C] among tokens, or [B, C, 1, 1] among pixels.
-    long_dims = sum(not nodes.equal([size], [1]) for size in small.shape[1:])
-    a_row_a_sample = small.dim() in (1, large.dim()) and long_dims <= 1
-    return a_row_a_sample and not nodes.equal([small.numel()], [large.numel()])
-
-
-def _keeps_rows(user: Node) -> bool:
-    passes = nodes.viewed(user) or matcher.passes_through(user, may_round=True)
-    return bool(passes) or nodes.name_of(user) in _KEEPS_ROWS

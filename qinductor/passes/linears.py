@@ -1,4 +1,4 @@
-"""Find a graph's linear layers, and the weights that are multiplied in some other way."""
+"""Find a graph's linear layers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ from qinductor.passes.context import Weight
 from qinductor.passes.names import layer_name
 from qinductor.reporting import Layer
 
-_OTHER_PRODUCTS = {"matmul", "bmm", "baddbmm", "addmm", "einsum", "tensordot", "multi_head_attention_forward"}
-_OTHER_PRODUCTS |= {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
 # More than it takes to unpack and scale a weight.
 _DECODING_NODES = 128
 
@@ -60,7 +58,23 @@ class Linear:
 
     def for_report(self, scheme: str | None = None, reason: str | None = None, rotation: int = 1) -> Layer:
         in_features, out_features = map(nodes.static_size, (self.in_features, self.out_features))
-        return Layer(self.name, in_features, out_features, scheme, reason, rotation)
+        nbytes = self._float_bytes if scheme or not (self.stored or is_quantized(self)) else 0
+        return Layer(self.name, in_features, out_features, scheme, reason, rotation, nbytes=nbytes)
+
+    @property
+    def _float_bytes(self) -> int:
+        """Of the module's tensor, of which the layer may use a part."""
+        matrix = self.operands[1]
+        held = (
+            matrix
+            if self.stored
+            else self.weight.placeholder
+            if self.weight
+            else _first_held_ancestor(matrix)
+        )
+        return (
+            sum((_torch.hint(x.numel()) or 0) * x.dtype.itemsize for x in nodes.tensors(held)) if held else 0
+        )
 
 
 def operands(node: Node) -> tuple[Any, Any, Any]:
@@ -171,16 +185,3 @@ def name_for(weight: Node, call: Node) -> str:
 
 def is_quantized(linear: Linear) -> bool:
     return linear.weight is None and _stored_codes(linear.operands[1]) is not None
-
-
-def find_other_products(graph: Graph, linears: list[Linear]) -> Iterator[tuple[Node, str]]:
-    """Matrices of a module that are multiplied by something that is not matched, and that call's name."""
-    matched = {linear.node for linear in linears}
-    for placeholder in graph.find_nodes(op="placeholder"):
-        if is_held(placeholder) and nodes.value(placeholder).dim() == 2:
-            users = (user for alias in nodes.aliases(placeholder) for user in alias.users)
-            for user in users:
-                nested = isinstance(user.target, _torch.HigherOrderOperator)
-                if user not in matched and (nested or nodes.name_of(user) in _OTHER_PRODUCTS):
-                    yield placeholder, getattr(user.target, "__name__", str(user.target))
-                    break

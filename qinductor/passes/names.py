@@ -28,6 +28,7 @@ def name_inputs(graph: Graph, values: Sequence[Any], model: torch.nn.Module | No
         path = paths.get(id(value)) or _torch.source_of(placeholder)
         name = _plain(path).replace("weight_codes", "weight")
         placeholder.meta["layer_name"] = name.removesuffix(".weight") or placeholder.name
+        placeholder.meta["is_parameter"] = isinstance(value, torch.nn.Parameter)
 
 
 def layer_name(weight: Node, call: Node | None = None) -> str:

@@ -145,7 +145,7 @@ def aliases(node: Node) -> list[Node]:
     """The node, and the views that are made of it."""
     found = [node]
     for alias in found:
-        found += [user for user in alias.users if viewed(user) is alias]
+        found += [user for user in alias.users if storages(user) & storages(alias) and user not in found]
     return found
 
 

@@ -5,33 +5,44 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from torch.fx import GraphModule
 
-from qinductor import _torch, reporting
-from qinductor.options import matches
+from qinductor import reporting
 from qinductor.passes import nodes
+from qinductor.passes.audit import MOST_BYTES
 from qinductor.passes.context import Context
+from qinductor.passes.idle import describe, idle_options, skip_label
+from qinductor.passes.matrices import CONV_IS_OFF
 
+_SEE_REPORT = "See `print(qinductor.report())`."
 _ONE_BY_ONE = (
     "the model's layers are compiled one by one, because each has a hook (leaf-level or sequential "
     "offloading, layerwise casting). Nothing is fused. Layers of one shape share the first one's graph, so "
-    "`skip` and the report cannot tell them apart, and past Dynamo's `recompile_limit` the rest run in "
+    "the report cannot tell them apart, and past Dynamo's `recompile_limit` the rest run in "
     "float. Offload whole blocks instead, after `qinductor.quantize_`, or else the weights are quantized "
     "again each time they return."
 )
 
 
-def warnings_for(context: Context, original: GraphModule) -> list[str]:
-    if context.options.scheme == "none":
-        return context.warnings
-    if _is_a_hooked_layer(context):
-        return [*context.warnings, _ONE_BY_ONE]
-    if context.warnings or context.parts or context.was_quantized or _took_attention(context):
-        return context.warnings
-    why = _why_nothing_is_quantized(context, original)
-    if why and context.unasked_convolutions:
+def warnings_for(context: Context) -> list[str]:
+    """Those that the graph alone is cause for. They account for the options that are idle as a result."""
+    idle, messages = idle_options(context, {}), context.warnings
+    if context.options.scheme != "none" and _is_a_hooked_layer(context):
+        messages = [*messages, _ONE_BY_ONE]
+    if messages:
+        context.explained.update(idle, [MOST_BYTES])
+    if messages or context.options.scheme == "none":
+        return messages
+    if context.parts or context.was_quantized or _took_attention(context):
+        return []
+    if not (why := _why_nothing_is_quantized(context)):
+        return []
+    if any(layer.reason == CONV_IS_OFF for layer, _ in context.layers):
         why += "; the option `conv` would take convolutions"
-    return [f"no layer was quantized ({why}). See `print(qinductor.report())`."] if why else []
+    if not context.is_whole_call:  # another piece may have attention
+        idle = {label: reasons for label, reasons in idle.items() if not label.startswith("attention=")}
+    context.explained.update(idle, [MOST_BYTES])
+    others = describe({label: reasons for label, reasons in idle.items() if not label.startswith("scheme=")})
+    return [" ".join(filter(None, (f"no layer was quantized ({why}).", others, _SEE_REPORT)))]
 
 
 def _took_attention(context: Context) -> bool:
@@ -40,18 +51,21 @@ def _took_attention(context: Context) -> bool:
 
 def _is_a_hooked_layer(context: Context) -> bool:
     """Whether the graph is one layer of a model, cut off by a hook that replaced its ``forward``."""
-    model, after_graph_break = context.call
-    if model is None or not after_graph_break or len(context.layers) != 1:
+    model = context.call.model
+    if model is None or not context.call.after_graph_break or len(context.layers) != 1:
         return False
     layer = dict(model.named_modules()).get(context.layers[0][0].name)
     return layer is not None and "forward" in vars(layer)
 
 
-def _why_nothing_is_quantized(context: Context, original: GraphModule) -> str | None:
+def _why_nothing_is_quantized(context: Context) -> str | None:
     """None if the graph is a piece of a model whose other pieces may well have layers to quantize."""
-    reasons = "; ".join(dict.fromkeys(str(layer.reason) for layer, _ in context.layers))
-    model, after_graph_break = context.call
-    if not after_graph_break and not _torch.ends_in_graph_break(original):
+    layers = [layer for layer, _ in context.layers]
+    reasons = "; ".join(dict.fromkeys(str(x.reason) for x in layers if x.reason != CONV_IS_OFF))
+    if layers and context.call.callers and all(layer.name in context.exemptions for layer in layers):
+        return None  # a block that was singled out
+    model = context.call.model
+    if context.is_whole_call:
         return reasons or "there is no linear layer"
     if model is None:
         return None if any(layer.scheme for layer in reporting.current().layers) else reasons
@@ -78,6 +92,6 @@ def add_to_report(context: Context, kernels: Mapping[int, reporting.Kernel]) -> 
     for layer, site in context.layers:
         choice = kernels[site].choice if site is not None and site in kernels else None
         report.layers.append(replace(layer, kernel=choice, graph=graph))
+    idle = idle_options(context, kernels)
     for glob in context.options.own_skips:
-        matched = any(matches(glob, layer.name) for layer, _ in context.layers)
-        report.skips[glob] = report.skips.get(glob, False) or matched
+        report.skips[glob] = report.skips.get(glob, False) or skip_label(glob) not in idle

@@ -26,9 +26,7 @@ _SUM = matcher.Operand("x") + matcher.Operand("term")
 
 
 def quantize_convolutions(graph: Graph, context: Context) -> None:
-    convolutions = list(find_convolutions(graph))
-    wanted = [conv for conv in convolutions if conv.stored or context.options.conv]
-    context.unasked_convolutions = len(convolutions) - len(wanted)
+    wanted = [conv for conv in find_convolutions(graph) if conv.stored or context.options.conv]
     if not wanted:
         return
     # That only the linear layers are stored is no choice against the convolutions.

@@ -18,11 +18,11 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 from qinductor.passes import effects, eligibility, matcher, nodes, operands
 from qinductor.passes.context import Context
-from qinductor.passes.linears import Linear, find_linears, find_other_products, name_for, stored_weight
-from qinductor.passes.names import layer_name
+from qinductor.passes.linears import Linear, find_linears, name_for, stored_weight
+from qinductor.passes.matrices import find_other_matrices
 from qinductor.passes.operands import Operand
 from qinductor.passes.routes import Route, Weights
-from qinductor.reporting import Layer, QinductorError
+from qinductor.reporting import QinductorError
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class _Chosen:
 
 
 def quantize_linears(graph: Graph, context: Context) -> None:
+    others = find_other_matrices(graph, context)
     linears = list(find_linears(graph))
     facts = eligibility.GraphFacts(graph, has_stored_weights=any(map(stored_weight, graph.nodes)))
     context.was_quantized |= facts.has_stored_weights
@@ -63,10 +64,7 @@ def quantize_linears(graph: Graph, context: Context) -> None:
         )
         by_input.setdefault(key, []).append(chosen)
         context.layers.append((linear.for_report(scheme=layout.name, rotation=route.input.rotation), None))
-    for placeholder, call in find_other_products(graph, linears):
-        rows, columns = map(nodes.static_size, nodes.value(placeholder).shape)
-        reason = f"used by {call}, which is not matched as a linear layer"
-        context.layers.append((Layer(layer_name(placeholder), columns, rows, reason=reason), None))
+    context.layers += [(layer, None) for layer in others]
 
     replaced: list[Node] = []
     for group in by_input.values():

@@ -14,6 +14,7 @@ from qinductor import _torch, hardware
 from qinductor.ops import carriers, codes, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
+from qinductor.options import skip_reason
 from qinductor.passes import effects, linears, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.eligibility import Declined
@@ -57,7 +58,8 @@ def recognise_products(graph: Graph, context: Context) -> None:
             )
         else:
             scheme = "int8" if nodes.value(product.w).dtype == torch.int8 else "fp8"
-            context.layers.append((replace(layer, scheme=scheme), site))
+            nbytes = n * k * nodes.value(product.end).dtype.itemsize
+            context.layers.append((replace(layer, scheme=scheme, nbytes=nbytes), site))
             context.fusions["recognised gemm"] += 1
             context.was_quantized = True
 
@@ -215,8 +217,10 @@ def _scaled(product: _Product, factors: Sequence[Node]) -> _Product | None:
 def _checked(product: _Product, layer: Layer, context: Context) -> _Product:
     end, dtype = product.end, nodes.value(product.w).dtype
     target = hardware.target_of(nodes.value(end).device)
+    if why := context.exemptions.get(layer.name):
+        raise Declined(why)
     if context.options.own_skips and (glob := context.options.skipped_by(layer.name)):
-        raise Declined(f"matches {glob!r} in skip")
+        raise Declined(skip_reason(glob))
     if not nodes.is_float(end):
         raise Declined("its sums are not simply scaled by rows and columns")
     if nodes.needs_gradient(end):

@@ -15,6 +15,8 @@ from qinductor.passes.context import Context
 from qinductor.passes.written import rules
 from qinductor.passes.written.probe import Cone, reduced
 
+_JOINS = ("add", "add_", "iadd", "or_", "ior", "__or__", "bitwise_or", "bitwise_or_", "xor", "bitwise_xor")
+
 
 def recognise_quantizing(graph: Graph, context: Context) -> None:
     made = [node for node in graph.nodes if _is_cast_to_codes(node) or _makes_high_nibbles(node)]
@@ -42,7 +44,30 @@ def _is_cast_to_codes(node: Node) -> bool:
 def _makes_high_nibbles(node: Node) -> bool:
     factor = {"lshift": 4, "bitwise_left_shift": 4, "mul": 16}.get(nodes.name_of(node))
     integers = [x for x in nodes.tensors(node) if not x.is_floating_point()]
-    return bool(factor and integers) and any(isinstance(arg, int) and arg == factor for arg in node.args)
+    shifts = bool(factor and integers) and any(isinstance(arg, int) and arg == factor for arg in node.args)
+    return shifts and _comes_from_floats(node) and _ends_in_shared_byte(node)
+
+
+def _comes_from_floats(node: Node) -> bool:
+    """Unlike positions and other indices, and codes that are being unpacked."""
+    found = [node]
+    for known in found:
+        if nodes.is_float(known):
+            return True
+        found += [x for x in known.all_input_nodes if nodes.tensors(x) and x not in found]
+    return False
+
+
+def _ends_in_shared_byte(node: Node, *, joined: bool = False) -> bool:
+    """Whether a node is added to the low nibbles, and the sums are or become bytes."""
+    if joined and nodes.value(node).dtype in (torch.uint8, torch.int8):
+        return True
+    return any(
+        _ends_in_shared_byte(user, joined=joined or joins)
+        for user in node.users
+        if nodes.tensors(user)
+        and ((joins := nodes.name_of(user) in _JOINS) or nodes.is_cast(user) or nodes.is_reshape(user))
+    )
 
 
 def _may_be_codes(cone: Cone, member: Node) -> bool:
