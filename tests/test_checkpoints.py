@@ -211,7 +211,7 @@ BAD_FILES = {
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
     "a pickle": pickle.dumps({"weight": [0.0] * 99}),
     "zip archive": b"PK\x03\x04" + bytes(99),
-    "the limit is 32 MiB": (2**40).to_bytes(8, "little") + b"{",
+    "the limit is 100 MB": (2**40).to_bytes(8, "little") + b"{",
     "not valid JSON": (4).to_bytes(8, "little") + b"{{{{",
     "a wrong size": WHOLE.replace(b"[72,48]", b"[72,49]"),
 }

@@ -16,15 +16,17 @@ from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, t
 from qinductor.ops.packing import round_up
 from qinductor.reporting import CheckpointError
 
-FORMATS = (
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "mxfp8",
-    "nvfp4",
-    "int8_tensorwise",
-    "convrot_w4a4",
-    "asym_w4a8_int8",
-)
+# For each format, the tensors that a layer needs beside `weight`, and those that it may have.
+_TENSORS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "float8_e4m3fn": (("weight_scale",), ("input_scale",)),
+    "float8_e5m2": (("weight_scale",), ("input_scale",)),
+    "mxfp8": (("weight_scale",), ("input_scale",)),
+    "nvfp4": (("weight_scale", "weight_scale_2"), ("input_scale", "pre_quant_scale")),
+    "int8_tensorwise": (("weight_scale",), ()),
+    "convrot_w4a4": (("weight_scale",), ()),
+    "asym_w4a8_int8": (("weight_s_rel", "weight_s_channel"), ("weight_codebook", "weight_correction")),
+}
+FORMATS = tuple(_TENSORS)
 FP8_FORMATS = {torch.float8_e4m3fn: FORMATS[0], torch.float8_e5m2: FORMATS[1]}
 HEADER_KEY, MARKER, LEGACY_FLAG = "_quantization_metadata", "comfy_quant", "scaled_fp8"
 LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
@@ -33,6 +35,10 @@ WEIGHT_ONLY = "full_precision_matrix_mult"
 # Our own field. ComfyUI ignores it, and scales an FP8 input by `input_scale`, or else by 1.
 _RECALCULATED = "recalculate_input_scale"
 _MAX_MARKER_BYTES = 1 << 16
+_WRITTEN_KEYS = {
+    *("format", "orig_shape", "convrot", "convrot_groupsize", "group_size", "linear_dtype"),
+    *(WEIGHT_ONLY, _RECALCULATED),
+}
 
 
 def header_descriptions(
@@ -43,7 +49,7 @@ def header_descriptions(
     for name, entry in entries.items():
         for ending in _endings(name) if name.endswith("weight") and entry.dtype not in FLOATS else ():
             by_ending.setdefault(ending, []).append(name)
-    for text in (own[HEADER_KEY] for own in metadata if HEADER_KEY in own):
+    for text in dict.fromkeys(own[HEADER_KEY] for own in metadata if HEADER_KEY in own):
         layers = parse_object(text, HEADER_KEY).get("layers")
         if not isinstance(layers, dict):
             raise CheckpointError(f"qinductor: {HEADER_KEY} lists no layers")
@@ -69,6 +75,23 @@ def read_marker(entry: Entry) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError):
         raise Unfit(f"its {MARKER} is not valid JSON") from None
+
+
+def is_ours(description: Any) -> bool:
+    """Whether ``write`` made a description. ComfyUI's own have no ``orig_shape``."""
+    if not isinstance(description, dict):
+        return False
+    is_like = "orig_shape" in description and description.keys() <= _WRITTEN_KEYS
+    return description.get("format") == OWN_FORMAT or (is_like and description.get("format") in FORMATS)
+
+
+def tensor_names(description: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The tensors that a layer so described needs, and those that it may have."""
+    given = description if isinstance(description, dict) else {}
+    needed, optional = _TENSORS.get(str(given.get("format")), ((), ()))
+    if given.get("format") == OWN_FORMAT and isinstance(given.get("parts"), list):
+        needed = tuple(map(_own_name, given["parts"]))
+    return ("weight", MARKER, *needed), optional
 
 
 def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None) -> dict[str, Any]:
@@ -129,15 +152,16 @@ def read(filed: Filed) -> QuantizedWeight:
 
 def _read_own(filed: Filed) -> QuantizedWeight:
     form = filed.description
-    if form.get("version") != OWN_VERSION:
-        raise Unfit(f"it was saved by a newer qinductor, in format version {form.get('version')}")
+    if type(version := form.get("version")) is int and version > OWN_VERSION:
+        raise Unfit(f"it was saved by a newer qinductor, in format version {version}")
     try:
         weight = QuantizedWeight.parse(json.dumps(form), [None] * len(form["parts"]))
-        n, k = weight.matrix_shape
-        assert sorted(weight.order) == [*range(len(weight.shape))]
-        assert min(n, k) > 0 == k % weight.layout.rotation
-    except (KeyError, TypeError, IndexError, AssertionError) as error:
-        raise Unfit(f"its description is damaged ({error!r})") from None
+        fault = _fault_of(weight) if version == OWN_VERSION else f"the version is {version!r}"
+    except (KeyError, TypeError, IndexError, ValueError, OverflowError) as error:
+        fault = repr(error)
+    if fault:
+        raise Unfit(f"its description is damaged ({fault})")
+    n, k = weight.matrix_shape
     if filed.shape not in (None, weight.shape):
         raise Unfit(f"its weight has the shape {list(weight.shape)}, and must have {list(filed.shape or ())}")
     rank = filed.tensors["weight_up"].numel() // n if "weight_up" in filed.tensors else 0
@@ -148,6 +172,24 @@ def _read_own(filed: Filed) -> QuantizedWeight:
     types |= {name: (shape, FLOATS) for name, shape in optional.items() if name in weight.parts}
     parts = {name: filed.take(_own_name(name), dtypes, shape) for name, (shape, dtypes) in types.items()}
     return QuantizedWeight(weight.layout, weight.shape, parts, weight.order, weight.activations)
+
+
+def _fault_of(weight: QuantizedWeight) -> str | None:
+    shape, order, layout = weight.shape, weight.order, weight.layout
+    if len(shape) < 2 or not all(type(size) is int and size > 0 for size in shape):
+        return f"the shape is {list(shape)}"
+    if any(type(dim) is not int for dim in order) or sorted(order) != [*range(len(shape))]:
+        return f"the order is {list(order)}"
+    if weight.matrix_shape[1] % layout.rotation:
+        return f"a rotation of {layout.rotation} does not divide a row"
+    is_fp8 = layout.codes.bits == 8 and layout.codes.mantissa > 0
+    if weight.activations not in ("dynamic", "float", *["static"] * is_fp8):
+        return f"activations is {weight.activations!r}"
+    needed = layout.part_types(*weight.matrix_shape).keys()
+    extra = weight.parts.keys() - needed - {"input_scale", "smoothing"}
+    if not needed <= weight.parts.keys() or extra not in (set(), {"up", "down"}):
+        return f"the parts are {list(weight.parts)}"
+    return None
 
 
 def _own_name(part: str) -> str:

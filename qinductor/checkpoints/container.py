@@ -21,7 +21,8 @@ from torch import Tensor
 
 from qinductor.reporting import CheckpointError
 
-MAX_HEADER_BYTES = 32 << 20
+MAX_HEADER_BYTES = 100_000_000
+LIMIT = f"{MAX_HEADER_BYTES // 10**6} MB"
 _CHUNK_BYTES = 32 << 20
 
 _DTYPES = {
@@ -34,9 +35,13 @@ _DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
 }
+_NARROW_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_FIELDS = ("dtype", "shape", "data_offsets")
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`, or download the file itself",
     b"PK\x03\x04": "a zip archive, as torch.save writes. Its pickle is not opened, since it can run code",
@@ -46,6 +51,9 @@ _LOOKALIKES = {
     },
     b"GGUF": "a GGUF file",
     b"<": "a web page",
+    b'{"': "a JSON text",
+    b"\x1f\x8b": "a gzip archive",
+    b"\0\x05\x16\x07": "macOS's record of another file's attributes",
 }
 
 
@@ -58,6 +66,8 @@ class Entry:
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int
+    # The header's type and shape, if torch has none like them. The entry then stands for the bytes.
+    foreign: tuple[str, tuple[int, ...]] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -65,6 +75,9 @@ class Entry:
 
     def load(self, device: torch.device | str = "cpu") -> Tensor:
         """On the ``meta`` device nothing is read."""
+        if self.foreign:
+            kind, shape = self.foreign
+            raise CheckpointError(f"qinductor: {self.path}: torch has no type for {kind} {list(shape)}")
         if torch.device(device).type == "meta":
             return torch.empty(self.shape, dtype=self.dtype, device=device)
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -80,7 +93,7 @@ class Entry:
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset).load()
 
     def chunks(self) -> Iterator[Tensor]:
-        raw = replace(self, dtype=torch.uint8, shape=(self.nbytes,))
+        raw = replace(self, dtype=torch.uint8, shape=(self.nbytes,), foreign=None)
         return (raw[start : start + _CHUNK_BYTES] for start in range(0, self.nbytes, _CHUNK_BYTES))
 
 
@@ -108,14 +121,14 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     with path.open("rb") as file:
         stamp, start = _stamp(file), file.read(32)
         length = int.from_bytes(start[:8], "little")
-        if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+        if start[8:].lstrip()[:1] not in (b"{", b"") or length > MAX_HEADER_BYTES:
             for magic, kind in _LOOKALIKES.items():
                 if start.startswith(magic):
                     raise CheckpointError(f"qinductor: {path} is not a safetensors file but {kind}.")
         if length > MAX_HEADER_BYTES:
             raise CheckpointError(
-                f"qinductor: {path} claims a header of {length} bytes, and the limit is "
-                f"{MAX_HEADER_BYTES >> 20} MiB. It may not be a safetensors file."
+                f"qinductor: {path} claims a header of {length} bytes, and the limit is {LIMIT}. "
+                "It may not be a safetensors file."
             )
         if 8 + length > stamp[0]:
             raise CheckpointError(f"qinductor: {path} is cut off within its header, at {stamp[0]} bytes")
@@ -127,18 +140,11 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         raise CheckpointError(f"qinductor: the metadata of {path} is not a JSON object")
     for name, fields in header.items():
         try:
-            shape, (first, last) = tuple(fields["shape"]), fields["data_offsets"]
-            entry = entries[name] = Entry(path, stamp, _DTYPES[fields["dtype"]], shape, 8 + length + first)
-            sound = (
-                all(type(n) is int and 0 <= n < 2**62 for n in (*shape, first))
-                and last - first == entry.nbytes
-            )
+            entries[name] = _entry(fields, path, stamp, 8 + length)
         except (KeyError, TypeError, ValueError):
-            sound = False
-        if not sound:
             raise CheckpointError(
                 f"qinductor: {path}: {name} has an unknown type or a wrong size: {fields!s:.200}"
-            )
+            ) from None
     end = 8 + length
     for name, entry in sorted(entries.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
         if entry.offset < end:
@@ -148,7 +154,30 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         raise CheckpointError(
             f"qinductor: {path} is cut off: it has {stamp[0]} of {end} bytes. Download it again."
         )
-    return entries, metadata
+    return entries, {key: x if isinstance(x, str) else json.dumps(x) for key, x in metadata.items()}
+
+
+def _entry(fields: Any, path: Path, stamp: tuple[int, ...], start: int) -> Entry:
+    listed = fields if isinstance(fields, list) else [fields[key] for key in _FIELDS]
+    kind, (*sizes,), (first, last) = listed
+    if not all(type(n) is int and 0 <= n < 2**63 for n in (*sizes, first, last)):
+        raise ValueError(fields)
+    if math.prod(sizes) * (_NARROW_BITS.get(kind) or _DTYPES[kind].itemsize * 8) != (last - first) * 8:
+        raise ValueError(fields)
+    if kind == "F4" and sizes[-1] % 2 == 0:  # torch counts pairs
+        sizes[-1] //= 2
+    elif kind in _NARROW_BITS:
+        return Entry(path, stamp, torch.uint8, (last - first,), start + first, (kind, tuple(sizes)))
+    return Entry(path, stamp, _DTYPES[kind], tuple(sizes), start + first)
+
+
+def _type_and_shape(name: str, like: Tensor | Entry) -> tuple[str, tuple[int, ...]]:
+    if isinstance(like, Entry) and like.foreign:
+        return like.foreign
+    kind, shape = _DTYPE_NAMES.get(like.dtype), tuple(like.shape)
+    if kind is None or (kind == "F4" and not shape):
+        raise CheckpointError(f"qinductor: {name} is {like.dtype}, which safetensors cannot hold")
+    return kind, (*shape[:-1], shape[-1] * 2) if kind == "F4" else shape
 
 
 class Writer:
@@ -161,33 +190,27 @@ class Writer:
         self._file, self._places, end = file, {}, 0
         # The widest types come first, so that every tensor is aligned for readers that map the file.
         for name, like in sorted(planned.items(), key=lambda item: -item[1].dtype.itemsize):
-            if like.dtype not in _DTYPE_NAMES:
-                raise CheckpointError(f"qinductor: {name} is {like.dtype}, which safetensors cannot hold")
             self._places[name] = [end, end := end + like.nbytes]
-            header[name] = {
-                "dtype": _DTYPE_NAMES[like.dtype],
-                "shape": [*like.shape],
-                "data_offsets": self._places[name],
-            }
+            header[name] = dict(zip(_FIELDS, (*_type_and_shape(name, like), self._places[name]), strict=True))
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         if len(text) > MAX_HEADER_BYTES:
-            raise CheckpointError(
-                f"qinductor: the header would be over the limit of {MAX_HEADER_BYTES >> 20} MiB"
-            )
+            raise CheckpointError(f"qinductor: the header would be over the limit of {LIMIT}")
         file.write(len(text).to_bytes(8, "little") + text)
         self._start = file.tell()
 
     def put(self, name: str, tensor: Tensor | Entry) -> None:
         first, last = self._places.pop(name)
-        assert last - first == tensor.nbytes, f"{name} is not as it was planned"
+        if last - first != tensor.nbytes:
+            raise CheckpointError(f"qinductor: {name} changed its size while the file was written")
         self._file.seek(self._start + first)
         for chunk in tensor.chunks() if isinstance(tensor, Entry) else [tensor]:
-            dense = chunk.detach().to("cpu").resolve_conj().contiguous()
+            dense = chunk.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
             self._file.write(_memory(dense))
 
     def finish(self) -> None:
-        assert not self._places, f"{list(self._places)} were not written"
+        if self._places:
+            raise CheckpointError(f"qinductor: {min(self._places)} went away while the file was written")
         self._file.flush()
         os.fsync(self._file.fileno())
 
@@ -196,12 +219,16 @@ class Writer:
 def writing(
     path: Path, planned: Mapping[str, Tensor | Entry], metadata: Mapping[str, str]
 ) -> Iterator[Writer]:
-    """``path`` is replaced only once the file is whole. Of ``planned``, only shapes and types count."""
-    if path.is_dir() or not path.parent.is_dir():
+    """``path`` is replaced only once the file is whole. Of ``planned``, only shapes and types count.
+
+    No existing file is written to, so other links to it and tensors that map it keep their values.
+    """
+    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
         raise CheckpointError(f"qinductor: cannot write {path}: it must be a file in a folder that exists")
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".qinductor-{secrets.token_hex(8)}.partial")
+    file = partial.open("xb")
     try:
-        with partial.open("xb") as file:
+        with file:
             writer = Writer(file, planned, metadata)
             yield writer
             writer.finish()

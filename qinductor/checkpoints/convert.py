@@ -1,23 +1,26 @@
 """Quantize a checkpoint into another file, a slice of a tensor at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qinductor.checkpoints import comfy, save
+from qinductor import reporting
+from qinductor.checkpoints import comfy, folders, libraries, notes, save
+from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.matching import NEIGHBOURS
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.save import Item
-from qinductor.inplace import Quantizer, layer_of
+from qinductor.inplace.quantizer import Quantizer, layer_of
 from qinductor.layouts import Layout, Unfit
 from qinductor.layouts.filed import FLOATS
 from qinductor.layouts.weight import QuantizedWeight
+from qinductor.modules import precision
 from qinductor.options import matches
 from qinductor.reporting import CheckpointError
 
@@ -40,24 +43,30 @@ class _Decoded:
 
 
 def convert(
-    source: Path, target: Path, quantizer: Quantizer, device: torch.device, progress: Callable[[float], None]
+    source: folders.Spelled,
+    target: folders.Spelled,
+    quantizer: Quantizer,
+    device: torch.device,
+    progress: Callable[[float], None],
 ) -> tuple[int, Counter[str]]:
     """Returns how many layers were quantized, and how many stay as they were for each reason."""
     checkpoint = Checkpoint(source)
-    inputs = [*checkpoint.files, checkpoint.path, *checkpoint.files[0].parent.glob("*.json")]
-    if target.exists() and any(file.exists() and target.samefile(file) for file in inputs):
-        raise CheckpointError(f"qinductor: {target} is the input or part of it, and is never overwritten")
-    quantizer.check_skips(checkpoint)
-    items, quantized, reasons = {}, 0, Counter[str]()
+    folders.check_apart(folders.located(target), checkpoint.path, checkpoint.files)
+    output, kept = folders.check_output(target), _kept_in_float32(checkpoint)
+    if folders.is_shard(checkpoint.path):
+        reporting.warn_now(
+            f"{source} is one shard, so the output is part of a model. Give the folder for all."
+        )
+    items, layers, layouts, reasons = {}, [], [], Counter[str]()
     for name, entry in checkpoint.entries.items():
-        like = checkpoint.read(name, device="meta")
+        like = entry if entry.foreign else checkpoint.read(name, device="meta")
         has_scales = len(checkpoint.layers.get(name, ())) > 1
         items[name] = Item(like, partial(checkpoint.read, name)) if has_scales else Item.of(entry)
-        is_weight = isinstance(like, QuantizedWeight) or like.dtype in FLOATS
-        if not is_weight or len(like.shape) < 2 or name.rpartition(".")[2] != "weight":
+        if isinstance(like, Entry) or not _is_matrix(name, like):
             continue
+        layers.append(layer_of(name))
         try:
-            layout = _layout_for(checkpoint, name, like, quantizer, device)
+            layout = _layout_for(checkpoint, name, like, quantizer, device, kept)
         except Unfit as unfit:
             reasons[str(unfit)] += 1
             continue
@@ -69,12 +78,13 @@ def convert(
             activations=quantizer.options.activations,
         )
         items[name] = Item(planned, partial(_quantize, checkpoint, name, layout, quantizer, device))
-        quantized += 1
-    if not quantized:
+        layouts.append(layout)
+    if not layouts:
         why = "; ".join(reasons) or "it has no matrix named `weight`"
         raise CheckpointError(
             f"qinductor: no layer of {source} would be quantized ({why}), so nothing was written"
         )
+    quantizer.check_options(layers, layouts)
 
     total, done = sum(map(checkpoint.nbytes, checkpoint)), 0
 
@@ -83,11 +93,35 @@ def convert(
         done += checkpoint.nbytes(name)
         progress(done / total)
 
-    metadata = {
-        key: value for own in checkpoint.metadata for key, value in own.items() if key != comfy.HEADER_KEY
-    }
-    save.write(target, items, metadata, count)
-    return quantized, reasons
+    dropped = (comfy.HEADER_KEY, notes.KEY)
+    metadata = {key: value for own in checkpoint.metadata for key, value in own.items() if key not in dropped}
+    save.write(output, items, replace(checkpoint.notes, float32=sorted(kept)), metadata, count)
+    return len(layouts), reasons
+
+
+def _is_matrix(name: str, like: Tensor | QuantizedWeight) -> bool:
+    if isinstance(like, Tensor) and not like.is_floating_point():
+        return False
+    return sum(size > 1 or layer_of(name) != name for size in like.shape) > 1
+
+
+def _kept_in_float32(checkpoint: Checkpoint) -> set[str]:
+    """Without the model, the file's notes tell, or the class that ``config.json`` names, or the types."""
+    matrices = {name: entry for name, entry in checkpoint.entries.items() if len(entry.shape) > 1}
+    kept = {name for name in checkpoint.notes.float32 if name in matrices}
+    if model := libraries.model_for(checkpoint.path):
+        kept |= precision.names_kept_in_float32(model, matrices)
+    sizes = Counter[torch.dtype]()
+    for name, entry in matrices.items():
+        if not _is_neighbour(name):
+            sizes[entry.dtype] += math.prod(entry.shape)
+    if sizes[torch.bfloat16] + sizes[torch.float16] > sizes[torch.float32]:
+        kept |= {name for name, entry in matrices.items() if entry.dtype == torch.float32}
+    return kept
+
+
+def _is_neighbour(name: str) -> bool:
+    return any(matches(glob, name) for glob in NEIGHBOURS)
 
 
 def _layout_for(
@@ -96,14 +130,21 @@ def _layout_for(
     like: Tensor | QuantizedWeight,
     quantizer: Quantizer,
     device: torch.device,
+    kept: set[str],
 ) -> Layout:
+    if layer_of(name) == name:
+        raise Unfit("not named `weight`, as a bank of experts or a table")
+    if isinstance(like, Tensor) and like.dtype not in FLOATS:
+        raise Unfit(f"of the type {like.dtype}")
     if len(like.shape) > 2:
         raise Unfit("not a matrix: for convolutions, use load_ or quantize_ with conv=True")
     layer, (n, k) = layer_of(name), like.shape
     if any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
         raise Unfit("named like an embedding")
-    if any(matches(glob, layer) for glob in NEIGHBOURS):
+    if _is_neighbour(layer):
         raise Unfit("part of a VAE or a text encoder")
+    if name in kept:
+        raise Unfit("kept in float32 by the model, or float32 among 16-bit weights")
     layout = quantizer.layout_for(layer, n, k, device)
     if isinstance(like, QuantizedWeight):
         if like.order != (0, 1):

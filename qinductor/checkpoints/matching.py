@@ -1,17 +1,34 @@
 """Which tensor of a file goes where in a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from qinductor.checkpoints import flux
+import torch
+from torch import nn
+
+from qinductor import reporting
+from qinductor.checkpoints import flux, folders, libraries
+from qinductor.checkpoints.folders import some
 from qinductor.checkpoints.reader import Checkpoint
-from qinductor.modules.slots import Slot
+from qinductor.layouts import Unfit
+from qinductor.layouts.weight import Value, rows_of, with_halves_swapped
+from qinductor.modules.slots import Slot, plain_name
 from qinductor.options import matches
 from qinductor.reporting import CheckpointError
 
 # The other models that may share a file with a diffusion model.
 NEIGHBOURS = ("vae", "text_encoders", "first_stage_model", "cond_stage_model", "conditioner")
-_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class _Naming:
+    """One way in which a file may name the model's tensors."""
+
+    wanted: Mapping[str, list[str]]  # for each name in the file, without a prefix, the model's tensors in it
+    spellings: Callable[[str], Sequence[str]]
+    is_bfl: bool = False
+    omitted: str = ""  # what the model has before the file's names
 
 
 @dataclass(frozen=True)
@@ -21,81 +38,133 @@ class Match:
     prefix: str
     sources: dict[str, list[str]]  # for each tensor of the file, the model's tensors in it
     missing: list[str]
-    is_bfl: bool
+    naming: _Naming
+
+    def read(
+        self, checkpoint: Checkpoint, source: str, slots: Mapping[str, Slot], device: torch.device | str
+    ) -> Iterator[tuple[str, Value]]:
+        """The model's tensors in one of the file's."""
+        names = self.sources[source]
+        shape = slots[names[0]].shape
+        stops = list(accumulate(slots[name].shape[0] for name in names)) if len(names) > 1 else []
+        value = checkpoint.read(source, (stops[-1], *shape[1:]) if stops else shape, device)
+        try:
+            if stops:
+                for name, start, stop in zip(names, [0, *stops], stops, strict=False):
+                    yield name, rows_of(value, slice(start, stop))
+            else:
+                is_swapped = self.naming.is_bfl and flux.has_swapped_halves(source)
+                yield names[0], with_halves_swapped(value) if is_swapped else value
+        except Unfit as unfit:
+            raise checkpoint.error(source, unfit) from None
 
 
-def best_match(checkpoint: Checkpoint, slots: Mapping[str, Slot], prefix: str | None) -> Match:
-    own = {name: [name] for name, slot in slots.items() if slot.persistent}
+def best_match(
+    checkpoint: Checkpoint, model: nn.Module, slots: Mapping[str, Slot], prefix: str | None
+) -> Match:
+    """Also has the checkpoint tell its layers apart anew, since the model shows which tensors are its own."""
+    keys, optional = _by_plain_name(checkpoint.names), libraries.may_be_missing(model)
     found = [
-        _match(checkpoint, slots, start, wanted, is_bfl=wanted is not own)
-        for wanted in (own, *filter(None, [flux.file_names(own)]))
-        for start in (_prefixes(checkpoint, list(wanted)) if prefix is None else [_dotted(prefix)])
+        _match(keys, slots, start, naming, optional)
+        for naming in _namings(model, slots)
+        for start in (_prefixes(keys, list(naming.wanted)) if prefix is None else [_dotted(prefix)])
     ]
     whole = [match for match in found if not match.missing]
+    whole = [match for match in whole if match.naming is whole[0].naming]
     if len(whole) > 1 and whole[0].prefix:
         raise CheckpointError(
             f"qinductor: {checkpoint.path} holds the model more than once. Choose with `prefix`: "
-            + some([repr(match.prefix) for match in whole])
+            + some(repr(match.prefix) for match in whole)
         )
-    return whole[0] if whole else max(found, key=lambda match: len(match.sources))
+    best = whole[0] if whole else max(found, key=lambda match: len(match.sources))
+    checkpoint.group({source: slots[held[0]].dtype for source, held in best.sources.items()})
+    return _match(_by_plain_name(checkpoint), slots, best.prefix, best.naming, optional)
+
+
+def _by_plain_name(keys: Collection[str]) -> dict[str, str]:
+    """The ``state_dict`` of a compiled model has the wrappers' names in it."""
+    return {plain_name(key): key for key in sorted(keys, key=len, reverse=True)}
+
+
+def _namings(model: nn.Module, slots: Mapping[str, Slot]) -> Iterator[_Naming]:
+    own = {name: [name] for name, slot in slots.items() if slot.persistent}
+    older = libraries.older_names(model, own)
+    yield _Naming(own, lambda name: (name, older.get(name, name)))
+    if bfl := flux.file_names(own):
+        yield _Naming(bfl, flux.spellings, is_bfl=True)
+    if (base := libraries.base_prefix(model)) and any(name.startswith(base) for name in own):
+        short = {name.removeprefix(base): held for name, held in own.items()}
+        if len(short) == len(own):
+            yield _Naming(
+                short, lambda name: (name, older.get(base + name, name).removeprefix(base)), omitted=base
+            )
 
 
 def _dotted(prefix: str) -> str:
-    return f"{prefix.rstrip('.')}.".lstrip(".")
+    return f"{plain_name(prefix.rstrip('.'))}.".lstrip(".")
 
 
-def _prefixes(checkpoint: Checkpoint, names: list[str]) -> list[str]:
+def _prefixes(keys: Collection[str], names: list[str]) -> list[str]:
     """None, and each one under which the file has one of the first or last names."""
     endings = [f".{name}" for name in names[:2] + names[-2:]]
-    return sorted(
-        {""} | {_dotted(key.removesuffix(e)) for key in checkpoint for e in endings if key.endswith(e)}
-    )
+    return sorted({""} | {_dotted(key.removesuffix(e)) for key in keys for e in endings if key.endswith(e)})
 
 
 def _match(
-    checkpoint: Checkpoint,
+    keys: Mapping[str, str],
     slots: Mapping[str, Slot],
     prefix: str,
-    wanted: Mapping[str, list[str]],
-    *,
-    is_bfl: bool,
+    naming: _Naming,
+    optional: Callable[[str], bool],
 ) -> Match:
     sources = {}
-    for name, held in wanted.items():
-        keys = (prefix + spelling for spelling in (flux.spellings(name) if is_bfl else [name]))
-        if key := next((key for key in keys if key in checkpoint), None):
+    for name, held in naming.wanted.items():
+        spelled = (prefix + spelling for spelling in naming.spellings(name))
+        if key := next((keys[key] for key in spelled if key in keys), None):
             sources[key] = held
     filled = {slots[name].tie for held in sources.values() for name in held}
-    missing = [prefix + name for name, held in wanted.items() if slots[held[0]].tie not in filled]
-    return Match(prefix, sources, missing, is_bfl)
+    missing = [
+        prefix + name
+        for name, held in naming.wanted.items()
+        if slots[held[0]].tie not in filled and not optional(held[0])
+    ]
+    return Match(prefix, sources, missing, naming)
 
 
-def check(checkpoint: Checkpoint, match: Match, slots: Mapping[str, Slot], ignore: Sequence[str]) -> None:
+def check(
+    checkpoint: Checkpoint,
+    match: Match,
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    ignore: Sequence[str],
+    *,
+    strict: bool,
+) -> None:
     """Raise unless the file fills the model, and the model takes all that lies under the prefix."""
+    is_expected = libraries.may_be_unused(model, slots)
+    spare = {
+        key: plain_name(key).removeprefix(match.prefix) for key in checkpoint if key not in match.sources
+    }
 
-    def is_unused(key: str) -> bool:
-        name = key.removeprefix(match.prefix)
-        ignored = (matches(glob, own) for glob in (*NEIGHBOURS, *ignore) for own in (name, key))
-        return (
-            key.startswith(match.prefix)
-            and key not in match.sources
-            and name not in slots
-            and not any(ignored)
-        )
+    def is_ignored(key: str, globs: Sequence[str]) -> bool:
+        return any(matches(glob, own) for glob in globs for own in (spare[key], key))
 
+    unused = [
+        key
+        for key, name in spare.items()
+        if plain_name(key).startswith(match.prefix)
+        and not any(own in slots or is_expected(own) for own in (name, match.naming.omitted + name))
+        and not is_ignored(key, (*NEIGHBOURS, *ignore))
+    ]
     problems = [f"It lacks {some(match.missing)}."] if match.missing else []
-    if unused := list(filter(is_unused, checkpoint)):
+    if match.missing and folders.is_shard(checkpoint.path):
+        problems.append("It is named as one shard of several: give the folder or the index.")
+    if unused:
         problems.append(
             f"The model has no place for {some(unused)}; `ignore` takes globs of tensors to omit."
         )
-    if lost := [name for name, slot in slots.items() if not slot.persistent and slot.device.type == "meta"]:
-        problems.append(
-            f"The model's {some(lost)} would stay on the meta device, since files do not hold such buffers. "
-            "Build the model under `accelerate.init_empty_weights()`, which computes them."
-        )
     if problems:
         raise CheckpointError(f"qinductor: {checkpoint.path} does not fit the model. {' '.join(problems)}")
-
-
-def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+    for glob in ignore:
+        if not any(is_ignored(key, [glob]) for key in spare):
+            reporting.warn_now(f"{glob!r} in ignore matches no tensor that the model lacks", strict=strict)

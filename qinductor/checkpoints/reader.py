@@ -1,68 +1,82 @@
 """A checkpoint as a lazy mapping, in which all the tensors of a quantized layer are one value."""
 
-import os
-import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qinductor.checkpoints import comfy, folders, sdnq
+from qinductor.checkpoints import comfy, folders, grouping, scales, sdnq
 from qinductor.checkpoints.container import Entry
+from qinductor.checkpoints.notes import Notes
 from qinductor.layouts import Unfit
 from qinductor.layouts import sdnq as sdnq_layout
-from qinductor.layouts.filed import FLOATS, Filed
+from qinductor.layouts.filed import Filed
 from qinductor.layouts.weight import QuantizedWeight
+from qinductor.modules.precision import prefixes_of
 from qinductor.reporting import CheckpointError
-
-# Beside a weight of any type, one of these means that the weight alone is not the layer's.
-_SCALES = (
-    "weight_scale",
-    "weight_scale_2",
-    "weight_scale_inv",
-    "weight_s_rel",
-    "input_scale",
-    "pre_quant_scale",
-)
-_SIGNS = (*_SCALES, *comfy.LEGACY_NAMES, comfy.MARKER, f"{sdnq.OLD_PREFIX}scale")
-_SDNQ = (*sdnq.TENSORS, *sdnq.QUANTIZED_SCALES)
 
 
 class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
-    """Only headers are read until a value is asked for, and no file is mapped or kept open."""
+    """Only headers and markers are read until a value is asked for, and no file is mapped or kept open."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.files = folders.shards(self.path)
-        entries, self.metadata = folders.read_headers(self.files)
-        entries = _with_file_names(entries)
-        self._described = dict(comfy.header_descriptions(self.metadata, entries))
-        self._config = (
-            sdnq.find_config(self.path) if any(n.split(".")[-1] == "scale" for n in entries) else None
-        )
-        flags = [name for name in entries if name.rpartition(".")[2] == comfy.LEGACY_FLAG]
-        self._legacy_flags = {name.removesuffix(comfy.LEGACY_FLAG): entries.pop(name) for name in flags}
+    entries: dict[str, Entry]  # by the model's names. A quantized weight has the entry of its codes
+    layers: dict[str, grouping.Tensors]  # each quantized weight's tensors, by what follows the layer's name
 
-        # The quantized layers by the name of their weight, each with its tensors by the rest of their names.
-        self.layers = {
-            f"{stem}weight": {name: entry for name, entry in tensors.items() if _belongs_to_weight(name)}
-            for stem, tensors in _by_layer(entries).items()
-            if "weight" in tensors and self._is_quantized(f"{stem}weight", tensors)
+    def __init__(self, path: folders.Spelled) -> None:
+        self.path = folders.located(path)
+        self.files, stored, self.metadata = folders.read(self.path)
+        self.notes = Notes.read(self.metadata)
+        self._own = {name: stored.pop(key) for key, name in self.notes.own.items() if key in stored}
+        self._by_layer = grouping.by_layer(stored)
+        stored = {stem + leaf: entry for stem, own in self._by_layer.items() for leaf, entry in own.items()}
+        self.names = {*stored, *self._own}  # whatever they turn out to be
+
+        # A description that cannot be read is kept as its error, which is raised when the layer is read.
+        self._descriptions = {
+            name: _checked(description)
+            for name, description in comfy.header_descriptions(self.metadata, stored)
         }
-        taken = {weight.removesuffix("weight") + name for weight, own in self.layers.items() for name in own}
-        self.entries = {
-            name: entry for name, entry in entries.items() if name in self.layers or name not in taken
-        }
+        self._lost = min(self._descriptions.keys() - stored.keys(), default=None)
+        for stem, tensors in self._by_layer.items():
+            if comfy.MARKER in tensors and f"{stem}weight" not in self._descriptions:
+                try:
+                    self._descriptions[f"{stem}weight"] = _checked(comfy.read_marker(tensors[comfy.MARKER]))
+                except Unfit as unfit:
+                    self._descriptions[f"{stem}weight"] = unfit
+        self.group({})
 
-    def _is_quantized(self, name: str, tensors: Mapping[str, Entry]) -> bool:
-        weight = tensors["weight"]
-        if name in self._described or any(sign in tensors for sign in _SIGNS):
-            return True
-        if "scale" in tensors and len(weight.shape + tensors["scale"].shape) > 2:
-            return weight.dtype not in FLOATS or self._config is not None
-        return weight.dtype in comfy.FP8_FORMATS and len(weight.shape) == 2
+    def group(self, in_model: Mapping[str, torch.dtype]) -> None:
+        """Find the quantized layers, given the types of a model's tensors under the file's names."""
+        saved_by_us = any(map(comfy.is_ours, self._descriptions.values()))
+        self.entries, self.layers, self._legacy_flags = {}, {}, {}
+        for stem, stored in self._by_layer.items():
+            tensors, parts = dict(stored), {}
+            if comfy.LEGACY_FLAG in tensors and stem + comfy.LEGACY_FLAG not in in_model:
+                self._legacy_flags[stem] = tensors.pop(comfy.LEGACY_FLAG)
+            if "weight" in tensors:
+                parts = grouping.parts_of(
+                    tensors,
+                    self._descriptions.get(f"{stem}weight"),
+                    in_model={
+                        leaf: in_model[stem + leaf]
+                        for leaf in tensors
+                        if stem + leaf in in_model and stem + leaf not in self._own
+                    },
+                    saved_by_us=saved_by_us,
+                    is_sdnq=lambda: self._sdnq is not None,
+                )
+            if parts:
+                self.layers[f"{stem}weight"] = parts
+            self.entries |= {
+                stem + leaf: x for leaf, x in tensors.items() if leaf == "weight" or leaf not in parts
+            }
+        self.entries |= self._own
+
+    @cached_property
+    def _sdnq(self) -> sdnq.Config | None:
+        return sdnq.find_config(self.path)
 
     def __getitem__(self, name: str) -> Tensor | QuantizedWeight:
         return self.read(name)
@@ -79,15 +93,21 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     def __repr__(self) -> str:
         return f"<checkpoint {self.path}: {len(self)} tensors, {len(self.layers)} of them quantized>"
 
+    def tensors(self, name: str) -> grouping.Tensors:
+        """All that the file holds of a value."""
+        return self.layers.get(name) or {"weight": self.entries[name]}
+
     def nbytes(self, name: str) -> int:
-        return sum(entry.nbytes for entry in self.layers.get(name, {name: self.entries[name]}).values())
+        return sum(entry.nbytes for entry in self.tensors(name).values())
 
     def read(
         self, name: str, shape: tuple[int, ...] | None = None, device: torch.device | str = "cpu"
     ) -> Tensor | QuantizedWeight:
-        """``shape`` is the model's. On the ``meta`` device this only checks, and reads no weight."""
+        """``shape`` is the model's. On the ``meta`` device this only checks, and reads only scales."""
         entry = self.entries[name]
         try:
+            if entry.foreign:
+                raise Unfit(f"torch has no type for {entry.foreign[0]} {list(entry.foreign[1])}")
             if name in self.layers:
                 return self._read_layer(name, shape, device)
             if shape not in (None, entry.shape):
@@ -102,26 +122,24 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     def describe(self, name: str) -> tuple[dict[str, Any], dict[str, Entry]]:
         """A quantized layer's description, and its tensors under today's names."""
         entries = dict(self.layers[name])
-        marker = entries.pop(comfy.MARKER, None)
-        is_described = marker is not None or name in self._described
-        if not is_described and {"scale", f"{sdnq.OLD_PREFIX}scale"} & entries.keys():
-            description = {"sdnq": sdnq.describe(name, entries, self._config)}
+        entries.pop(comfy.MARKER, None)
+        description = self._descriptions.get(name)
+        if isinstance(description, Unfit):
+            raise description
+        if description is None and {"scale", f"{sdnq.OLD_PREFIX}scale"} & entries.keys():
+            description = {"sdnq": sdnq.describe(name, entries, self._sdnq)}
             return description, {own.removeprefix(sdnq.OLD_PREFIX): entry for own, entry in entries.items()}
         for old, new in comfy.LEGACY_NAMES.items():
             if old in entries and new not in entries:
                 entries[new] = entries.pop(old)
-        if is_described:
-            description = (
-                comfy.read_marker(marker) if marker and name not in self._described else self._described[name]
-            )
-            if not isinstance(description, dict):
-                raise Unfit("its description is not a JSON object")
-            return {key: value for key, value in description.items() if key != "sdnq"}, entries
-        if len(entries) > 1 and (lost := self._described.keys() - self.entries.keys()):
+        if description is not None:
+            return description, entries
+        if len(entries) > 1 and self._lost:
             raise Unfit(
-                f"it has no description, and the header describes {min(lost)}, which is not in the file"
+                f"it has no description, and the header describes {self._lost}, which is not in the file"
             )
-        flag = next((flag for prefix, flag in self._legacy_flags.items() if name.startswith(prefix)), None)
+        flags = self._legacy_flags
+        flag = next((flags[stem] for stem in prefixes_of(name) if stem in flags), None)
         return comfy.implied_description(entries, flag), entries
 
     def _read_layer(
@@ -130,7 +148,11 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         description, entries = self.describe(name)
         if 0 in entries["weight"].shape:
             raise Unfit("its weight is empty")
-        tensors = {own: entry.load(device) for own, entry in entries.items()}
+        only_checks = torch.device(device).type == "meta"
+        tensors = {
+            own: entry.load("cpu" if only_checks and own != "weight" else device)
+            for own, entry in entries.items()
+        }
         filed = Filed(description.get("sdnq", description), tensors, shape or _recorded_shape(description))
         if "sdnq" in description:
             layout, shape, order, parts = sdnq_layout.read(filed)
@@ -141,30 +163,14 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
             weight = comfy.read(filed)
         if tensors:
             raise Unfit(f"{weight.layout.name} has no use for its {', '.join(tensors)}")
-        return weight
+        scales.check(weight)
+        return weight.to(device)
 
 
-def _by_layer(entries: Mapping[str, Entry]) -> dict[str, dict[str, Entry]]:
-    """Tensors below a layer's ``weight`` or its ``sdnq_dequantizer`` count as the layer's."""
-    layers: dict[str, dict[str, Entry]] = {}
-    for name, entry in entries.items():
-        stem = re.sub(rf"(\bweight\.|{re.escape(sdnq.OLD_PREFIX)})?[^.]*$", "", name, count=1)
-        layers.setdefault(stem, {})[name[len(stem) :]] = entry
-    return layers
-
-
-def _belongs_to_weight(name: str) -> bool:
-    """Unknown scales do too, so that they are not passed over."""
-    return name in (*_SIGNS, *_SDNQ) or name.startswith(("weight", sdnq.OLD_PREFIX)) or "scale" in name
-
-
-def _with_file_names(entries: dict[str, Entry]) -> dict[str, Entry]:
-    """A quantized model's ``state_dict``, as in ``save_pretrained``, is our own format under other names."""
-    for stem in [name.removesuffix("weight_form") for name in entries if name.endswith("weight_form")]:
-        if f"{stem}weight_codes" in entries:
-            entries[f"{stem}weight"] = entries.pop(f"{stem}weight_codes")
-            entries[stem + comfy.MARKER] = entries.pop(f"{stem}weight_form")
-    return entries
+def _checked(description: Any) -> dict[str, Any] | Unfit:
+    if not isinstance(description, dict):
+        return Unfit("its description is not a JSON object")
+    return {key: value for key, value in description.items() if key != "sdnq"}
 
 
 def _recorded_shape(description: Mapping[str, Any]) -> tuple[int, ...] | None:
@@ -172,7 +178,7 @@ def _recorded_shape(description: Mapping[str, Any]) -> tuple[int, ...] | None:
     return tuple(shape) if isinstance(shape, list) and all(type(n) is int and n > 0 for n in shape) else None
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> Mapping[str, Tensor | QuantizedWeight]:
+def read_checkpoint(path: folders.Spelled) -> Mapping[str, Tensor | QuantizedWeight]:
     """A lazy mapping from each name in a checkpoint to a tensor, or to a weight with ``dequantize(dtype)``.
 
     A layer that cannot be read raises ``CheckpointError`` here, unless all it lacks is the model's shapes.

@@ -7,22 +7,22 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from qinductor import layouts
+from qinductor.checkpoints import folders
 from qinductor.checkpoints.convert import convert
 from qinductor.cli.inspect import size
-from qinductor.inplace import Quantizer
+from qinductor.inplace.quantizer import Quantizer
 from qinductor.reporting import QinductorWarning
 
-_OPTIONS = ("scheme", "rotate", "activations", "skip", "min_features", "stochastic_rounding")
+_OPTIONS = ("scheme", "rotate", "activations", "skip", "min_features", "stochastic_rounding", "strict")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=Path, metavar="IN", help="a safetensors file, or a folder of them")
-    parser.add_argument("target", type=Path, metavar="OUT", help="the file to write")
+    parser.add_argument("source", metavar="IN", help="a safetensors file, or a folder of them")
+    parser.add_argument("target", metavar="OUT", help="the file to write")
     parser.add_argument(
         "--scheme", required=True, choices=layouts.names(), metavar="SCHEME", help="one of %(choices)s"
     )
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stochastic-rounding", type=int, metavar="SEED", help="round at random, without bias"
     )
+    parser.add_argument("--strict", action="store_true", default=None, help="fail if an option has no effect")
     parser.add_argument(
         "--device", default="cpu", choices=("cpu", "cuda"), help="where to compute (default: cpu)"
     )
@@ -57,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         warnings.simplefilter("always", QinductorWarning)
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
         quantized, reasons = convert(arguments.source, arguments.target, quantizer, device, _Progress())
-    written = size(arguments.target.stat().st_size)
+    written = size(folders.located(arguments.target).stat().st_size)
     print(f"{arguments.target}: {quantized} layers in {arguments.scheme}, {written}")
     for reason, count in reasons.most_common():
         print(f"{count} left as they were: {reason}")

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from qinductor.checkpoints.reader import Checkpoint
@@ -12,7 +11,7 @@ from qinductor.reporting import CheckpointError, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a safetensors file, or a folder of them")
+    parser.add_argument("file", help="a safetensors file, or a folder of them")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 
@@ -22,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = [
         name
         for name, entry in checkpoint.entries.items()
-        if name in checkpoint.layers or len(entry.shape) > 1
+        if name in checkpoint.layers or len(entry.foreign[1] if entry.foreign else entry.shape) > 1
     ]
     layers = [_layer(checkpoint, name) for name in sorted(names)]
     total = sum(map(checkpoint.nbytes, checkpoint))
@@ -58,6 +57,8 @@ def _layer(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
         "rotation": 1,
         "error": None,
     }
+    if entry.foreign:
+        return layer | {"layout": entry.foreign[0], "shape": list(entry.foreign[1])}
     try:
         weight = checkpoint.read(name, device="meta")
     except CheckpointError as error:

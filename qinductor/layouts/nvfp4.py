@@ -45,7 +45,9 @@ class Nvfp4(Layout):
             k = len(parts["smoothing"])
         return self, (n, k), parts
 
-    def write(self, parts: Parts, n: int, k: int) -> Written:
+    def write(self, parts: Parts, n: int, k: int) -> Written | None:
+        if not self.per_tensor:
+            return None
         tensors = {
             "weight": _swap_nibbles(resized(parts["codes"], round_up(n, 16), round_up(k, 16) // 2)),
             "weight_scale": swizzle(parts["group_scales"]).view(torch.float8_e4m3fn),

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import nn
@@ -18,24 +18,37 @@ def kept_in_float32(model: nn.Module, dtype: torch.dtype | None = None) -> set[s
     The names are those of ``slots_of``, such as ``time_embedder.linear_1.weight``. None of these tensors is
     to be quantized. With a ``dtype``, only those that ``from_pretrained`` widens when it loads in that type.
     """
-    rules = [
-        (prefix, re.compile(pattern))
-        for prefix, module in _modules(model)
-        for pattern in _float32_patterns(module, dtype)
-    ]
+    if not declares_float32(model):
+        return set()
+    floats = [name for name, slot in slots_of(model).items() if slot.dtype.is_floating_point]
+    return names_kept_in_float32(model, floats, dtype)
+
+
+def declares_float32(model: nn.Module) -> bool:
+    return any(_float32_patterns(module, None) for module in model.modules())
+
+
+def names_kept_in_float32(
+    model: nn.Module, names: Iterable[str], dtype: torch.dtype | None = None
+) -> set[str]:
+    """``kept_in_float32`` among any names, such as a file's."""
+    rules = {
+        prefix: re.compile("|".join(patterns))
+        for prefix, module in modules_of(model)
+        if (patterns := _float32_patterns(module, dtype))
+    }
     return {
         name
-        for name, slot in (slots_of(model) if rules else {}).items()
-        if slot.dtype.is_floating_point
-        and any(name.startswith(prefix) and rule.search(name[len(prefix) :]) for prefix, rule in rules)
+        for name in names
+        if any(prefix in rules and rules[prefix].search(name[len(prefix) :]) for prefix in prefixes_of(name))
     }
 
 
 def _float32_patterns(module: nn.Module, dtype: torch.dtype | None) -> list[str]:
     """diffusers looks for whole words of a name. transformers looks for a pattern anywhere in it."""
-    plain = _declared(module, "_keep_in_fp32_modules")
-    strict = _declared(module, "_keep_in_fp32_modules_strict")
-    if not _is_of_transformers(module):
+    plain = declared(module, "_keep_in_fp32_modules")
+    strict = declared(module, "_keep_in_fp32_modules_strict")
+    if library_of(type(module)) != "transformers":
         return [rf"(^|\.){re.escape(word)}(\.|$)" for word in plain + strict]
     globs = plain * (dtype in (None, torch.float16)) + strict * (
         dtype in (None, torch.float16, torch.bfloat16)
@@ -43,17 +56,24 @@ def _float32_patterns(module: nn.Module, dtype: torch.dtype | None) -> list[str]
     return [glob.replace("*", ".*") for glob in globs]
 
 
-def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each module, with what the names of its tensors start with."""
     for name, module in model.named_modules(remove_duplicate=False):
         yield f"{plain_name(name)}.".lstrip("."), module
 
 
-def _declared(module: nn.Module, attribute: str) -> list[str]:
+def prefixes_of(name: str) -> list[str]:
+    """``""``, ``"a."`` and ``"a.b."`` for ``a.b.c``."""
+    return ["", *(name[: at + 1] for at, letter in enumerate(name) if letter == ".")]
+
+
+def declared(module: nn.Module, attribute: str) -> list[str]:
     """The wrappers of peft and ``torch.compile`` would answer for the model in them, under other names."""
     value = inspect.getattr_static(module, attribute, None)
     return [value] if isinstance(value, str) else [*value] if isinstance(value, list | tuple | set) else []
 
 
-def _is_of_transformers(module: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__)
+def library_of(kind: type) -> str | None:
+    """The library whose ``from_pretrained`` loads a class of models."""
+    names = {base.__name__ for base in kind.__mro__}
+    return "transformers" if "PreTrainedModel" in names else "diffusers" if "ModelMixin" in names else None

@@ -1,6 +1,6 @@
 """The places in a model that hold its tensors."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +30,15 @@ class Slot:
     def value(self) -> Value:
         return getattr(self.module, "stored_weight" if self.is_quantized else self.attribute)
 
+    def put(self, value: Tensor) -> None:
+        """Replace a float tensor. A parameter stays one, and as trainable as it was."""
+        if self.attribute not in self.module._parameters:
+            value = value.detach() if isinstance(value, nn.Parameter) else value
+        elif not isinstance(value, nn.Parameter):
+            old = self.module._parameters[self.attribute]
+            value = nn.Parameter(value, requires_grad=old is not None and old.requires_grad)
+        setattr(self.module, self.attribute, value)
+
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     """By the names of the float model's ``state_dict``. They keep no tensor alive."""
@@ -58,6 +67,14 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
         )
         for name, (module, attribute, tensor, _) in held.items()
     }
+
+
+def by_tie(slots: Mapping[str, Slot]) -> list[dict[str, Slot]]:
+    """The slots that hold one tensor, for each tensor."""
+    tied: dict[int, dict[str, Slot]] = {}
+    for name, slot in slots.items():
+        tied.setdefault(slot.tie, {})[name] = slot
+    return list(tied.values())
 
 
 class _Place(NamedTuple):

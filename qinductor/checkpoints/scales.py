@@ -1,0 +1,40 @@
+"""Which values a quantized weight's scales may have."""
+
+import torch
+from torch import Tensor
+
+from qinductor.layouts import Unfit
+from qinductor.layouts.weight import QuantizedWeight
+
+# These may be zero, as for a row of zeros. The other parts, such as offsets and `smoothing`, have a sign.
+_MAGNITUDES = ("scales", "group_scales", "input_scale")
+_NOUNS = {
+    "scales": "scale",
+    "group_scales": "group scale",
+    "input_scale": "input scale",
+    "smoothing": "pre_quant_scale",
+    "offsets": "offset",
+    "table": "level",
+}
+
+
+def check(weight: QuantizedWeight) -> None:
+    """Raise ``Unfit`` for a value that no quantizer gives a finite weight. Codes are not looked at."""
+    for name, part in weight.parts.items():
+        if name == "codes" or part.is_meta or not part.numel():
+            continue
+        least, most = (bound.item() for bound in _values(weight, name).aminmax())
+        lowest = 0 if name in _MAGNITUDES else -torch.inf
+        if not (lowest <= least and -torch.inf < least and most < torch.inf):
+            kind = "NaN" if least != least else "infinite" if torch.inf in (-least, most) else "negative"
+            raise Unfit(f"one of its {_NOUNS.get(name, 'low-rank factor')} values is {kind}")
+
+
+def _values(weight: QuantizedWeight, name: str) -> Tensor:
+    part, scales = weight.parts[name], weight.parts["scales"]
+    if part.dtype != torch.uint8:
+        return part
+    if not scales.is_meta and not scales.any():
+        return scales  # for a weight of zeros, ComfyUI's nvfp4 has 0 / 0 below a scale of 0
+    dtype = torch.float8_e4m3fn if weight.layout.group_scale == "e4m3" else torch.float8_e8m0fnu
+    return part.cpu().view(dtype).bfloat16()

@@ -1,0 +1,200 @@
+"""For each matrix of a model, its layout or the reason why it stays in float."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from qinductor import reporting
+from qinductor.inplace.quantizer import Convolution, Quantizer, layer_of, weight_order
+from qinductor.layouts import Layout, Unfit
+from qinductor.layouts.weight import QuantizedWeight, Value
+from qinductor.modules import precision
+from qinductor.modules.slots import Slot, by_tie
+from qinductor.options import matches
+
+# The attribute that tells the passes why a module's weights are to stay in float.
+_MARK = "kept_in_float"
+_OVERLAPS = "tied to part of another tensor, whose memory it overlaps"
+
+
+@dataclass
+class Plan:
+    """What one call of ``quantize_`` or ``load_`` leaves of each matrix."""
+
+    call: str
+    strict: bool
+    slots: Mapping[str, Slot]
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)  # why the others stay in float
+    marks: dict[nn.Module, str] = field(default_factory=dict)  # for those that compiling must leave so too
+
+    @contextmanager
+    def carried_out(self) -> Iterator[None]:
+        """Report the plan, around the code that changes the model. Under ``strict`` this may raise first."""
+        rows = [self._row(name) for name in self.slots if name in self.layouts or name in self.reasons]
+        earlier = len(reporting.current().stored)
+        reporting.record_stored(self.call, rows, strict=self.strict)
+        try:
+            yield
+        except BaseException:
+            del reporting.current().stored[earlier:]
+            raise
+        for module, reason in self.marks.items():
+            setattr(module, _MARK, reason)
+        for name in self.layouts:
+            vars(self.slots[name].module).pop(_MARK, None)
+
+    def _row(self, name: str) -> reporting.Layer:
+        slot, layout = self.slots[name], self.layouts.get(name)
+        kind, inputs, outputs = _kind_and_features(slot)
+        return reporting.Layer(
+            layer_of(name),
+            inputs,
+            outputs,
+            scheme=layout.name if layout else None,
+            reason=self.reasons.get(name),
+            rotation=layout.rotation if layout else 1,
+            kind=kind,
+            nbytes=math.prod(slot.shape) * slot.dtype.itemsize,
+        )
+
+
+def plan_for(
+    call: str, quantizer: Quantizer, model: nn.Module, slots: Mapping[str, Slot], values: Mapping[str, Value]
+) -> Plan:
+    """Decide on every matrix, and warn of the options that have no effect.
+
+    ``values`` are what the slots hold or are about to get, on the ``meta`` device. Others are left alone.
+    """
+    plan, kept = Plan(call, quantizer.options.strict, slots), precision.kept_in_float32(model)
+    floats: list[str] = []
+    for tied in by_tie({name: slot for name, slot in slots.items() if _is_matrix(slot)}):
+        given = [values[name] for name in tied if name in values]
+        is_float = not given or any(isinstance(value, Tensor) for value in given)
+        floats += tied if is_float else ()
+        found: dict[str, Layout | str] = {}
+        for name, slot in tied.items():
+            value = values.get(name) if is_float else given[0]
+            if isinstance(value, QuantizedWeight) and (not is_float or quantizer.options.scheme == "none"):
+                found[name] = _why_not_held(slot, value.parts) or value.layout
+            elif quantizer.options.scheme == "none" and name not in kept:
+                found[name] = "left in float by the checkpoint" if call == "load_" else "the scheme is 'none'"
+            else:
+                found[name] = (
+                    precision.KEPT if name in kept else _decide(quantizer, name, slot, name in values)
+                )
+        if stays := [name for name, choice in found.items() if isinstance(choice, str)]:
+            other = f"tied to {layer_of(stays[0])}, which stays in float"
+            plan.reasons |= {name: x if isinstance(x, str) else other for name, x in found.items()}
+            _mark(quantizer, plan, tied, kept)
+        elif is_float and len({quantizer.order_of(slot) for slot in tied.values()}) > 1:
+            plan.reasons |= dict.fromkeys(tied, "tied to a layer of another kind")
+        else:
+            plan.layouts |= {name: x for name, x in found.items() if not isinstance(x, str)}
+    new = [name for name in floats if name in plan.layouts]
+    if not new and quantizer.options.scheme != "none":
+        _warn_of_nothing(quantizer, plan)
+    quantizer.check_options(
+        [layer_of(name) for name in floats],
+        [plan.layouts[name] for name in new],
+        has_convolutions=any(isinstance(slots[name].module, Convolution) for name in new),
+        has_stored=bool(plan.layouts),
+    )
+    return plan
+
+
+def _decide(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Layout | str:
+    """The layout for a float matrix, or why it gets none."""
+    if glob := _own_skip(quantizer, layer_of(name)):
+        return f"matches {glob!r} in skip"
+    if not (order := quantizer.order_of(slot)):
+        return _why_no_layer(slot)
+    if not has_value:
+        return _why_no_value(slot)
+    n, k = slot.shape[order[0]], slot.shape[order[-1]]
+    conv = slot.module if isinstance(slot.module, Convolution) else None
+    try:
+        layout = quantizer.layout_for(layer_of(name), n, k, slot.device, conv)
+    except Unfit as unfit:
+        return str(unfit)
+    return _why_not_held(slot, layout.part_types(n, k)) or layout
+
+
+def _own_skip(quantizer: Quantizer, layer: str) -> str | None:
+    return next((glob for glob in quantizer.options.own_skips if matches(glob, layer)), None)
+
+
+def _mark(quantizer: Quantizer, plan: Plan, tied: Mapping[str, Slot], kept: Collection[str]) -> None:
+    """A block that is compiled by itself sees neither the names in ``skip`` nor the model's declarations."""
+    for name, slot in tied.items():
+        glob = _own_skip(quantizer, name.rpartition(".")[0]) if quantizer.options.scheme != "none" else None
+        if glob or (name in kept and slot.attribute == "weight"):
+            reason = f"matches {glob!r} in skip of quantize_ or load_" if glob else precision.KEPT
+            plan.marks[slot.module] = reason
+            plan.marks |= {x.module: reason for x in tied.values() if glob and x.attribute == "weight"}
+
+
+def _warn_of_nothing(quantizer: Quantizer, plan: Plan) -> None:
+    reasons = [reason for name, reason in plan.reasons.items() if quantizer.order_of(plan.slots[name])]
+    why = "; ".join(list(dict.fromkeys(reasons))[:8]) or "there is no float linear layer"
+    if not quantizer.options.conv and any(
+        isinstance(slot.module, Convolution) for slot in plan.slots.values()
+    ):
+        why += "; the option `conv` would take convolutions"
+    reporting.warn_now(f"no layer is quantized ({why})", strict=quantizer.options.strict)
+
+
+def _is_matrix(slot: Slot) -> bool:
+    """Or a bank of them. A vector may have more dimensions, to be broadcast."""
+    if slot.attribute == "weight" and (slot.is_quantized or weight_order(slot.module)):
+        return len(slot.shape) > 1
+    is_learned = slot.persistent or "weight" in slot.attribute
+    return is_learned and slot.dtype.is_floating_point and sum(size > 1 for size in slot.shape) > 1
+
+
+def _kind_and_features(slot: Slot) -> tuple[str, int, int]:
+    """For the report. A matrix of no known layer is taken to lie as a linear layer's does."""
+    module, (*bank, outputs, inputs) = slot.module, slot.shape
+    if slot.attribute == "weight" and isinstance(module, Convolution):
+        return f"conv {'x'.join(map(str, module.kernel_size))}", module.in_channels, module.out_channels
+    if math.prod(bank) > 1:
+        return f"bank of {math.prod(bank)}", inputs, outputs
+    if slot.attribute == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return "embedding", outputs, inputs
+    order = weight_order(module) if slot.attribute == "weight" else None
+    return "linear" if order else "matrix", *((outputs, inputs) if order == (1, 0) else (inputs, outputs))
+
+
+def _why_no_layer(slot: Slot) -> str:
+    if slot.attribute == "weight" and isinstance(slot.module, Convolution):
+        return "the option `conv` is off"
+    if slot.attribute == "weight" and isinstance(slot.module, nn.Embedding | nn.EmbeddingBag):
+        return "left in float by design: an embedding is looked up, not multiplied by"
+    if slot.attribute in slot.module._buffers and "weight" not in slot.attribute:
+        return "left in float by design: it is a buffer"
+    if math.prod(slot.shape[:-2]) > 1:
+        return "a bank of matrices, for which there is no layout"
+    return "not the `weight` of a linear layer or a convolution"
+
+
+def _why_no_value(slot: Slot) -> str:
+    if not slot.dtype.is_floating_point or slot.dtype.itemsize == 1:
+        return f"quantized by the model, to {slot.dtype}"
+    return f"its weight is a {type(slot.value).__name__} of {slot.dtype}, not a plain 16- or 32-bit one"
+
+
+def _why_not_held(slot: Slot, parts: Iterable[str]) -> str | None:
+    """Why a slot cannot take a quantized weight in place of its tensor."""
+    if slot.is_quantized:
+        return None
+    if slot.overlaps:
+        return _OVERLAPS
+    if slot.attribute != "weight":
+        return _why_no_layer(slot)
+    module = slot.module
+    taken = {*module._parameters, *module._buffers, *module._modules}
+    clash = min(taken & {f"weight_{part}" for part in (*parts, "form", "buffers", "dtype")}, default=None)
+    return clash and f"the layer has a {clash} of its own, which is the name of a part of a quantized weight"

@@ -1,0 +1,156 @@
+"""The options that ``quantize_``, ``load_`` and ``convert`` share, and the layout that they give a layer."""
+
+import math
+import os
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qinductor import hardware, layouts, reporting
+from qinductor.layouts.slices import Matrix
+from qinductor.layouts.weight import QuantizedWeight, filter_order
+from qinductor.modules.slots import Slot
+from qinductor.options import Options, matches
+
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+
+_OPTIONS = (
+    "scheme",
+    "rotate",
+    "activations",
+    "skip",
+    "min_features",
+    "conv",
+    "strict",
+    "stochastic_rounding",
+)
+# ComfyUI tells a model's sizes from the shapes of these, which a packed or padded layout would change.
+_MEASURED = ("*.img_in", "*.txt_in", "*.vector_in", "*.x_embedder", "*.context_embedder", "*.text_embedder")
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    options: Options
+    seed: int = 0
+    given: frozenset[str] = frozenset()  # the options of the call itself, without the environment's
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], *, others: Sequence[str] = ()) -> "Quantizer":
+        """``others`` are the caller's own options, for the error message."""
+        for key in given.keys() - _OPTIONS:
+            raise ValueError(
+                f"qinductor: unknown option {key!r}. The options here are {', '.join([*_OPTIONS, *others])}; "
+                "those that steer compiling go to torch.compile."
+            )
+        given, names = dict(given), frozenset(given)
+        seed = given.pop("stochastic_rounding", 0)
+        if not isinstance(seed, int) or seed < 0:
+            raise ValueError(
+                f"qinductor: stochastic_rounding={seed!r}: must be a seed, or 0 for nearest rounding"
+            )
+        # That variable turns the backend off, and would have every other option ignored.
+        environ = {name: value for name, value in os.environ.items() if name != "QINDUCTOR_DISABLE"}
+        return cls(Options.read(given, environ), seed, names)
+
+    def layout_for(
+        self, layer: str, n: int, k: int, device: torch.device, conv: Convolution | None = None
+    ) -> layouts.Layout:
+        """For ``n`` outputs of ``k`` inputs a tap. Raises ``Unfit``, with the reason, to stay in float."""
+        options, target = self.options, hardware.target_of(device)
+        scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
+        if scheme == "none":
+            raise layouts.Unfit(f"the scheme is 'none' on {target.name}")
+        if why := options.why_float(layer, *(_fans(conv) if conv else (n, k)), conv=bool(conv)):
+            raise layouts.Unfit(why)
+        # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
+        rotate = options.rotate and not (conv and conv.transposed)
+        layout = layouts.named(scheme).fitted(k, target, rotate=rotate)
+        if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
+            raise layouts.Unfit("ComfyUI measures the model by this weight")
+        return layout
+
+    def order_of(self, slot: Slot) -> tuple[int, ...] | None:
+        """The ``order`` of a weight of a kind that is to be quantized."""
+        wanted = slot.attribute == "weight" and (
+            self.options.conv or not isinstance(slot.module, Convolution)
+        )
+        order = weight_order(slot.module)
+        return order if wanted and order and len(order) == len(slot.shape) else None
+
+    def check_options(
+        self,
+        layers: Collection[str],
+        new: Collection[layouts.Layout],
+        *,
+        has_convolutions: bool = False,
+        has_stored: bool = True,
+    ) -> None:
+        """Warn of each option without effect, given the float ``layers`` and their ``new`` layouts."""
+        options, default = self.options, Options()
+        if options.scheme == "none":
+            for name in ("rotate", "min_features", "conv", "skip"):
+                if name in self.given and getattr(options, name) not in (getattr(default, name), ()):
+                    self.warn_unused(name, "there is no `scheme` to quantize with")
+            if self.seed:
+                self.warn_unused("stochastic_rounding", "there is no `scheme` to quantize with")
+            if "activations" in self.given and options.activations == "float" and not has_stored:
+                self.warn_unused("activations", "no layer is quantized")
+            return
+        for glob in options.own_skips:
+            if not any(matches(glob, layer) for layer in layers):
+                reporting.warn_now(
+                    f"{glob!r} in skip matches no layer that could be quantized", strict=options.strict
+                )
+        if not new:
+            return
+        if "conv" in self.given and options.conv and not has_convolutions:
+            self.warn_unused("conv", "no convolution is quantized")
+        if "rotate" in self.given and options.rotate != any(layout.rotation > 1 for layout in new):
+            how = "rotates none of these layers" if options.rotate else "is always rotated"
+            self.warn_unused("rotate", f"{next(iter(new)).name!r} {how}")
+
+    def warn_unused(self, option: str, why: str) -> None:
+        reporting.warn_now(f"the option `{option}` has no effect: {why}", strict=self.options.strict)
+
+    def quantize(
+        self, name: str, matrix: Matrix, layout: layouts.Layout, device: torch.device
+    ) -> QuantizedWeight:
+        """Each weight has noise of its own."""
+        weight = QuantizedWeight.of(
+            matrix, layout, device, self.seed and self.seed + zlib.crc32(name.encode())
+        )
+        return replace(weight, activations=self.options.activations)
+
+    def quantize_weight(
+        self, name: str, module: nn.Module, weight: Tensor, layout: layouts.Layout
+    ) -> QuantizedWeight:
+        order = weight_order(module) or (0, 1)
+        stored = self.quantize(name, weight.detach().permute(order).flatten(1), layout, weight.device)
+        return replace(stored, shape=tuple(weight.shape), order=order)
+
+
+def layer_of(name: str) -> str:
+    """A matrix that is not a layer's ``weight`` goes by its own name."""
+    layer, _, attribute = name.rpartition(".")
+    return layer if attribute == "weight" else name
+
+
+def weight_order(module: nn.Module) -> tuple[int, ...] | None:
+    """The order of dimensions that puts a layer's outputs first and its inputs last.
+
+    GPT-2's ``Conv1D`` is a linear layer.
+    """
+    if isinstance(module, Convolution):
+        return filter_order(len(module.kernel_size), transposed=module.transposed)
+    if isinstance(module, nn.Linear):
+        return 0, 1
+    return (1, 0) if type(module).__name__.endswith("Conv1D") and hasattr(module, "nf") else None
+
+
+def _fans(conv: Convolution) -> tuple[int, int]:
+    taps = math.prod(conv.kernel_size)
+    return conv.in_channels // conv.groups * taps, conv.out_channels // conv.groups * taps
