@@ -9,8 +9,6 @@ from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
-from qinductor import _torch
-
 _NOTHING_COMPILED = (
     "qinductor: nothing has been compiled. That happens at the first call of the compiled module itself. For "
     "a method such as `generate`, use `model.compile(backend=...)` in place of `torch.compile(model, ...)`; "
@@ -245,6 +243,8 @@ def record_stored(call: str, layers: Sequence[Layer], *, strict: bool) -> None:
     Warns if most bytes stay in float for reasons without a phrase of ``_INTENDED``. Under ``strict`` it
     raises instead, and records nothing.
     """
+    from qinductor import _torch  # it imports Inductor and Triton, which `import qinductor` must not
+
     _torch.call_on_reset(_resetter)
     if message := most_bytes_left(layers):
         warn_now(message, strict=strict)
