@@ -51,6 +51,12 @@ def _is_like_a_part(leaf: str) -> bool:
     return leaf in _KNOWN or leaf.startswith(("weight", sdnq.OLD_PREFIX)) or "scale" in leaf
 
 
+def _is_as_we_write(leaf: str, entry: Entry) -> bool:
+    if leaf == "input_scale":
+        return (entry.shape, entry.dtype) == ((), torch.float32)
+    return leaf != "pre_quant_scale" or len(entry.shape) == 1
+
+
 def mistakable(plain: Iterable[str], names: Container[str]) -> list[str]:
     """Those of a model's ``plain`` tensors that a reader could take for something else."""
     return [
@@ -81,16 +87,12 @@ def parts_of(
             return {
                 leaf: x for leaf, x in parts.items() if leaf in (*needed, *optional) or leaf not in in_model
             }
-        # We write nothing that the format has no use for, and an input's scale as one float32.
+        # We write nothing that the format has no use for.
+        optional = tuple(leaf for leaf in optional if leaf in parts and _is_as_we_write(leaf, parts[leaf]))
         return {
             leaf: x
             for leaf, x in parts.items()
-            if leaf in needed
-            or (
-                leaf in optional
-                and leaf not in in_model
-                and (leaf != "input_scale" or (x.shape, x.dtype) == ((), torch.float32))
-            )
+            if leaf in needed or (leaf in optional and leaf not in in_model)
         }
 
     is_float = weight.dtype in (*FLOATS, torch.float64)

@@ -53,12 +53,14 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         self.entries, self.layers, self._legacy_flags = {}, {}, {}
         for stem, stored in self._by_layer.items():
             tensors, parts = dict(stored), {}
-            if comfy.LEGACY_FLAG in tensors and stem + comfy.LEGACY_FLAG not in in_model:
+            description = self._descriptions.get(f"{stem}weight")
+            is_own = stem + comfy.LEGACY_FLAG in in_model or comfy.is_ours(description)
+            if comfy.LEGACY_FLAG in tensors and not is_own:
                 self._legacy_flags[stem] = tensors.pop(comfy.LEGACY_FLAG)
             if "weight" in tensors:
                 parts = grouping.parts_of(
                     tensors,
-                    self._descriptions.get(f"{stem}weight"),
+                    description,
                     in_model={
                         leaf: in_model[stem + leaf]
                         for leaf in tensors

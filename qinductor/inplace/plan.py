@@ -100,7 +100,11 @@ def plan_for(
     quantizer.check_options(
         [layer_of(name) for name in floats],
         [plan.layouts[name] for name in new],
-        has_convolutions=any(isinstance(slots[name].module, Convolution) for name in new),
+        has_convolutions=any(
+            name in plan.layouts or quantizer.options.skipped_by(layer_of(name), conv=True)
+            for name in floats
+            if isinstance(slots[name].module, Convolution)
+        ),
         has_stored=bool(plan.layouts),
     )
     return plan
@@ -196,5 +200,7 @@ def _why_not_held(slot: Slot, parts: Iterable[str]) -> str | None:
         return _why_no_layer(slot)
     module = slot.module
     taken = {*module._parameters, *module._buffers, *module._modules}
-    clash = min(taken & {f"weight_{part}" for part in (*parts, "form", "buffers", "dtype")}, default=None)
+    clash = min(
+        taken & {f"weight_{part}" for part in (*parts, "form", "buffers", "dtype", "tie")}, default=None
+    )
     return clash and f"the layer has a {clash} of its own, which is the name of a part of a quantized weight"
