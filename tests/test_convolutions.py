@@ -52,6 +52,47 @@ def test_any_arguments_give_a_float_convolution_of_the_decoded_operands(seed):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "first", [200, *(pytest.param(first, marks=pytest.mark.slow) for first in range(204, 224, 4))]
+)
+def test_any_arguments_are_right_under_inductor_on_the_cpu(first):
+    drawn = [random_layer(random.Random(seed), 1 + seed % 3) for seed in range(first, first + 4)]
+    layers, inputs = zip(*drawn, strict=True)
+    scheme = ("int8", "fp8")[first // 4 % 2]
+    twins = copy.deepcopy(layers)
+    for twin in twins[::2]:
+        qinductor.quantize_(twin, conv=True, scheme=scheme, min_features=0)
+    results = compiled(SideBySide(twins), conv=True, scheme=scheme)(inputs)
+    for layer, x, y, row in zip(layers, inputs, results, qinductor.report().layers, strict=True):
+        assert (row.scheme, row.reason) == (scheme, None)
+        assert sqnr(y, on_decoded_operands(layer, x, scheme, row.rotation)) > 42
+
+
+class SideBySide(nn.ModuleList):
+    """Several layers for the price of one compilation."""
+
+    def forward(self, inputs):
+        return [layer(x) for layer, x in zip(self, inputs, strict=True)]
+
+
+@pytest.mark.parametrize("how", ["float", "stored", "decoded"])
+def test_a_dimension_of_size_one_may_have_any_stride_under_inductor(how):
+    cases = [
+        (nn.Conv2d(64, 64, (3, 1), padding=(1, 0), groups=2), (1, 64, 13, 17)),
+        (nn.Conv2d(32, 32, (1, 3), groups=2), (2, 32, 1, 19)),
+        (nn.Conv3d(32, 32, (3, 1, 1), groups=2), (1, 32, 5, 7, 1)),
+        (nn.Conv1d(32, 32, 1, groups=2), (1, 32, 21)),
+    ]
+    model, inputs = SideBySide(layer for layer, _ in cases), [torch.randn(shape) for _, shape in cases]
+    expected = model(inputs)
+    if how != "float":
+        activations = "float" if how == "decoded" else "dynamic"
+        qinductor.quantize_(model, conv=True, scheme="int8", min_features=0, activations=activations)
+    assert min(map(sqnr, compiled(model, conv=how == "float")(inputs), expected)) > SQNR["int8"]
+    assert [(x.scheme, bool(x.reason)) for x in qinductor.report().layers] == [("int8", how == "decoded")] * 4
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("seed", range(100, 106))
 def test_any_arguments_run_on_the_kernels(seed, kernels):
     layer, x = (part.to(kernels) for part in random_layer(random.Random(seed), 1 + seed % 3))

@@ -110,6 +110,55 @@ def test_a_layer_that_stays_in_float_has_a_reason(case):
     assert reason in given
 
 
+INDEX = torch.arange(12) % 2
+GATHERS = {
+    "index_select": lambda t: t.index_select(0, INDEX),
+    "indexing": lambda t: t[INDEX],
+    "gather": lambda t: t.gather(0, INDEX[:, None].expand(-1, 64)),
+    "embedding": lambda t: F.embedding(INDEX, t),
+    "repeat_interleave": lambda t: t.repeat_interleave(6, 0),
+    "by frames": lambda t: t[None].repeat_interleave(6, 1)[0],
+    "where": lambda t: torch.where(INDEX[:, None] > 0, t[:1], t[1:]),
+    "expand": lambda t: t[:, None].expand(-1, 6, -1).flatten(0, 1),
+}
+
+
+@pytest.mark.parametrize("gather", GATHERS)
+def test_a_modulation_layer_whose_rows_are_gathered_stays_in_float(gather):
+    def forward(m, x, s):
+        scale = GATHERS[gather](m.a(F.silu(s[:, 0])))
+        return m.b(norm(x.view(1, 12, 64)) * (1 + scale))
+
+    layers = rewritten(forward).layers
+    assert (layers["a"].partition(":")[0], layers["b"]) == ("modulation layer", "int8")
+    assert set(rewritten(forward, modulation=True).layers.values()) == {"int8"}
+
+
+GATHERED_TOKENS = {
+    "put in order": lambda m, x, s: m.a(x.view(12, 64))[torch.arange(12).flip(0)] + x.view(12, 64),
+    "doubled": lambda m, x, s: m.a(x[:, :3]).repeat_interleave(2, 1) + x,
+    "shared keys": lambda m, x, s: m.a(x[:, :2]).repeat_interleave(3, 1) @ x.mT,
+    "shared keys, turned": lambda m, x, s: rope(m.a(x[:, :2]).repeat_interleave(3, 1), s),
+    "sent to experts": lambda m, x, s: m.b(m.a(x[0])[INDEX]) + x.view(12, 64),
+    "masked": lambda m, x, s: torch.where(x > 0, m.a(x), 0) + x,
+}
+
+
+@pytest.mark.parametrize("case", GATHERED_TOKENS)
+def test_a_layer_whose_tokens_are_gathered_is_quantized(case):
+    assert set(rewritten(GATHERED_TOKENS[case]).layers.values()) == {"int8"}
+
+
+def test_the_gathered_modulation_of_h3():
+    from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
+
+    block = MiniMaxH3TransformerBlock(64, 2, 32, 64, 32, 1e-5, 1e-5)
+    given = torch.randn(1, 20, 64), torch.randn(2, 32), torch.randint(6, (20,)), None
+    run = Rewriter(block)
+    assert sqnr(run(*given), block(*given)) > 35
+    assert [name for name, scheme in run.layers.items() if scheme != "int8"] == ["adaln_proj.linear"]
+
+
 def test_products_of_activations_are_no_layers():
     assert rewritten(lambda m, x, s: x[0] @ x[1].T).layers == {}
 

@@ -101,7 +101,8 @@ def test_a_model_in_pieces_with_no_eligible_layer_warns_once():
 
 
 def test_a_glob_that_matches_nothing_is_pointed_out():
-    compiled(Broken(), fullgraph=False, skip=["encoder", "decoder.*"])(torch.randn(64))
+    with pytest.warns(qinductor.QinductorWarning, match=r"'decoder.\*' in skip has no effect"):
+        compiled(Broken(), fullgraph=False, skip=["encoder", "decoder.*"])(torch.randn(64))
     assert schemes() == [None, "int8"]
     assert qinductor.report().skips == {"encoder": True, "decoder.*": False}
     assert "'decoder.*' in skip matched no layer" in str(qinductor.report())

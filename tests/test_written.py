@@ -206,6 +206,37 @@ def test_a_near_miss_runs_as_written_and_is_noted(case):
     assert "unrecognised" in note
 
 
+NOT_CODES = {
+    "buckets of positions": lambda x: x[0, 0][(torch.arange(3) > 1).long() * 16 + torch.arange(3)],
+    "a cell of a grid": lambda x: x.argmax(-1) * 16 + x.argmin(-1),
+    "unpacking": lambda x: x[..., :4] * (torch.arange(4, dtype=INT8) << 4 >> 4),
+}
+
+
+@pytest.mark.parametrize("case", NOT_CODES)
+def test_other_arithmetic_on_integers_draws_no_note(case):
+    run = Rewriter(NOT_CODES[case], scheme="none")
+    run(sample())
+    assert run.graphs[0].context.notes == []
+
+
+def test_a_float_t5_draws_no_note():
+    from transformers import T5Config, T5EncoderModel
+
+    model = T5EncoderModel(T5Config(vocab_size=9, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2))
+    run = Rewriter(model.eval())
+    run(torch.randint(9, (1, 20)))
+    assert set(run.layers.values()) == {"int8"}
+    assert run.graphs[0].context.notes == []
+
+
+def test_unrecognised_nibbles_are_noted():
+    run = Rewriter(lambda x: (x[..., ::2].long() % 16 + x[..., 1::2].long() * 16).byte(), scheme="none")
+    run(sample())
+    (note,) = run.graphs[0].context.notes
+    assert "makes codes" in note
+
+
 class Quantized(nn.Module):
     def __init__(self, forward, dtype):
         super().__init__()

@@ -17,7 +17,7 @@ from qinductor._torch.tensors import is_subclass
 
 __all__ = ["Replay", "is_aten_name", "may_return_argument", "replay"]
 
-# Their kernels update the running statistics, and neither their schemas nor torch's list of exceptions say so.
+# These always update the running statistics, and their schemas do not say so.
 _UPDATE_STATISTICS = ("batch_norm_update_stats", "batch_norm_gather_stats")
 
 

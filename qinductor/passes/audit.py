@@ -39,7 +39,9 @@ def audited(run: Callable[..., Any], context: Context, kernels: Mapping[int, Ker
     if audit.is_over:
         return run
     if is_alone and call.model is not None:  # the names of all its layers are known
-        globs = {label: [] for glob in context.options.own_skips if (label := skip_label(glob)) in idle}
+        globs: dict[str, list[str]] = {
+            label: [] for glob in context.options.own_skips if (label := skip_label(glob)) in idle
+        }
         audit.warn_of(globs)
     ends_part = call.at_top and not context.ends_in_break
 
@@ -79,7 +81,7 @@ class _Audit:
 
     def add(self, idle: Mapping[str, list[str]], rows: list[Layer]) -> None:
         """An option is idle if it is so in every graph. A graph's weights count anew in each run."""
-        known = dict.fromkeys(idle, []) if self._idle is None else self._idle
+        known = idle if self._idle is None else self._idle
         self._idle = {
             label: [*dict.fromkeys([*known[label], *idle[label]])] for label in known if label in idle
         }
@@ -100,7 +102,7 @@ class _Audit:
 
     def warn_of(self, idle: Mapping[str, list[str]]) -> None:
         if idle := {label: reasons for label, reasons in idle.items() if label not in self.explained}:
-            reporting.warn(f"the option {describe(idle)}", strict=self._strict)
+            reporting.warn(describe(idle), strict=self._strict)
             self.explained.update(idle)
 
     def conclude(self) -> None:

@@ -61,7 +61,7 @@ class _Reasons:
         return self.of(module, attribute) == reason
 
     def learn(self, module: nn.Module, container: nn.Module) -> None:
-        """``container`` stands for the model if what was compiled is a function, or does not hold the module."""
+        """``container`` stands for the model if what was compiled does not hold the module."""
         if module in self._by_place:
             return
         call = _torch.compiled_call()
@@ -84,7 +84,9 @@ class _Reasons:
         globs = list(self._globs)
         for root in (model, *callers):
             named = list(named_matrices(root)) if globs else []
-            hits = [(glob, *place) for name, *place, _ in named for glob in globs if matches(glob, name)]
+            hits = [
+                (glob, owner, key) for name, owner, key, _ in named for glob in globs if matches(glob, name)
+            ]
             yield from ((owner, attribute, skip_reason(glob)) for glob, owner, attribute in hits)
             globs = [glob for glob in globs if glob not in {hit[0] for hit in hits}]
         if any(x.dtype == torch.float32 for *_, x in own):

@@ -33,6 +33,7 @@ def find_other_matrices(graph: Graph, context: Context) -> list[Layer]:
     layers: dict[Node, Linear] = {
         x.node: x for x in (*linears.find_linears(graph), *find_convolutions(graph))
     }
+    own = {layer.weight.placeholder for layer in layers.values() if layer.weight}
     flow, rows = _Flow(), []
     uses: dict[Node, Node] = {}
     for node in graph.nodes:
@@ -46,7 +47,8 @@ def find_other_matrices(graph: Graph, context: Context) -> list[Layer]:
         elif node.meta.get("reported") or not _multiplies(node):
             flow.follow(node)
         else:
-            used = flow.weights_in(node.all_input_nodes)
+            # Other people's code may not multiply at all, which is no cause for a second row.
+            used = [x for x in flow.weights_in(node.all_input_nodes) if nodes.name_of(node) or x not in own]
             flow.multiplied(node, *node.all_input_nodes)
         uses |= {matrix: node for matrix in used if matrix not in uses}
     return [*rows, *(_row(matrix, call, context) for matrix, call in uses.items()), *_untraced_rows(context)]
@@ -67,7 +69,9 @@ class _Flow:
         return list(dict.fromkeys(matrix for x in whole or operands for matrix in self._origins.get(x, ())))
 
     def multiplied(self, node: Node, *operands: Node) -> None:
-        if self._activations.intersection(operands) or self._looked_up.intersection(operands):
+        """A product of two weights is a weight, unless it is a layer's output."""
+        meets_input = self._activations.intersection(operands) or self._looked_up.intersection(operands)
+        if meets_input or nodes.name_of(node) == "linear":
             self._activations.add(node)
         elif origins := self.weights_in(operands[:1]):
             self._origins[node] = origins
