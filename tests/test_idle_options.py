@@ -110,6 +110,14 @@ def test_a_model_with_nothing_to_take_has_one_warning_for_all():
         compiled(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), attention="fp8")(tokens())
 
 
+def test_a_warning_about_gradients_does_not_hide_an_idle_option_for_good():
+    run = compiled(Block(), conv=True)
+    with torch.enable_grad(), one_warning("no_grad"):
+        run(tokens())
+    with one_warning("conv=True has no effect"):
+        run(tokens())
+
+
 def test_a_scheme_that_stored_weights_do_not_follow():
     with one_warning("scheme='fp8' has no effect: .*int8 weights keep their layout"):
         compiled(qinductor.quantize_(Block(), scheme="int8", min_features=0), scheme="fp8")(tokens())

@@ -92,6 +92,20 @@ def test_each_matrix_of_torchs_own_layers_has_a_row(kind):
     assert all(row.reason for row in found)
 
 
+def test_a_layer_that_is_called_from_code_which_dynamo_gave_up_on_has_a_row():
+    def forward(m, x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            x = m.part(x)
+        return x
+
+    model = Model(forward, part=nn.Linear(32, 32))
+    rows(model, fullgraph=False)
+    (row,) = rows(model, fullgraph=False)
+    assert (row.name, row.scheme) == ("part", None)
+    assert row.reason.startswith("in no graph")
+
+
 def test_stored_weights_of_a_fused_call_are_said_to_be_decoded():
     model = Model(lambda m, x: torch.einsum("bsk,nk->bsn", x, m.part.weight), part=nn.Linear(32, 32))
     (row,) = rows(qinductor.quantize_(model, min_features=0))

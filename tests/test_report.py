@@ -122,6 +122,18 @@ def test_a_hook_on_each_layer_draws_a_warning_and_one_on_each_block_does_not(lev
         assert schemes().count("int8") == 5
 
 
+def test_the_report_has_the_rows_of_quantize_before_and_after_compiling():
+    model = qinductor.quantize_(Broken(), scheme="int8", min_features=0)
+    expected = [("encoder.fc", "int8", "quantize_"), ("lm_head", None, "quantize_")]
+    assert [(x.name, x.scheme, x.call) for x in qinductor.report().layers] == expected
+    assert "1 of 2 linear layers quantized by quantize_; 20.0% of the weights' bytes" in str(
+        qinductor.report()
+    )
+    compiled(model, fullgraph=False)(torch.randn(64))
+    assert [(x.name, x.scheme, x.call) for x in qinductor.report().stored] == expected
+    assert schemes() == ["int8", None]
+
+
 def test_global_freezing_is_named_as_the_reason():
     with torch._inductor.config.patch(freezing=True), pytest.raises(Exception, match="`freezing` is on"):
         compiled(nn.Linear(8, 8).eval(), strict=True)(torch.randn(2, 8))

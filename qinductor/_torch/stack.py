@@ -67,7 +67,8 @@ def compiled_call() -> CompiledCall:
         code = frame.f_code
         if code.co_filename == convert_frame.__file__:
             running.clear()  # the frames so far were the compiler's
-            captured = frame.f_locals["code"].co_name if code.co_name == "_compile" else captured
+            if code.co_name == "_compile":
+                captured = getattr(frame.f_locals.get("code"), "co_name", "")
         elif not code.co_filename.startswith(_TORCH_FOLDER) or code.co_name == "forward":
             running.append(code.co_name)
     else:
@@ -103,7 +104,8 @@ def is_never_traced(module: nn.Module) -> bool:
     """Whether Dynamo ends its graph at a call of the module, and runs all of that call eagerly."""
     recurrent = isinstance(module, nn.RNNBase) and not getattr(dynamo_config, "allow_rnn", False)
     return recurrent or any(
-        getattr(getattr(module, name), "_torchdynamo_disable", False) for name in ("forward", "__call__")
+        getattr(call, "_torchdynamo_disable", False) and getattr(call, "_torchdynamo_disable_recursive", True)
+        for call in (module.forward, module.__call__)
     )
 
 

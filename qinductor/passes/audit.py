@@ -5,13 +5,17 @@ every compiled part of the model has run to its end or, failing that, until the 
 """
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from qinductor import _torch, reporting
 from qinductor.passes.context import Context
 from qinductor.passes.idle import describe, idle_options, skip_label
+from qinductor.passes.matrices import rows_outside_graphs
 from qinductor.reporting import Kernel, Layer
 
 # Stands among the labels of idle options for the other warning.
@@ -26,14 +30,13 @@ def audited(run: Callable[..., Any], context: Context, kernels: Mapping[int, Ker
     root = call.callers[-1] if call.callers else call.model
     parts = {id(part) for part in _torch.compiled_parts(root)} if call.callers and root is not None else set()
     is_alone = not call.callers or parts == {id(call.model)}
-    key = _key(
-        call.function if root is None else root, context, by_identity=is_alone and context.is_whole_call
-    )
+    is_only_graph = is_alone and context.is_whole_call
+    key = _key(call.function if root is None else root, context, by_identity=is_only_graph)
     audit = _audits().setdefault(key, _Audit(context.options.strict))
-    audit.explained |= context.explained
     # What is left in float on purpose counts as taken.
     rows = [replace(x, scheme="float") if x.name in context.exemptions else x for x, _ in context.layers]
-    if is_alone and context.is_whole_call:
+    audit.explained = set(context.explained) if is_only_graph else audit.explained | context.explained
+    if is_only_graph:
         audit.add(idle, rows)
         audit.conclude()
     if audit.is_over:
@@ -43,10 +46,12 @@ def audited(run: Callable[..., Any], context: Context, kernels: Mapping[int, Ker
             label: [] for glob in context.options.own_skips if (label := skip_label(glob)) in idle
         }
         audit.warn_of(globs)
+        audit.expect(call.model)
     ends_part = call.at_top and not context.ends_in_break
 
     def run_and_audit(*args: Any) -> Any:
         if not audit.is_over:
+            audit.saw(args)
             audit.ran(idle, rows, None if is_alone else parts, ends_part=ends_part)
         return run(*args)
 
@@ -65,7 +70,12 @@ def _key(root: Any, context: Context, *, by_identity: bool) -> Hashable:
     """Models of one class share their graphs, and so must share what is known of them."""
     kind = getattr(root, "__code__", None) or type(root)
     size = sum(1 for _ in root.modules()) if hasattr(root, "modules") else 0
-    return id(root) if by_identity else None, id(kind), size, repr(context.options)
+    return (
+        weakref.ref(root) if by_identity and root is not None else None,
+        id(kind),
+        size,
+        repr(context.options),
+    )
 
 
 class _Audit:
@@ -78,6 +88,16 @@ class _Audit:
         self._runs = 0
         self._finished: set[int] = set()
         self._first_calls: dict[int, object] = {}  # by thread
+        self._unseen: dict[int, Layer] | None = None  # by the identity of the weight
+
+    def expect(self, model: nn.Module) -> None:
+        """Dynamo may give up on a function, and the layers that it calls are then in no graph."""
+        if self._unseen is None:
+            self._unseen = rows_outside_graphs(model)
+
+    def saw(self, inputs: Sequence[Any]) -> None:
+        for given in inputs if self._unseen else ():
+            (self._unseen or {}).pop(id(given), None)
 
     def add(self, idle: Mapping[str, list[str]], rows: list[Layer]) -> None:
         """An option is idle if it is so in every graph. A graph's weights count anew in each run."""
@@ -107,6 +127,9 @@ class _Audit:
 
     def conclude(self) -> None:
         """Under ``strict`` it is never over, so that each call raises."""
+        report, unseen, self._unseen = reporting.current(), self._unseen or {}, {}
+        told = {layer.name for layer in report.layers} if unseen else ()
+        report.layers += [replace(x, graph=report.graphs - 1) for x in unseen.values() if x.name not in told]
         self.warn_of(self._idle or {})
         if MOST_BYTES not in self.explained and (message := reporting.most_bytes_left(self._rows)):
             reporting.warn(message, strict=self._strict, advice=reporting.MOST_BYTES_ADVICE)

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from qinductor import _torch, reporting
@@ -21,6 +22,7 @@ from qinductor.reporting import Layer
 
 CONV_IS_OFF = "the option `conv` is off"
 _UNTRACED = "it runs outside the graphs, since Dynamo does not trace {}"
+_UNSEEN = "in no graph of the first call: it was not used, or Dynamo left the code that uses it uncompiled"
 # Among the names of ATen's operators.
 _PRODUCTS = re.compile(
     r"(^|_)(add|addb|badd|b)?m[mv](_|$)|matmul|(^|_|bi|tri)linear$|conv(olution|_|\dd)|einsum|dot$|kron"
@@ -176,10 +178,27 @@ def _untraced_rows(context: Context) -> Iterator[Layer]:
         x: outer for outer in model.modules() if _torch.is_never_traced(outer) for x in outer.modules()
     }
     told = {(layer.name, layer.nbytes) for layer in reporting.current().layers}
-    for name, module, _, weight in named_matrices(model) if untraced else ():
-        row = _sized(name, weight, convolves=hasattr(module, "kernel_size"))
-        is_table = hasattr(module, "num_embeddings")
-        is_float = weight.is_floating_point() and weight.dtype.itemsize > 1
-        if module in untraced and is_float and not is_table and (name, row.nbytes) not in told:
+    for row, module, _ in _float_matrices(model) if untraced else ():
+        if module in untraced and (row.name, row.nbytes) not in told:
             reason = vars(module).get("kept_in_float") or _why_float(row, context)
             yield replace(row, reason=reason or _UNTRACED.format(type(untraced[module]).__name__))
+
+
+def rows_outside_graphs(model: nn.Module) -> dict[int, Layer]:
+    """The row that each weight gets if no graph is given it, by the weight's identity.
+
+    A hook may put another tensor in a weight's place for the length of a call, so its layer is left out.
+    """
+    found = _float_matrices(model)
+    return {id(x): replace(row, reason=_UNSEEN) for row, module, x in found if not _torch.is_hooked(module)}
+
+
+def _float_matrices(model: nn.Module) -> Iterator[tuple[Layer, nn.Module, Tensor]]:
+    for name, module, _, weight in named_matrices(model):
+        is_weight = isinstance(weight, nn.Parameter) and sum(size > 1 for size in weight.shape) > 1
+        if (
+            is_weight
+            and weight.dtype in (*nodes.FLOATS, torch.float64)
+            and not hasattr(module, "num_embeddings")
+        ):
+            yield _sized(name, weight, convolves=hasattr(module, "kernel_size")), module, weight
