@@ -10,10 +10,10 @@ from torch.fx import GraphModule
 from qinductor import _torch, lowerings, passes, reporting
 from qinductor.lowerings.choices import Chosen
 from qinductor.options import Options
-from qinductor.passes import outcome
+from qinductor.passes import audit, outcome
 from qinductor.racing import referee, why_no_cuda_ops
 from qinductor.spike import steps
-from qinductor.weights import store
+from qinductor.weights import store, watch
 from qinductor.weights.streams import after_waits
 
 
@@ -44,12 +44,13 @@ class Backend:
         if rewritten.has_self_attention:
             description = f"qinductor: called {'in' if scheduled else 'outside'} a step of a spike schedule"
             _torch.guard(lambda: (steps.current() is not None) == scheduled, description)
-        for message in outcome.warnings_for(rewritten.context, gm):
+        for message in outcome.warnings_for(rewritten.context):
             reporting.warn(message, strict=settings.strict)
         if not rewritten.has_carriers:
             compiled = _torch.compile_fx(gm, example_inputs, config_patches=config)
             outcome.add_to_report(rewritten.context, {})
-            return after_waits(gm.graph, compiled)
+            compiled = audit.audited(compiled, rewritten.context, {})
+            return after_waits(gm.graph, watch.reading(compiled, example_inputs, rewritten.inputs.kept))
 
         local = rewritten.inputs.local(example_inputs)
         inputs = [local[position] for position in rewritten.inputs.kept]
@@ -59,7 +60,9 @@ class Backend:
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
         outcome.add_to_report(rewritten.context, chosen.kernels)
-        return after_waits(gm.graph, rewritten.inputs.adapt(compiled, strict=settings.strict))
+        compiled = rewritten.inputs.adapt(compiled, strict=settings.strict)
+        compiled = audit.audited(compiled, rewritten.context, chosen.kernels)
+        return after_waits(gm.graph, watch.reading(compiled, example_inputs, rewritten.inputs.kept))
 
     def reset(self) -> None:
         """Called by ``torch.compiler.reset()``."""

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SQNR, assert_rows_close, compiled, schemes
+from helpers import DEVICE, SQNR, assert_rows_close, compiled, schemes
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -26,6 +26,14 @@ class TwoLayers(nn.Module):
 
     def forward(self, x):
         return self.first(x), self.second(x)
+
+
+@pytest.fixture(params=["as the device has it", "marked"])
+def watched(request, monkeypatch):
+    """The GPU's way of watching works on the CPU too, where it would otherwise go untested."""
+    if request.param == "marked":
+        monkeypatch.setattr(watch, "_is_checksummed", lambda tensor: False)
+    return request.param
 
 
 def quantizations():
@@ -60,8 +68,9 @@ def assert_follows(run, model, x, change, name=""):
 
 
 @pytest.mark.short
+@pytest.mark.filterwarnings("ignore:.*again on every call")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_every_way_of_changing_a_weight_reaches_the_next_call(kernels, mode):
+def test_every_way_of_changing_a_weight_reaches_the_next_call(kernels, mode, watched):
     with mode():
         model, x = TwoLayers().to(kernels), torch.randn(5, 64, device=kernels)
         run = compiled(model, scheme="int8")
@@ -114,7 +123,7 @@ def test_a_copy_made_under_inference_mode_can_be_refreshed_outside_it(kernels):
     assert_follows(run, model, x, CHANGES[".data +="])
 
 
-def test_unchanged_weights_are_quantized_once_for_all_graphs(kernels):
+def test_unchanged_weights_are_quantized_once_for_all_graphs(kernels, watched):
     model = TwoLayers().to(kernels)
     run = compiled(model)
     for rows in (4, 4, 9, 1, 4):
@@ -143,13 +152,25 @@ def test_writes_are_seen_in_memory_that_cannot_be_marked(memory, tmp_path):
     assert quantizations() == 3 * 2
 
 
-def test_writes_are_seen_if_torch_loses_the_mark(monkeypatch):
+@pytest.mark.parametrize("alias", ["DLPack", "DLPack of data", "storage"])
+def test_writes_are_seen_through_an_alias_that_was_taken_earlier(alias, watched):
+    model, x = TwoLayers().to(DEVICE), torch.randn(5, 64, device=DEVICE)
+    weight = model.second.weight.requires_grad_(False)
+    if alias == "storage":
+        view = weight.new_empty(0).set_(weight.untyped_storage()[:]).view(weight.shape)
+    else:
+        view = torch.from_dlpack(weight if alias == "DLPack" else weight.data)
+    assert_follows(compiled(model, scheme="int8"), model, x, lambda layer, new: view.copy_(new))
+
+
+@pytest.mark.parametrize("watched", ["marked"], indirect=True)
+def test_writes_are_seen_if_torch_loses_the_mark(monkeypatch, watched):
     monkeypatch.setattr(watch, "_mark_works", lambda: False)
     model = TwoLayers()
     assert_follows(compiled(model), model, torch.randn(5, 64), CHANGES[".data +="])
 
 
-def test_a_second_watcher_of_the_mark_does_not_hide_a_write():
+def test_a_second_watcher_of_the_mark_does_not_hide_a_write(watched):
     weight = torch.zeros(4)
     before = watch.stamp(weight)
     weight.add_(1)
@@ -161,8 +182,8 @@ def test_a_second_watcher_of_the_mark_does_not_hide_a_write():
 def test_gpu_memory_that_torch_does_not_own_is_quantized_on_every_call():
     model, x = TwoLayers().cuda(), torch.randn(5, 64, device="cuda")
     model.second.weight.data = torch.from_dlpack(model.second.weight.detach().__dlpack__())
-    with pytest.warns(qinductor.QinductorWarning, match="quantized on every call"):
-        assert_follows(compiled(model, scheme="int8"), model, x, CHANGES[".data +="])
+    assert_follows(compiled(model, scheme="int8"), model, x, CHANGES[".data +="])
+    assert quantizations() == 4 * 2
 
 
 class Tied(nn.Module):
@@ -175,28 +196,31 @@ class Tied(nn.Module):
         return None, self.second(self.embedding(ids).sin())
 
 
-def test_a_tied_weight_is_quantized_once_and_still_followed(kernels):
+def test_a_weight_that_a_graph_also_reads_in_float_is_never_marked(kernels, watched):
     model, ids = Tied().to(kernels), torch.arange(7, device=kernels)
     run = compiled(model, scheme="int8")
     for _ in range(3):
         run(ids)
-    assert quantizations() == 1
+        assert not _torch.is_copy_on_write(model.second.weight)
+    assert quantizations() == (3 if watched == "marked" or kernels.type != "cpu" else 1)
     assert_follows(run, model, ids, CHANGES[".data +="])
 
 
-@pytest.mark.parametrize(
-    "change",
-    [lambda model: model.first.weight.neg_(), lambda model: model.half().float()],
-    ids=["write", "move"],
-)
-def test_quantizing_on_every_call_draws_a_warning(change):
+def test_quantizing_on_every_call_draws_a_warning():
     model, x = TwoLayers(), torch.randn(5, 64)
     run = compiled(model)
     for _ in range(11):
         run(x)
-        change(model)
+        model.first.weight.neg_()
     with pytest.warns(qinductor.QinductorWarning, match="again on every call.*quantize_"):
         run(x)
+
+
+def test_fresh_models_that_are_each_called_once_draw_no_warning():
+    run, x = compiled(lambda model, x: model(x)), torch.randn(5, 64)
+    for _ in range(400):
+        run(TwoLayers(), x)
+    assert (qinductor.report().graphs, quantizations(), qinductor.report().warnings) == (1, 400 * 2, [])
 
 
 def test_strict_lets_a_run_of_changes_pass_and_stops_one_without_end():

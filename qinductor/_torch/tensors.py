@@ -10,10 +10,12 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
+    "as_subclass",
     "before_multi_tensor_writes",
     "hold_gpu",
     "int_mm",
     "is_copy_on_write",
+    "is_sole_owner",
     "is_subclass",
     "local_shard",
     "mark_copy_on_write",
@@ -45,6 +47,12 @@ def mark_copy_on_write(tensor: torch.Tensor) -> None:
 
 def is_copy_on_write(tensor: torch.Tensor) -> bool:
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether nothing else holds the tensor's memory: no other tensor, DLPack capsule or slice of storage."""
+    storage = tensor.untyped_storage()  # which is the second user
+    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2  # type: ignore[attr-defined]
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -95,10 +103,22 @@ def local_shard(dtensor: Any) -> torch.Tensor:
     return dtensor._local_tensor
 
 
-def tensor_without_memory(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+def tensor_without_memory(cls: Any, like: torch.Tensor) -> Any:
+    """It asks its class for ``prim.device``. Underneath it is a meta tensor, which no other takes as data."""
     return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        cls,
+        like.shape,
+        like.stride(),
+        like.storage_offset(),
+        dtype=like.dtype,
+        device=torch.device("meta"),
+        dispatch_device=True,
     )
+
+
+def as_subclass(cls: Any, tensor: torch.Tensor, requires_grad: bool = False) -> Any:
+    """A leaf on the same memory."""
+    return torch.Tensor._make_subclass(cls, tensor, requires_grad)
 
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -132,7 +132,8 @@ def _state(layer: Any, stand_in: StandIn | None, like: Tensor) -> Hashable:
     }
     tensors = [*_tensors(layer, layer.weight).values(), *([] if layer.bias is None else [layer.bias])]
     places = [(id(x.untyped_storage()), x.storage_offset(), x.shape, x.dtype) for x in tensors]
-    stamps = [watch.stamp(x) for x, place in zip(tensors, places, strict=True) if place[0] not in shared]
+    copied = [x for x, place in zip(tensors, places, strict=True) if place[0] not in shared]
+    stamps = [watch.stamp(x, has_aliases=True) or object() for x in copied]
     return like.dtype, *places, *stamps
 
 

@@ -6,6 +6,7 @@ its result is FP8 as well.
 
 import importlib
 import importlib.util
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -28,7 +29,7 @@ def _plan(shape: Sequence[int], keys: int, scale: float, device: torch.device) -
     cudnn = importlib.import_module("cudnn")
     codes, floats = cudnn.data_type.FP8_E4M3, cudnn.data_type.FLOAT
     with torch.cuda.device(device):
-        handle = cudnn.create_handle()
+        handle, in_use = cudnn.create_handle(), threading.Lock()
         graph = cudnn.pygraph(
             io_data_type=codes, intermediate_data_type=floats, compute_data_type=floats, handle=handle
         )
@@ -53,7 +54,7 @@ def _plan(shape: Sequence[int], keys: int, scale: float, device: torch.device) -
         scratch = [factors.new_empty(1) for _ in largest]
         workspace = q.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
         tensors = zip([*inputs, result, *largest], [q, k, v, *factors, out, *scratch], strict=True)
-        with torch.cuda.device(device):
+        with in_use, torch.cuda.device(device):
             cudnn.set_stream(handle=handle, stream=_torch.raw_stream(device.index))
             graph.execute(dict(tensors), workspace, handle=handle)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qinductor import _torch
-from qinductor.weights import store, watch
+from qinductor.weights import store
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,6 @@ class Inputs:
 
     kept: tuple[int, ...]
     packs: tuple[store.Pack, ...]
-    # Quantized weights whose memory the graph reads in float as well, such as a tied embedding.
-    also_read: tuple[int, ...]
     # DTensors, of which the graph takes the local shard.
     sharded: frozenset[int] = frozenset()
 
@@ -30,9 +28,6 @@ class Inputs:
             inputs = [args[position] for position in self.kept]
             for pack in self.packs:
                 inputs += store.parts(pack, args, strict=strict)
-            result = compiled(*inputs)
-            for position in self.also_read:
-                watch.forgive(args[position])
-            return result
+            return compiled(*inputs)
 
         return call

@@ -1,7 +1,7 @@
 """The quantized copies. One lives as long as the storage of its float weights, and serves every graph."""
 
+import threading
 import weakref
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -34,7 +34,8 @@ class Pack:
 class _Copy:
     parts: dict[str, Tensor]
     storages: set[int]  # of its weights, by identity
-    stamps: list[Hashable] = field(default_factory=list)
+    stamps: list[Hashable] | None = None  # None while the parts cannot be trusted
+    misses: int = 0  # the calls in a row that had to quantize
     finalizers: list[weakref.finalize] = field(default_factory=list)
 
 
@@ -43,8 +44,7 @@ class _Copy:
 _SUSPICIOUS_MISSES = {12: False, 32: True}
 
 _copies: dict[Hashable, _Copy] = {}
-# The calls in a row that had to quantize, by parameter: offloading gives it a new storage each time.
-_misses: Counter[Hashable] = Counter()
+_quantizing = threading.Lock()
 
 
 def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Tensor]:
@@ -52,32 +52,31 @@ def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Ten
     weights = [inputs[source.position] for source in pack.sources]
     key = (pack.layout, *map(_identity, pack.sources, weights))
     stamps = [watch.stamp(weight) for weight in weights]
-    copy, layer = _copies.get(key), (id(weights[0]), pack.layout)
+    copy = _copies.get(key)
     if copy is not None and copy.stamps == stamps:
-        if _misses:
-            _misses.pop(layer, None)
+        copy.misses = 0
         return copy.parts.values()
-    if any(map(watch.is_blind, weights)):
+    with _quantizing:
+        copy = _copies.get(key)
+        if copy is not None and copy.stamps == stamps:  # another thread was first
+            return copy.parts.values()
+        try:
+            copy = _quantize(key, pack, weights)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                raise
+            raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
+        if None not in stamps and stamps == [watch.stamp(weight) for weight in weights]:
+            if not weights[0].is_cpu:  # a later call may be on another stream
+                torch.accelerator.current_stream(weights[0].device).synchronize()
+            copy.stamps = stamps
+        misses = copy.misses = copy.misses + 1
+    if misses in _SUSPICIOUS_MISSES:
         reporting.warn(
-            "writes to some weights cannot be seen, because torch does not own their memory, so they are "
-            "quantized on every call. Give them storage of their own: `p.data = p.data.clone()`.",
-            strict=strict,
-        )
-    try:
-        copy = _quantize(key, pack, weights)
-    except RuntimeError as error:
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-            raise
-        raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
-    copy.stamps = stamps
-    _misses[layer] += 1
-    if _misses[layer] in _SUSPICIOUS_MISSES:
-        reporting.warn(
-            "some weights are quantized again on every call, which is slow. If they are offloaded, streamed "
-            "or cast between calls, call `qinductor.quantize_` on the model first, so that quantized weights "
-            "are what moves. If they are written, or a kernel outside their graph reads them, as with a tied "
-            "embedding beyond a graph break, name those layers in `skip`.",
-            strict=strict and _SUSPICIOUS_MISSES[_misses[layer]],
+            "some weights are quantized again on every call, which is slow. They are written between calls, "
+            "or their changes cannot be seen because something else holds their memory, such as a state dict "
+            "or a tied embedding. Call `qinductor.quantize_` on the model, or name those layers in `skip`.",
+            strict=strict and _SUSPICIOUS_MISSES[misses],
             advice="`qinductor.quantize_`",
         )
     return copy.parts.values()
@@ -101,7 +100,6 @@ def _copies_of(weights: Iterable[Tensor]) -> dict[Hashable, _Copy]:
 def clear() -> None:
     for key in list(_copies):
         _drop(key)
-    _misses.clear()
     watch.reset()
 
 
@@ -123,10 +121,8 @@ def _quantize(key: Hashable, pack: Pack, weights: Sequence[Tensor]) -> _Copy:
             copy.finalizers = [weakref.finalize(w.untyped_storage(), _drop, key) for w in weights]
             _copies[key] = copy
         # Writing in place keeps the addresses that CUDA graphs have recorded.
-        copy.stamps = []
+        copy.stamps = None
         pack.layout.quantize(matrices, copy.parts)
-    for weight in weights:
-        watch.forgive(weight)
     reporting.current().quantizations += len(weights)
     return copy
 

@@ -1,81 +1,118 @@
-"""Tell whether a tensor's values may have changed.
+"""Tell whether a tensor's values may have changed, from any thread.
 
-A version counter misses ``weight.data += delta``, which is how peft merges a LoRA. The storage's
-copy-on-write mark does not: torch clears it whenever it hands out a writable pointer. Storage that cannot
-carry the mark is checksummed on the CPU, and counts as changed on every call elsewhere.
+A version counter misses ``weight.data += delta``, which is how peft merges a LoRA. So a tensor on the CPU is
+checksummed. On a GPU that would stall the host, and the storage's copy-on-write mark serves instead: torch
+clears it whenever it hands out a writable pointer. The mark is set only where it tells the whole truth, and
+any other tensor counts as changed on every call.
 """
 
 import ctypes
 import itertools
+import threading
 import weakref
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qinductor import _torch
 
-_clock = itertools.count()
+# Setting the mark and clearing it both swap the storage's pointer, and torch guards neither. So they happen
+# under this lock, and never while a graph's kernels may be clearing it.
+_lock = threading.RLock()
+# For each graph that is running, the matrices that its kernels read.
+_in_use: dict[int, Sequence[Tensor]] = {}
 
-# When each storage was last found unmarked; None for one that cannot be marked.
-_epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, int | None] = weakref.WeakKeyDictionary()
+_clock = itertools.count()
+# When each storage was last marked.
+_epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 _listener: list[torch.library.Library] = []
 
 
-def stamp(tensor: Tensor) -> Hashable:
-    """A value that differs from the tensor's earlier stamps if it may have been written since."""
-    storage = tensor.untyped_storage()
-    epoch = _epochs.get(storage, -1)
-    if epoch == -1 or (epoch is not None and not _torch.is_copy_on_write(tensor)):
-        epoch = _epochs[storage] = next(_clock) if _mark(tensor) else None
-    if epoch is not None:
-        return epoch, _torch.version(tensor)
-    return _checksum(tensor) if tensor.is_cpu else object()
+def stamp(tensor: Tensor, *, has_aliases: bool = False) -> Hashable | None:
+    """A value that differs from the tensor's earlier stamps if it may have been written since, or None if
+    that cannot be told.
 
-
-def forgive(tensor: Tensor) -> None:
-    """Restore the mark after code that only read the tensor; a Triton kernel clears it even so.
-
-    Nothing else may have run since the last ``stamp``.
+    ``has_aliases`` vouches that whatever else holds the memory is an ordinary tensor.
     """
-    if _epochs.get(tensor.untyped_storage()) is not None and not _torch.is_copy_on_write(tensor):
-        _mark(tensor)
+    if _is_checksummed(tensor):
+        return _checksum(tensor), _torch.version(tensor)
+    with _lock:
+        epoch = _epochs.get(tensor.untyped_storage()) if _torch.is_copy_on_write(tensor) else None
+        if epoch is None:
+            # A pointer that was taken before the mark, as by DLPack, would write past it.
+            if not (has_aliases or _torch.is_sole_owner(tensor)) or not _mark(tensor):
+                return None
+            epoch = _epochs[tensor.untyped_storage()] = next(_clock)
+        return epoch, _torch.version(tensor)
 
 
-def is_blind(tensor: Tensor) -> bool:
-    """Whether every stamp of a tensor, stamped before, differs from the last."""
-    return not tensor.is_cpu and _epochs.get(tensor.untyped_storage()) is None
+def reading(
+    compiled: Callable[..., Any], examples: Sequence[Any], positions: Sequence[int]
+) -> Callable[..., Any]:
+    """Keep the mark off the matrices at these positions while a graph runs.
+
+    A Triton kernel takes a writable pointer even to read, as that of a tied embedding does.
+    """
+    matrices = [at for at in positions if _may_be_marked(examples[at])]
+    if not matrices:
+        return compiled
+
+    def call(*args: Any) -> Any:
+        tensors = [args[at] for at in matrices]
+        try:
+            with _lock:
+                _in_use[id(tensors)] = tensors
+                _unmark(tensors)
+            return compiled(*args)
+        finally:
+            _in_use.pop(id(tensors), None)
+
+    return call
+
+
+def reset() -> None:
+    with _lock:
+        _epochs.clear()
+        _listener.clear()
+
+
+def _is_checksummed(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _may_be_marked(value: Any) -> bool:
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return is_plain and value.dim() > 1 and not _is_checksummed(value)
 
 
 def _mark(tensor: Tensor) -> bool:
-    # Storage stops being resizable when NumPy or a mapped file shares it, and their writes bypass torch.
-    if not tensor.untyped_storage().resizable() or not _mark_works():
+    storage = tensor.untyped_storage()
+    _epochs.pop(storage, None)
+    is_read = any(x.untyped_storage() is storage for tensors in list(_in_use.values()) for x in tensors)
+    # Storage is not resizable if torch did not allocate it, and then its owner writes past torch.
+    if is_read or not storage.resizable() or not _mark_works():
         return False
     try:
         _torch.mark_copy_on_write(tensor)
-    except RuntimeError:  # an allocator with its own context, such as pinned or shared memory
+    except RuntimeError:  # an allocator with its own context, such as that of memory shared between processes
         return False
-    if not tensor.is_cpu and not _listener:
+    if not _listener:
+        # A GPU's multi-tensor kernels write through read-only pointers, which would leave the mark in place.
+        # diffusers copies EMA weights that way, through `.data`, and fused optimizers bump no version either.
         _listener.append(_torch.before_multi_tensor_writes(_unmark))
     return True
 
 
 def _unmark(tensors: Sequence[Tensor]) -> None:
-    """A GPU's multi-tensor kernels write through read-only pointers, which would leave the mark in place.
-
-    diffusers copies EMA weights that way, through ``.data``, and fused optimizers bump no version either.
-    """
-    for tensor in tensors:
-        if tensor.layout == torch.strided and _torch.is_copy_on_write(tensor):
-            tensor.data_ptr()
-
-
-def reset() -> None:
-    _epochs.clear()
-    _listener.clear()
+    with _lock:
+        for tensor in tensors:
+            if tensor.layout == torch.strided and _torch.is_copy_on_write(tensor):
+                tensor.data_ptr()
 
 
 @cache
