@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from families import block_of
 from helpers import DEVICE, Rewriter, compiled, schemes, sqnr
 from models import tiny_flux, tiny_flux_inputs
 from safetensors.torch import save_file
@@ -195,11 +196,14 @@ def test_gpt2s_transposed_weights_and_attention_modules():
 
     attention, x = nn.MultiheadAttention(64, 2, batch_first=True).eval(), torch.randn(1, 5, 64)
     expected = attention(x, x, x)[0]
-    assert 35 < sqnr(qinductor.quantize_(attention, min_features=0)(x, x, x)[0], expected) < 60
+    with pytest.warns(QinductorWarning, match="75.0% of the weights' bytes stay in float.*in_proj_weight"):
+        qinductor.quantize_(attention, min_features=0)
+    assert 35 < sqnr(attention(x, x, x)[0], expected) < 60
 
 
 def test_what_stayed_in_float_is_quantized_by_compiling_only_if_a_scheme_is_named():
-    model, x = quantized(skip="layers.1"), torch.randn(40, 256)
+    model, x = Stack([256, 64, 32]), torch.randn(40, 256)
+    qinductor.quantize_(model, scheme="int8", min_features=64)
     for scheme, expected in (("auto", "left in float by quantize_ or by the checkpoint"), ("fp8", "fp8")):
         run = Rewriter(model, scheme=scheme)
         run(x)
@@ -242,6 +246,31 @@ def test_memory_falls_and_peaks_one_layer_above_the_float_model(scheme, share):
     del model
     gc.collect()
     assert not memory.live
+
+
+@pytest.mark.parametrize("scheme", ["int8", "float8_e4m3fn", "nvfp4"])
+@pytest.mark.parametrize("family", ["Wan", "FLUX.1 double", "SDXL"])
+@pytest.mark.filterwarnings("ignore:.*ComfyUI will not load")
+def test_fused_projections_hold_the_codes_of_their_parts(family, scheme, tmp_path):
+    block, args, kwargs = block_of(family, torch.float32)
+    expected = qinductor.quantize_(block, scheme=scheme, min_features=0)(*args, **kwargs)
+    for module in list(block.modules()):
+        if hasattr(module, "fuse_projections"):
+            module.fuse_projections()
+    linears = {name for name, module in block.named_modules() if isinstance(module, nn.Linear)}
+    assert any(name.endswith("to_qkv") for name in linears)
+    assert layouts_of(block).keys() == linears
+    torch.testing.assert_close(block(*args, **kwargs), expected)
+    qinductor.save(block, tmp_path / "fused.safetensors")
+    torch.testing.assert_close(qinductor.load_(block, tmp_path)(*args, **kwargs), expected)
+
+
+def test_projections_that_are_quantized_unalike_are_fused_in_float_with_a_warning():
+    block, args, kwargs = block_of("Wan", torch.float32)
+    expected = qinductor.quantize_(block, min_features=0, skip="attn1.to_v")(*args, **kwargs)
+    with pytest.warns(QinductorWarning, match="to_qkv is in float"):
+        block.attn1.fuse_projections()
+    assert sqnr(block(*args, **kwargs), expected) > 90
 
 
 def test_a_layer_with_its_own_forward_keeps_it():

@@ -95,14 +95,33 @@ def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, sto
             rounds.append((live_bytes(), len(rewriter.graphs), qinductor.report().graphs))
     assert 38 < sqnr(first, expected) < 100
     assert rounds[0] == rounds[1] == rounds[2]
-    again = [str(warning.message) for warning in caught if "again on every call" in str(warning.message)]
-    if stored or (offload == "model" and DEVICE.type == "cuda"):
-        assert not again
-    elif offload.startswith("blocks"):
-        assert ["quantize_" in message for message in again] == [True]
+    assert not [warning for warning in caught if "again on every call" in str(warning.message)]
     if DEVICE.type == "cuda" or offload == "sequential":
         assert DEVICE.type == "cpu" or not store._copies
         assert DEVICE.type not in {x.device.type for x in model.single_transformer_blocks[-1].buffers()}
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8"])
+@pytest.mark.parametrize("how", ["device map", "cpu_offload", "disk_offload", "whole blocks"])
+def test_accelerate_takes_quantized_weights_off_the_device(how, scheme, tmp_path):
+    model = nn.Sequential(*(nn.Linear(64, 64, dtype=torch.bfloat16) for _ in range(3)))
+    x = torch.randn(4, 64).to(DEVICE, torch.bfloat16)
+    if how != "whole blocks":  # where accelerate would move a tied weight for its first layer only
+        model[2].weight = model[0].weight
+    qinductor.quantize_(model, scheme=scheme, min_features=0)
+    expected = copy.deepcopy(model).to(DEVICE)(x)
+    if how == "device map":
+        here = DEVICE.type if DEVICE.type == "cpu" else 0
+        accelerate.dispatch_model(model, {"0": here, "1": "disk", "2": "disk"}, offload_dir=tmp_path)
+    elif how == "disk_offload":
+        accelerate.disk_offload(model, tmp_path, DEVICE)
+    else:
+        accelerate.cpu_offload(model, DEVICE, preload_module_classes=["Sequential"] * (how == "whole blocks"))
+    for _ in range(2):
+        assert all(part.is_meta for layer in model[1:] for part in layer.buffers())
+        assert torch.equal(model(x), expected)
+    accelerate.hooks.remove_hook_from_submodules(model)
+    assert torch.equal(model.to(DEVICE)(x), expected)
 
 
 @pytest.mark.short

@@ -2,4 +2,7 @@
 
 from qinductor._torch.dynamo import *  # noqa: F403
 from qinductor._torch.inductor import *  # noqa: F403
+from qinductor._torch.replay import *  # noqa: F403
+from qinductor._torch.stack import *  # noqa: F403
 from qinductor._torch.tensors import *  # noqa: F403
+from qinductor._torch.tracer import *  # noqa: F403

@@ -17,7 +17,7 @@ from qinductor.checkpoints.ties import Tie
 from qinductor.inplace.plan import Plan, plan_for
 from qinductor.inplace.quantizer import Quantizer, weight_order
 from qinductor.layouts.weight import QuantizedWeight, Value
-from qinductor.modules import holder, offloading
+from qinductor.modules import holder
 from qinductor.modules.slots import Slot, slots_of
 from qinductor.options import parse_globs
 from qinductor.reporting import CheckpointError
@@ -191,7 +191,7 @@ class _Loader:
                 f"qinductor: {str(error).removeprefix('qinductor: ')}. {self._state(loaded)}"
             ) from error
         finally:
-            offloading.offload_with_parameters(model)
+            holder.adapt_libraries()
 
     def _state(self, loaded: list[str]) -> str:
         if not loaded:

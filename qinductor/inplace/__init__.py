@@ -10,7 +10,7 @@ from qinductor.inplace.plan import plan_for
 from qinductor.inplace.quantizer import Quantizer
 from qinductor.layouts.filed import FLOATS
 from qinductor.layouts.weight import Value
-from qinductor.modules import holder, offloading
+from qinductor.modules import holder
 from qinductor.modules.slots import by_tie, slots_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,5 +53,5 @@ def quantize_(model: Model, **options: Any) -> Model:
             )
             for slot in tied.values():
                 holder.hold(slot.module, weight, slot.dtype)
-    offloading.offload_with_parameters(model)
+    holder.adapt_libraries()
     return model

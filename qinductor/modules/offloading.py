@@ -1,6 +1,7 @@
-"""A weight's parts are buffers, which two of diffusers' ways of offloading would leave on the device."""
+"""A weight's parts are buffers, which accelerate, and diffusers on a stream, would leave on the device."""
 
 import importlib
+import importlib.util
 import sys
 from functools import cache
 from typing import Any
@@ -8,29 +9,58 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
-def offload_with_parameters(model: nn.Module) -> None:
-    """Have diffusers move the model's quantized weights wherever it moves its parameters."""
-    if _parts(model):
-        # Sequential offloading takes buffers along only if the model itself lists a parameter.
-        model.register_parameter("has_quantized_buffers", None)
-        offload_on_streams()
+from qinductor.modules.placeholder import Placeholder
 
 
-def offload_on_streams() -> None:
+def extend() -> None:
+    """Have quantized weights moved wherever parameters are."""
+    _extend_accelerate()
     if "diffusers" in sys.modules:
         _extend_groups()
 
 
-def _parts(*modules: nn.Module) -> list[Tensor]:
-    layers = (layer for module in modules for layer in module.modules())
-    return [getattr(layer, name) for layer in layers for name in vars(layer).get("weight_buffers", ())]
+def _holders(*modules: nn.Module) -> list[Any]:
+    return [layer for module in modules for layer in module.modules() if "weight_tie" in vars(layer)]
+
+
+@cache
+def _extend_accelerate() -> None:
+    """Three of its functions are wrapped, since it has no hooks for them."""
+    if importlib.util.find_spec("accelerate") is None:
+        return
+    hooks: Any = importlib.import_module("accelerate.hooks")
+    dispatch: Any = importlib.import_module("accelerate.big_modeling")
+    init_hook, move = hooks.AlignDevicesHook.init_hook, hooks.set_module_tensor_to_device
+    find_tied = dispatch.find_tied_parameters
+
+    def init_with_buffers(hook: Any, module: nn.Module) -> Any:
+        if hook.offload and any(layer is module or hook.place_submodules for layer in _holders(module)):
+            # With a map of tied parameters, it would ask the weight for its address.
+            hook.offload_buffers, hook.tied_params_map = True, None
+        return init_hook(hook, module)
+
+    def move_placeholder(module: nn.Module, name: str, device: Any, *args: Any, **kwargs: Any) -> None:
+        """accelerate would read the layer's ``weight``, and make a float parameter of that."""
+        path, _, attribute = name.rpartition(".")
+        parameters = module.get_submodule(path)._parameters
+        if isinstance(placeholder := parameters.get(attribute), Placeholder):
+            parameters[attribute] = placeholder.on(device)
+        else:
+            move(module, name, device, *args, **kwargs)
+
+    def find_tied_floats(model: nn.Module, **kwargs: Any) -> list[list[str]]:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        groups = find_tied(model, **kwargs)
+        return [names for names in groups if not isinstance(parameters[names[0]], Placeholder)]
+
+    hooks.AlignDevicesHook.init_hook, hooks.set_module_tensor_to_device = init_with_buffers, move_placeholder
+    dispatch.find_tied_parameters = find_tied_floats
 
 
 @cache
 def _extend_groups() -> None:
     """On a stream, a group fetches its modules' parameters and buffers from their pinned copies, but puts
-    only the parameters back, and has no hook to change that. Groups without quantized weights are unaffected.
+    only the parameters back, and has no hook to change that.
     """
     try:
         group_class = importlib.import_module("diffusers.hooks.group_offloading").ModuleGroup
@@ -39,9 +69,13 @@ def _extend_groups() -> None:
     onload, offload = group_class.onload_, group_class.offload_
 
     def streamed_parts(group: Any) -> list[Tensor]:
-        parts = _parts(*group.modules) if group.cpu_param_dict else []
-        if any(part not in group.cpu_param_dict for part in parts):  # a weight was assigned
-            group.cpu_param_dict = group._init_cpu_param_dict()
+        layers = _holders(*group.modules) if group.cpu_param_dict else []
+        parts = [getattr(layer, name) for layer in layers for name in layer.weight_buffers]
+        copies = group.cpu_param_dict
+        if any(part not in copies for part in parts) or not all(
+            copies[layer._parameters["weight"]].is_current(layer.weight_tie) for layer in layers
+        ):
+            group.cpu_param_dict = group._init_cpu_param_dict()  # a weight has changed
         return parts
 
     def onload_(group: Any) -> None:
