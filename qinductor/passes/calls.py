@@ -1,9 +1,10 @@
 """What a call does with its arguments, found by running it again. One that cannot be run may do anything."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
 from qinductor import _torch
 from qinductor.passes import nodes
@@ -13,6 +14,8 @@ _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_",
 _RESHAPES_IN_PLACE |= {"resize_", "resize_as_", "set_"}
 # These give a part or a view of their argument, and have no operator of their name.
 _READS_ATTRIBUTE = ("getattr", "_get_data_attr")
+# A model's blocks make the same calls, and running one takes about a millisecond.
+_by_signature: WeakKeyDictionary[Graph, dict[Any, _torch.Replay | None]] = WeakKeyDictionary()
 
 
 def reshapes_in_place(node: Node) -> bool:
@@ -100,4 +103,17 @@ def _replay(node: Node) -> _torch.Replay | None:
             return getattr(args[0], node.target)(*args[1:], **kwargs)
         return node.target(*args, **kwargs)
 
-    return _torch.replay(call, [traced for _, traced in given])
+    known = _by_signature.setdefault(node.graph, {})
+    signature = node.target, repr(map_arg((node.args, node.kwargs), _geometry))
+    if signature not in known:
+        known[signature] = _torch.replay(call, [traced for _, traced in given])
+    return known[signature]
+
+
+def _geometry(argument: Node) -> Any:
+    """What a call could tell of an argument without reading it."""
+    tensors = nodes.tensors(argument)
+    if any(map(_torch.is_subclass, tensors)):
+        return argument.name
+    geometry = [(x.dtype, x.device, *map(_torch.hint, (*x.shape, *x.stride()))) for x in tensors]
+    return geometry or nodes.value(argument)
