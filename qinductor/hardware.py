@@ -64,12 +64,31 @@ class Target:
         return self.sm >= 100
 
     @property
+    def has_fast_int8(self) -> bool:
+        """Whether the card is known to multiply INT8 at least as fast as FP8.
+
+        Data-centre parts are listed one by one, since sm_103 has had its INT8 cut and later ones may too.
+        """
+        nvidia = 80 <= self.sm <= 90 or self.sm in (100, 120, 121)
+        return nvidia or self.gfx in (0x942, 0x950) or 0x1100 <= self.gfx < 0x1250
+
+    @property
     def auto_scheme(self) -> str:
-        if self.sm >= 90 or self.gfx in (0x942, 0x950):
-            return "fp8"
-        if self.sm >= 80 or self.gfx >= 0x1100 or self.name == "cpu":
+        """For linear layers: the more accurate of the fastest, which is rotated INT8 in a tie."""
+        if self.name == "cpu" or (self.has_fast_int8 and not (self.fp8 and self._int8_gemm_can_hang)):
             return "int8"
-        return "none"
+        return "fp8" if self.fp8 else "none"
+
+    def resolve(self, scheme: str, *, conv: bool = False) -> str:
+        """What the option ``scheme`` means here, for a linear layer or a convolution."""
+        if scheme != "auto":
+            return scheme
+        # All the pixels of a sample share one scale, which takes FP8's range.
+        return "fp8" if conv and self.is_gpu and self.fp8 else self.auto_scheme
+
+    @property
+    def _int8_gemm_can_hang(self) -> bool:
+        return bool(self.gfx and self.triton and self.triton < _ROCM_INT8_TRITON)
 
     @property
     def why_no_templates(self) -> str | None:
@@ -84,7 +103,7 @@ class Target:
 
     def why_no_triton_gemm(self, dtype: torch.dtype) -> str | None:
         """Why the Triton GEMM may not be launched here on codes of ``dtype``."""
-        if self.gfx and dtype == torch.int8 and self.triton and self.triton < _ROCM_INT8_TRITON:
+        if dtype == torch.int8 and self._int8_gemm_can_hang:
             return "on ROCm the Triton INT8 GEMM needs Triton {}.{} or newer".format(*_ROCM_INT8_TRITON)
         return self.why_no_templates
 

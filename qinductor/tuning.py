@@ -54,7 +54,7 @@ class Tuner:
         target = hardware.target_of(device)
         if not target.is_gpu and _torch.inductor_config.cpu_backend != "triton":
             raise QinductorError("qinductor: tiles are tuned on a GPU, and there is none")
-        scheme = target.auto_scheme if self.scheme == "auto" else self.scheme
+        scheme = target.resolve(self.scheme)
         layout = layouts.named("int8" if scheme == "none" else scheme).fitted(1, target, rotate=False)
         if why := target.why_no_triton_gemm(layout.codes.dtype):
             raise QinductorError(f"qinductor: there is no tile to tune: {why}")

@@ -56,10 +56,9 @@ def _facts(devices: Sequence[torch.device]) -> Iterator[tuple[str, str]]:
             if target.is_gpu
             else "for trying and testing, not for speed"
         )
-        yield (
-            str(device),
-            f"{card}scheme 'auto' picks {target.auto_scheme!r}" + (f"; {limit}" if limit else ""),
-        )
+        linear, conv = target.auto_scheme, target.resolve("auto", conv=True)
+        picks = repr(linear) + (f", and {conv!r} for convolutions" if conv != linear else "")
+        yield str(device), f"{card}scheme 'auto' picks {picks}" + (f"; {limit}" if limit else "")
         if target.is_gpu:
             why = gemm.why_unavailable(target)
             yield "", f"the templates run without CUDA ops: {why}" if why else "the CUDA GEMM is available"

@@ -61,7 +61,7 @@ class Quantizer:
     ) -> layouts.Layout:
         """For ``n`` outputs of ``k`` inputs a tap. Raises ``Unfit``, with the reason, to stay in float."""
         options, target = self.options, hardware.target_of(device)
-        scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
+        scheme = target.resolve(options.scheme, conv=conv is not None)
         if scheme == "none":
             raise layouts.Unfit(f"the scheme is 'none' on {target.name}")
         if why := options.why_float(layer, *(_fans(conv) if conv else (n, k)), conv=bool(conv)):

@@ -76,7 +76,8 @@ def _could_rotate(linear: Linear, route: routes.Route, scheme: str, target: hard
         return True
     if linear.stored:
         return linear.stored.layout.element == "int8" and linear.stored.layout.rotation == 1
-    layout, width = layouts.named(target.auto_scheme if scheme == "auto" else scheme), int(linear.row_length)
+    layout = layouts.named(target.resolve(scheme, conv=isinstance(linear, Convolution)))
+    width = int(linear.row_length)
     return layout.fitted(width, target, rotate=True) != layout.fitted(width, target, rotate=False)
 
 
@@ -133,7 +134,7 @@ def _check_window(conv: Convolution, context: Context) -> Window:
 
 def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layouts.Layout:
     options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
-    scheme = target.auto_scheme if options.scheme == "auto" else options.scheme
+    scheme = target.resolve(options.scheme, conv=isinstance(linear, Convolution))
     if is_quantized(linear):
         raise Declined("quantized by the model, and left as written: its format is not recognised")
     if options.scheme == "none":
