@@ -6,7 +6,7 @@ The names exported here are the public interface. Everything else is internal; f
 
     cli/, comfyui/               the command line and the ComfyUI nodes
     backend, activations, tuning what they and the user call
-    racing, trials               time and check registered ops against the templates
+    racing, trials               pick the built-in ops, and time and check the users'
     passes/                      rewrite Dynamo's graph into qinductor ops
     lowerings/                   offer each op's kernels to Inductor's autotuner
     checkpoints/, inplace        read and write files, and quantize a model in place

@@ -71,7 +71,7 @@ def of_users() -> list[Candidate]:
 
 
 def built_in(target: Any, accepts: Callable[[Any], bool | str]) -> Callable[[Callable[..., Any]], Candidate]:
-    """Register a function as a ``composite`` op."""
+    """Register a function as a ``composite`` op, which runs every call that it accepts."""
 
     def register(definition: Callable[..., Any]) -> Candidate:
         _registered.append(Candidate(target, carriers.composite(definition), accepts))
@@ -81,7 +81,7 @@ def built_in(target: Any, accepts: Callable[[Any], bool | str]) -> Callable[[Cal
 
 
 def register_candidate(target: str, op: Any, accepts: Callable[[Any], bool | str]) -> Candidate:
-    """Have a ``torch.library`` op raced against the templates of qinductor's op ``target``.
+    """Have a ``torch.library`` op raced against qinductor's own kernels for its op ``target``.
 
     ``op`` declares any of the target's arguments, under their names, and returns what the target returns.
     ``accepts`` gets all the arguments of a call as attributes, with fake tensors. It returns True to enter

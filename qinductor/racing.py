@@ -1,14 +1,13 @@
-"""Race registered ops against the templates, before the graph that holds the call is compiled.
+"""Decide which op runs a call, before the graph that holds the call is compiled.
 
-A half is several kernels, and an op may have several results, so each contestant is compiled as a small
-graph of its own. It is checked against the templates and timed. The times of built-in ops go into the
-autotuner's cache. A user's op may have changed under its name, so its race is always run.
+A built-in op rounds otherwise than the templates, so no clock has a say: it runs whatever it accepts. A
+user's op is checked and raced against what would run without it. A half is several kernels, and an op may
+have several results, so each contestant is compiled as a small graph of its own.
 """
 
 import operator
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -28,31 +27,21 @@ from qinductor.tiles import Pins
 _RUNS, _HELD_CYCLES = 16, 50_000_000
 
 
-@dataclass(frozen=True)
-class _Contestant:
-    name: str
-    candidate: Candidate | None = None
-
-    def hash_key(self) -> str:
-        return self.name
-
-
-_TEMPLATES = _Contestant("the templates")
-
-
 class _Wrong(Exception):
-    """Holds a contestant and its fault."""
+    """Holds a candidate and its fault."""
 
 
 class Race:
-    """The referee for one graph."""
+    """The referee for one graph. Where it takes a candidate, None stands for the templates."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._timings: dict[Any, dict[_Contestant, float]] = {}
+        self._timings: dict[Any, dict[Candidate | None, float]] = {}
 
     def winner(self, target: Any, calls: Sequence[Arguments], notes: list[str]) -> Candidate | None:
-        name, running = candidates.name_of(target), []
+        if any(_torch.hint(x.numel()) is None for x in _torch.tensors_in(calls)):
+            return None  # a size that depends on data can be neither compared nor raced at
+        name, accepting = candidates.name_of(target), []
         for candidate in candidates.registered(target):
             refusals = [
                 verdict
@@ -60,17 +49,18 @@ class Race:
                 if isinstance(verdict := candidate.verdict(call), str) or not verdict
             ]
             notes += [f"{candidate.name} declined {name}: {why}" for why in refusals if why]
-            running += [] if refusals else [_Contestant(candidate.name, candidate)]
-        if not running or any(_torch.hint(x.numel()) is None for x in _torch.tensors_in(calls)):
-            return None  # a size that depends on data has no value to race at
-        problem = repr(
-            (_torch.tree_map_only(Tensor, _geometry, [*map(_without_sites, calls)]), lowerings.source_hash())
-        )
+            accepting += [] if refusals else [candidate]
+        own = next((op for op in accepting if op.is_built_in), None)
+        running = [op for op in accepting if not op.is_built_in]
         while running:
-            key = (name, problem, *running)
+            key = (
+                repr(_torch.tree_map_only(Tensor, _geometry, [*map(_without_sites, calls)])),
+                own,
+                *running,
+            )
             try:
                 if key not in self._timings:
-                    self._timings[key] = self._time(target, calls, problem, running)
+                    self._timings[key] = self._measure(target, calls, own, running)
             except _Wrong as error:
                 wrong, fault = error.args
                 reporting.warn(
@@ -80,30 +70,27 @@ class Race:
                 running.remove(wrong)
                 continue
             best = min(self._timings[key], key=self._timings[key].__getitem__)
-            notes += [f"{other.name} lost {name} to {best.name}" for other in running if other != best]
-            return best.candidate
-        return None
+            to = best.name if best else "the templates"
+            notes += [f"{other.name} lost {name} to {to}" for other in running if other is not best]
+            return best
+        return own
 
-    def _time(self, target: Any, calls: Sequence[Arguments], problem: str, ops: list[_Contestant]) -> Any:
-        measure, running = partial(self._measure, target, calls), [_TEMPLATES, *ops]
-        if not all(op.candidate and op.candidate.is_built_in for op in ops):
-            return measure(running)
-        return _torch.cached_timings(f"qinductor_{candidates.name_of(target)}", problem, running, measure)
-
-    def _measure(self, target: Any, calls: Sequence[Arguments], running: Sequence[_Contestant]) -> Any:
+    def _measure(
+        self, target: Any, calls: Sequence[Arguments], own: Candidate | None, running: Sequence[Candidate]
+    ) -> dict[Candidate | None, float]:
         with _torch.apart_from_this_graph():
             examples = trials.examples(calls)
-            runs = {_TEMPLATES: self._compile(target, None, examples)}
-            expected = runs[_TEMPLATES]()
-            for contestant in running[1:]:
+            runs = {own: self._compile(target, own, examples)}
+            expected = runs[own]()
+            for op in running:
                 try:
-                    runs[contestant] = self._compile(target, contestant.candidate, examples)
-                    actual = runs[contestant]()
+                    runs[op] = self._compile(target, op, examples)
+                    actual = runs[op]()
                 except Exception as error:
-                    raise _Wrong(contestant, f"on random arguments it raised {error!r}") from error
+                    raise _Wrong(op, f"on random arguments it raised {error!r}") from error
                 if fault := trials.fault(actual, expected):
-                    raise _Wrong(contestant, fault)
-            return {contestant: _milliseconds(run, expected[0].device) for contestant, run in runs.items()}
+                    raise _Wrong(op, fault)
+            return {op: _milliseconds(run, expected[0].device) for op, run in runs.items()}
 
     def _compile(
         self, target: Any, candidate: Candidate | None, calls: Sequence[Arguments]

@@ -16,20 +16,15 @@ from qinductor.ops import recipe as recipes
 _LEAST_DECIBELS = 20
 _CODE_DEVIATION = 32
 _FACTORS = ("x_scales", "w_scales", "up_scales", "w_blocks", "x_groups", "tables")
-# Those of attention, where two of them bring a sum of products of codes to about 1.
-_POWERS_OF_TWO = ("q_scales", "k_scales", "v_scales")
 
 
 def examples(calls: Sequence[Arguments]) -> list[dict[str, Any]]:
     """The calls with noise in their tensors. Products, biases and residuals come out alike in size."""
     generator = torch.Generator(_torch.tensors_in(calls)[0].device).manual_seed(0)
     scales = {id(x): _scale(call) for call in calls for x in _factors(call)}
-    noisy = _torch.tree_map_only(
+    return _torch.tree_map_only(
         Tensor, lambda x: _noise(x, generator, scales.get(id(x))), [*map(dict, calls)]
     )
-    for call in noisy:
-        call |= {name: 2.0**-7 * (1 + (call[name] > 0)) for name in _POWERS_OF_TWO if name in call}
-    return noisy
 
 
 def _factors(call: Arguments) -> list[Tensor]:
@@ -65,10 +60,10 @@ def fault(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
     for result, right in zip(actual, expected, strict=True):
         known = right.float().isfinite()
         if not result.float().where(known, 0).isfinite().all():
-            return "its result is not finite where the templates' is"
+            return "its result is not finite where qinductor's is"
         signal, noise = (
             x.where(known, 0).norm().item() for x in (right.float(), result.float() - right.float())
         )
         if not noise <= signal * 10 ** (-_LEAST_DECIBELS / 20):
-            return f"its result differs from the templates' by {noise / (signal or math.nan):.0%}"
+            return f"its result differs from qinductor's by {noise / (signal or math.nan):.0%}"
     return None

@@ -29,7 +29,7 @@ pytest.register_assert_rewrite("helpers", "candidates")
 import cuda_stand_in  # noqa: E402
 from candidates import EachCandidate  # noqa: E402
 
-from qinductor import _torch, hardware, racing  # noqa: E402
+from qinductor import hardware, racing  # noqa: E402
 from qinductor.backend import backend  # noqa: E402
 from qinductor.cuda import gemm as cuda_gemm  # noqa: E402
 
@@ -91,7 +91,6 @@ def registered_ops_win(monkeypatch):
     """Each race is run, and won by the last op that gives the right result."""
     times = itertools.count(0, -1)
     monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
-    monkeypatch.setattr(_torch, "cached_timings", lambda name, problem, running, measure: measure(running))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from torch._inductor.select_algorithm import extern_kernels
 
 from qinductor.cuda import gemm, launch
 from qinductor.ops import attention, carriers, heads, strips
+from qinductor.ops import recipe as recipes
 
 
 def install(monkeypatch):
@@ -30,7 +31,11 @@ def install(monkeypatch):
             assert x.is_contiguous()
             assert w.is_contiguous()
             assert all(map(_loads_in_vectors, (x, w, *operands, out)))
-            product = carriers.scaled_mm(x, w, operands, variant.recipe, torch.float32, True, 0)
+            recipe = recipes.decode(range(1 + len(operands)), variant.recipe)
+            _, text = recipes.encode(
+                recipes.with_rounding(recipe, torch.float32 if variant.writes_codes else out.dtype)
+            )
+            product = carriers.scaled_mm(x, w, operands, text, torch.float32, True, 0)
             if variant.writes_codes:
                 unsettled[tensors[-1].data_ptr()] = product
             else:

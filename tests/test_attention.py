@@ -221,8 +221,9 @@ def test_the_cuda_kernel_repeats_its_bits():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not importlib.util.find_spec("cudnn"), reason="needs nvidia-cudnn-frontend")
-@pytest.mark.parametrize(("queries", "keys", "width"), [(1024, 1024, 128), (300, 1370, 64)])
-def test_cudnn_attends(registered_ops_win, queries, keys, width):
+@pytest.mark.parametrize(("queries", "keys", "width"), [(1024, 1024, 64), (300, 1370, 64)])
+def test_cudnn_attends(monkeypatch, queries, keys, width):
+    monkeypatch.setattr("qinductor.cuda.cudnn._FEWEST_TOKENS", 300)
     q, k, v = (heads(tokens, width, 2, 3, torch.bfloat16, "cuda") for tokens in (queries, keys, keys))
     assert sqnr(compiled(attending, attention="fp8")(q, k, v), sdpa(q, k, v)) > 22
     assert "qinductor::attend_cudnn" in [kernel.choice for kernel in qinductor.report().kernels], (

@@ -9,6 +9,7 @@ from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned
 from models import Reference, SingleBlock, flux_block, randomize
 
 import qinductor
+from qinductor import racing
 from qinductor.candidates import Candidate
 from qinductor.lowerings import adjoin
 from qinductor.ops import carriers, halves
@@ -146,9 +147,8 @@ def test_any_gelu_mlp_is_a_second_half_unless_its_hidden_values_are_read(shares)
         ("diffusers", "double", "fp8", torch.bfloat16, 1, True),
     ],
 )
-def test_blocks_run_on_the_cuda_gemm(
-    hopper, registered_ops_win, spelling, kind, scheme, dtype, batch, dynamic
-):
+def test_blocks_run_on_the_cuda_gemm(hopper, monkeypatch, spelling, kind, scheme, dtype, batch, dynamic):
+    monkeypatch.delattr(racing.Race, "_measure")  # they round in their own way, so no clock may decide
     sizes = {"heads": 2, "head_dim": 32, "batch": batch, "text": 19, "dtype": dtype, "device": hopper}
     block, arguments, residuals = flux_block(spelling, kind, image=70, **sizes)
     run = compiled(block, dynamic=dynamic, scheme=scheme)
@@ -168,7 +168,7 @@ def test_blocks_run_on_the_cuda_gemm(
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_capture_the_halves(hopper, registered_ops_win):
+def test_cuda_graphs_capture_the_halves(hopper):
     sizes = {"heads": 2, "head_dim": 128, "text": 77, "image": 300, "device": hopper}
     block, *_ = flux_block("diffusers", "single", **sizes)
     run = compiled(block, scheme="fp8", mode="reduce-overhead")

@@ -178,7 +178,7 @@ def test_two_streams_run_on_the_kernel_when_one_is_dynamic(hopper):
         ("single", 2, 2, [300, 384, 77], {"dynamic": True}),
     ],
 )
-def test_blocks_run_on_the_kernel(hopper, registered_ops_win, kind, count, batch, sizes, options):
+def test_blocks_run_on_the_kernel(hopper, kind, count, batch, sizes, options):
     block, *_ = flux_block("diffusers", kind, count, 128, device=hopper)
     run = compiled(block, scheme="fp8", attention="fp8", **options)
     for image in sizes:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule, largest_code, quantize
 from qinductor.ops.recipe import Call
+from qinductor.templates import rows as row_templates
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -317,6 +319,61 @@ def test_int8_sums_are_exact(kernels, gemm_kernels):
     run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, NO_BIAS, FP32, True, site))
     for actual in run(x, w, scales):
         assert torch.equal(actual.double(), x.double() @ w.double().T)
+
+
+def epilogue(name, rescaled, like):
+    term, gate, residual = (torch.randn_like(x) for x in (like, like[:, :1], like))
+    if name == "lora":
+        return Call(steps.gate_residual, (Call(steps.adapt, (rescaled, term)), gate, residual))
+    others = {"add": (residual,), "adapt": (term,), "gate_residual": (gate, residual)}.get(name, ())
+    return rescaled if name == "rescale" else Call(steps.STEPS[name], (rescaled, *others))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "bias", "tokens", "n", "k"),
+    [
+        ("lora", BF16, True, 35, 32, 32),
+        *(
+            pytest.param(name, *form, 333, 768, 8192 if name == "lora" else 400, marks=pytest.mark.gpu)
+            for name in ("rescale", "add", "adapt", "gate_residual", "lora", "gelu", "gelu_tanh")
+            for form in ((BF16, True), (FP16, False), (FP32, True), (FP32, False))
+        ),
+    ],
+    ids=str,
+)
+def test_all_candidates_give_the_same_bits_in_int8(
+    hopper, gemm_kernels, monkeypatch, name, dtype, bias, tokens, n, k
+):
+    monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)  # as on a GPU
+    x, w, rescaled = gemm_operands((2, tokens), n, k, INT8, dtype, hopper, bias)
+    (_, *operands), text = recipes.encode(
+        epilogue(name, rescaled, noise(2, tokens, n, dtype=dtype, device=hopper))
+    )
+    run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, text, dtype, True, site))
+    first, *others = run(x, w, operands)
+    assert {choice.split()[0] for choice in gemm_kernels.chosen} == {"cuda", "triton", "torch._int_mm"}
+    pairs = zip(gemm_kernels.chosen[1:], others, strict=True)
+    assert [choice for choice, result in pairs if not torch.equal(result, first)] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "width"), [(333, 3072), (333, 128), (3, 64)])
+@pytest.mark.parametrize("step", [steps.layer_norm, steps.rms_norm, steps.gelu_tanh], ids=lambda s: s.name)
+def test_all_candidates_give_the_same_codes(row_kernels, step, tokens, width):
+    x, weight = noise(2, tokens, width, device="cuda"), noise(width, device="cuda")
+    given = Call(step, (x, weight, weight)[: len(step.operands)], dict.fromkeys(step.constants, 1e-6))
+    operands, text = recipes.encode(Call(steps.rotate, (given,), {"group": 64}))
+    first, *others = row_kernels.compile(lambda site, xs: carriers.quantize(xs, text, INT8, site))(operands)
+    assert all(all(map(torch.equal, first, other)) for other in others)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(4608, 3072), (1, 4096), (2, 128)])
+def test_no_clock_chooses_the_order_of_a_norms_sum(rows, width):
+    norm = recipes.decode([0], "rms_norm(t0, None, eps=1e-06)")
+    tiles = partial(
+        row_templates.candidates, hardware.Target("sm_90"), rule=Rule.filling(INT8), rows=rows, width=width
+    )
+    assert tiles(norm) == [max(tiles(0), key=lambda tile: tile.num_warps)] != tiles(0)
 
 
 def linear(site, x, w, w_scales):

@@ -9,7 +9,6 @@ import torch
 from helpers import DEVICE, SQNR, assert_block_agrees, assert_rows_close, compiled, sqnr
 from models import flux_block
 from torch import Tensor
-from torch._inductor.utils import fresh_cache
 
 import qinductor
 from qinductor import candidates, hardware, racing, trials
@@ -70,18 +69,28 @@ def test_the_faster_one_wins(monkeypatch):
     assert op.calls == 1
 
 
-@pytest.mark.parametrize(("is_built_in", "races"), [(True, 1), (False, 2)])
-def test_only_a_built_in_ops_race_is_cached(monkeypatch, is_built_in, races):
-    """A user's op may have been edited since."""
+def test_an_op_is_raced_in_every_compilation(monkeypatch):
+    """It may have been edited since."""
     times = itertools.count()
     monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
-    monkeypatch.setattr(candidates.Candidate, "is_built_in", is_built_in)
     qinductor.register_candidate("quantize", op := wrapped("again", carriers.quantize), lambda call: True)
-    with fresh_cache():
-        for _ in range(2):
-            torch.compiler.reset()
-            run_layer()
-    assert op.calls == races
+    for _ in range(2):
+        torch.compiler.reset()
+        run_layer()
+    assert op.calls == 2
+
+
+def test_a_built_in_op_runs_untried_and_is_what_a_users_op_must_beat(monkeypatch):
+    times = iter([1.0, 2.0])  # enough for one race
+    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(candidates.Candidate, "is_built_in", property(lambda op: op.name == "tests::ours"))
+    qinductor.register_candidate("quantize", ours := wrapped("ours", carriers.quantize), lambda call: True)
+    assert run_layer().kernels[0].choice == "tests::ours"
+    assert ours.calls == 1
+    torch.compiler.reset()
+    qinductor.register_candidate("quantize", wrapped("theirs", carriers.quantize), lambda call: True)
+    run_layer()
+    assert "tests::theirs lost quantize to tests::ours" in notes()
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,10 @@ from torch._inductor import async_compile
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._inductor.utils import fresh_cache
 
-from qinductor.lowerings import select
+from qinductor import lowerings
+from qinductor.lowerings import gemm, select
+from qinductor.ops import carriers
+from qinductor.tiles import Pins
 
 
 @pytest.fixture(autouse=True)
@@ -45,3 +48,37 @@ def test_inductors_ways_of_tuning_in_another_process_do_no_harm(kernels):
     layer, x = torch.nn.Linear(64, 96).to(kernels), torch.randn(70, 64, device=kernels)
     run = compiled(layer, scheme="int8", autotune_in_subproc=True, pipeline_max_autotune_gemm=True)
     assert_rows_close(run(x), layer(x), SQNR["int8"])
+
+
+@pytest.mark.parametrize(("spare", "offered"), [(70 * 96 * 4, True), (70 * 96 * 4 - 1, False)])
+def test_a_library_is_not_timed_if_its_product_is_large(gemm_kernels, kernels, monkeypatch, spare, offered):
+    monkeypatch.setattr(gemm, "_SPARE_BYTES", spare)
+    x, w = (torch.ones(rows, 32, dtype=torch.int8, device=kernels) for rows in (70, 96))
+    text = "rescale(t0, None, None, None)"
+    gemm_kernels.compile(lambda site, x, w: carriers.scaled_mm(x, w, [], text, torch.float16, True, site))(
+        x, w
+    )
+    assert any("_int_mm" in choice for choice in gemm_kernels.offered) == offered
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("codes", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_tuning_takes_the_memory_of_a_call_and_keeps_none(codes):
+    x, w = torch.randn(16384, 8192, device="cuda").bfloat16(), torch.ones(8192, 8192, device="cuda").to(codes)
+    w_scales = torch.ones(8192, device="cuda")
+
+    def layer(x, w, w_scales):
+        x, scales = carriers.quantize([x], "t0", codes, 0)
+        return carriers.scaled_mm(
+            x, w, [scales, w_scales], "rescale(t0, t1, t2, None)", torch.bfloat16, True, 1
+        )
+
+    def backend(gm, inputs):
+        torch.cuda.reset_peak_memory_stats()
+        before, slack = torch.cuda.memory_allocated(), 100 << 20  # to flush L2, and for cuBLAS
+        run, _ = lowerings.compile_graph(gm, inputs, {}, Pins())
+        assert torch.cuda.max_memory_allocated() - before < 3 * x.numel() + w.numel() + slack
+        assert torch.cuda.memory_allocated() - before < w.numel()
+        return run
+
+    torch.compile(layer, backend=backend, fullgraph=True)(x, w, w_scales)

@@ -10,7 +10,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
 from torch._inductor import cpp_builder, ir, list_mode_options
-from torch._inductor.codecache import PersistentCache, write_atomic
+from torch._inductor.codecache import write_atomic
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
@@ -49,9 +49,9 @@ __all__ = [
     "autotune",
     "benchmarker",
     "bitcast",
+    "borrowed",
     "bound_arguments",
     "cache_dir",
-    "cached_timings",
     "compile_fx",
     "cxx_compiler",
     "empty_strided",
@@ -163,17 +163,23 @@ def autotune(
     return built[-1]
 
 
-def cached_timings(name: str, problem: str, choices: Sequence[Any], measure: Callable[[Any], Any]) -> Any:
-    """Each choice's time from the autotuner's cache on disk, or else from ``measure(choices)``."""
-    return PersistentCache().lookup(list(choices), name, problem, measure)
-
-
 def also_writes(output: Any, buffer: Any) -> None:
     """Tell Inductor that the extern kernel behind ``output`` writes one of its inputs as well."""
     kernel = V.graph.get_buffer(output.get_name())
     kernel.mutation_outputs.append(
         ir.MutationOutput(ir.NoneLayout(device=buffer.get_device()), buffer, kernel)
     )
+
+
+def borrowed(op: OpOverload, function: str, owner: Any, key: int, *others: Any) -> Any:
+    """Lower an op to ``function(owner, key)``, whose result Inductor treats as an aligned view."""
+    result = ir.FallbackKernel.create(op, owner, key, *others)
+    kernel = result.inputs[0] if isinstance(result, ir.MultiOutput) else result
+    kernel.python_kernel_name, kernel.codegen_kwargs = function, lambda **_: []
+    kernel.codegen_args = lambda: [kernel.inputs[0].codegen_reference(), repr(key)]
+    kernel.alias_names.append(kernel.inputs[0].get_name())
+    V.graph.unaligned_buffers.discard(result.get_name())
+    return ir.TensorBox.create(result)
 
 
 def cxx_compiler() -> str | None:

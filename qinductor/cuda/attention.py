@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qinductor import hardware
-from qinductor.cuda import driver
+from qinductor.cuda import driver, gemm
 from qinductor.cuda.launch import w_map, x_map
 from qinductor.cuda.wgmma import wgmma
 from qinductor.ops.attention import LEVEL_DEPTH
@@ -18,6 +18,11 @@ _STAGES, _THREADS = 5, 384
 _SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + (3 + _STAGES) * 1024
 # The padding covers the struct's alignment.
 _ARGUMENTS = struct.Struct("128s128s128s6q4i64x")
+
+
+def accepts(target: hardware.Target, width: int) -> bool:
+    """Whether it runs heads of that width."""
+    return not gemm.why_unavailable(target) and width == HEAD
 
 
 def source(dtype: torch.dtype) -> str:
@@ -57,5 +62,5 @@ def attend(
         maps = [x_map(x.data_ptr(), x.numel() // HEAD, HEAD, HEAD) for x in (q, k)]
         maps.append(w_map(v.data_ptr(), v.numel() // HEAD, HEAD, HEAD))
         arguments = _ARGUMENTS.pack(*maps, *pointers, q.shape[1], tiles, q.shape[2], k.shape[2])
-        function.launch(min(tiles, hardware.target_of(q.device).processors), arguments)
+    function.launch(min(tiles, hardware.target_of(q.device).processors), arguments)
     return out

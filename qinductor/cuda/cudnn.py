@@ -1,7 +1,7 @@
-"""cuDNN's FP8 attention as a candidate for ``attend``, if ``nvidia-cudnn-frontend`` is installed.
+"""cuDNN's FP8 attention, for long sequences that the CUDA kernel does not take.
 
-It has one scale for each tensor, so codes are first shifted to the largest scale of their blocks. On Hopper
-its result is FP8 as well.
+It needs ``nvidia-cudnn-frontend``. It has one scale for each tensor, so codes are first shifted to the
+largest scale of their blocks. On Hopper its result is FP8 as well.
 """
 
 import importlib
@@ -13,13 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor import _torch, candidates, hardware
+from qinductor.cuda import attention as cuda_attention
 from qinductor.ops import attention
 
 _CODES = torch.float8_e4m3fn
 _WEIGHT_SCALE = 256.0
+# On an H100 at 4608 tokens, its kernel is 43 µs faster than Triton's and shifting the codes takes 102 µs. The
+# first grows with the square of the tokens, so they should meet near 11,000.
+_FEWEST_TOKENS = 16384
 _FACTORS = ("descale_q", "descale_k", "descale_v", "descale_s", "scale_s", "scale_o")
 
 
@@ -76,7 +80,10 @@ _sdpa_fp8.register_fake(_empty_result)
 
 
 def _accepts(call: Any) -> bool | str:
-    if call.q_scales is None or hardware.target_of(call.q.device).sm < 90:
+    target = hardware.target_of(call.q.device)
+    if call.q_scales is None or target.sm < 90 or cuda_attention.accepts(target, call.q.shape[-1]):
+        return False
+    if any(statically_known_true(x.shape[2] < _FEWEST_TOKENS) for x in (call.q, call.k)):
         return False
     if importlib.util.find_spec("cudnn") is None:
         return "nvidia-cudnn-frontend is not installed"

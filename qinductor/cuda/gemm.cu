@@ -171,7 +171,7 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Ex
       Eight values;
 #pragma unroll
       for (int i = 0; i < 8; ++i)
-        values[i] = sums[line / 2][piece * 16 + i / 2 * 4 + line % 2 * 2 + i % 2] * row * columns[i] + biases[i];
+        values[i] = fmaf(sums[line / 2][piece * 16 + i / 2 * 4 + line % 2 * 2 + i % 2] * row, columns[i], biases[i]);
       products[line][piece] = pack<Product>(values);
       for (unsigned& word : products[line][piece].words) pin(word);
     }

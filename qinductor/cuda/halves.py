@@ -1,4 +1,4 @@
-"""The single block's halves on the CUDA GEMM, registered as any other candidate is.
+"""The single block's halves on the CUDA GEMM, which run whenever they accept a call.
 
 They are composite ops: AOTAutograd traces them into carriers, with recipes that only this GEMM runs. So their
 tiles are tuned, and their results allocated, by Inductor.
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import hardware
 from qinductor.candidates import built_in
@@ -15,6 +16,9 @@ from qinductor.cuda import gemm
 from qinductor.ops import carriers, halves, steps, strips
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
+
+# Up to this many rows the CUDA GEMM's tiles are half empty, and too few to keep the card reading weights.
+_FLAT_ROWS = 64
 
 
 def _accepts(call: Any, x: Any, w: Tensor, recipe: Call) -> bool | str:
@@ -70,7 +74,9 @@ def ssb_prepare_sm90(
 
 def _accepts_finish(call: Any) -> bool | str:
     if call.w.dtype != strips.CODES or call.rotation > 1:
-        return False  # INT8 needs a row's scale before its first code, and its GEMMs are raced one by one
+        return False  # INT8 needs a row's scale before its first code, and its GEMMs are tuned one by one
+    if statically_known_true(call.x.numel() <= _FLAT_ROWS * call.x.shape[-1]):
+        return False
     if call.attended is not None and call.attended.shape[-1] % 8:
         return "the attention's width is not a multiple of 8"
     return _accepts(call, call.x, call.up, halves.rescaled(call.x_scales, call.up_scales, call.up_bias))

@@ -1,4 +1,5 @@
 // The twins of ops/steps.py. A step takes a strip, then the rows of its other operands, then its constants.
+// Each fma is spelled out, as in the Triton twins, so that all tiles and kernels give the same bits.
 #pragma once
 
 #include "strip.cuh"
@@ -15,16 +16,16 @@ Strip add(Strip x, auto residual) {
 Strip adapt(Strip x, auto term) { return add(x, term); }
 
 Strip gate_residual(Strip x, auto gate, auto residual) {
-  return each([](float x, float g, float r) { return r + g * x; }, x, gate, residual);
+  return each([](float x, float g, float r) { return fmaf(g, x, r); }, x, gate, residual);
 }
 
 inline Strip gelu(Strip x) {
-  return each([](float x) { return 0.5f * x + 0.5f * x * erff(x * 0.7071067811865476f); }, x);
+  return each([](float x) { return fmaf(0.5f * x, erff(x * 0.7071067811865476f), 0.5f * x); }, x);
 }
 
 inline Strip gelu_tanh(Strip x) {
-  auto inner = [](float x) { return x * (0.7978845608028654f + 0.035677408136300125f * x * x); };
-  return each([=](float x) { return 0.5f * x + 0.5f * x * fast_tanh(inner(x)); }, x);
+  auto inner = [](float x) { return x * fmaf(0.035677408136300125f * x, x, 0.7978845608028654f); };
+  return each([=](float x) { return fmaf(0.5f * x, fast_tanh(inner(x)), 0.5f * x); }, x);
 }
 
 // Call `change` with the first piece of each head that lies between two columns.
@@ -40,7 +41,7 @@ Strip head_norm(Strip x, Row<T, HEAD, SHARED> weight, float eps, int start, int 
   each_head<HEAD>(x, start, stop, [&](int first) {
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < HEAD / 4; ++i) squares += x.pieces[first + i / 8][i % 8] * x.pieces[first + i / 8][i % 8];
+    for (int i = 0; i < HEAD / 4; ++i) squares = fmaf(x.pieces[first + i / 8][i % 8], x.pieces[first + i / 8][i % 8], squares);
     float factor = rsqrtf(across_strip(squares, [](float a, float b) { return a + b; }) / HEAD + eps);
 #pragma unroll
     for (int piece = first; piece < first + HEAD / PIECE; ++piece)
@@ -68,13 +69,13 @@ Strip turn_pairs(Strip x, Row<T, HEAD, SHARED> first_table, auto second_table, i
 
 Strip head_rope(Strip x, auto cos, auto sin, int start, int stop) {
   return turn_pairs(x, cos, sin, start, stop, [](float2 v, float2 cos, float2 sin) {
-    return float2{v.x * cos.x - v.y * sin.x, v.y * cos.y + v.x * sin.y};
+    return float2{fmaf(v.x, cos.x, -v.y * sin.x), fmaf(v.y, cos.y, v.x * sin.y)};
   });
 }
 
 Strip head_rope_matrix(Strip x, auto on_even, auto on_odd, int start, int stop) {
   return turn_pairs(x, on_even, on_odd, start, stop, [](float2 v, float2 on_even, float2 on_odd) {
-    return float2{on_even.x * v.x + on_odd.x * v.y, on_even.y * v.x + on_odd.y * v.y};
+    return float2{fmaf(on_even.x, v.x, on_odd.x * v.y), fmaf(on_even.y, v.x, on_odd.y * v.y)};
   });
 }
 

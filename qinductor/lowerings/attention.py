@@ -16,6 +16,7 @@ from qinductor.ops import attention
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
 from qinductor.templates import attention as templates
+from qinductor.templates import rows
 from qinductor.templates.template import Template
 
 
@@ -63,6 +64,8 @@ def _pass_over_blocks(
         **constants,
     )
     tiles = templates.block_tiles(target, int(width), "rope" in recipes.labels(decoded))
+    if template is templates.POOL or rows.has_sums(decoded):
+        tiles = tiles[:1]  # each has its own order of sums
     candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}
     output, winner = select(name, recipe, candidates, [*written, *operands], layout)
     choices.record(site, name, recipe, sizes, winner)
@@ -103,9 +106,10 @@ def attend(
         FACTOR=scale * attention.LOG2_E,
         DEPTH=attention.LEVEL_DEPTH,
     )
-    candidates = hopper.attention_candidates(inputs, layout) if codes and current().cuda_ops else {}
-    for tile in templates.attention_tiles(target, codes):
-        candidates[str(tile)] = partial(choice, **tile.constants(sparse))
+    # The CUDA kernel rounds the softmax's weights in its own way, so it is never timed against Triton's.
+    cuda = hopper.attention_candidates(inputs, layout) if codes and current().cuda_ops else {}
+    tiles = templates.attention_tiles(target, codes)
+    candidates = cuda or {str(tile): partial(choice, **tile.constants(sparse)) for tile in tiles}
     examples = {len(inputs) - 1: _every_other_block} if sparse else {}
     output, winner = select("attend", "", candidates, inputs, layout, examples)
     choices.record(

@@ -11,7 +11,7 @@ import torch
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare
 from qinductor.lowerings.select import Candidates, aligned, contiguous_layout, dense, hint, in_memory, select
-from qinductor.ops import carriers
+from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
 from qinductor.templates import gemm
@@ -19,6 +19,8 @@ from qinductor.tiles import Pin
 
 # What the kernel for many rows is chosen for, if the graph is compiled at few.
 _TYPICAL_ROWS = 4096
+# The most memory that a library's product may take beside the result, where a template needs none.
+_SPARE_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,12 @@ class _Gemm:
     def variant(self) -> str:
         """What tells two calls apart whose operands are alike."""
         return f"{self.recipe} {self.fast_accum} {self.packing} {list(self.extras)}"
+
+    @property
+    def rounding_recipe(self) -> recipes.Call:
+        """The recipe as every kernel runs it. The CUDA GEMM and cuBLAS cannot but round after ``rescale``."""
+        recipe = recipes.decode([carriers.PRODUCT, *self.operands], self.recipe)
+        return recipes.with_rounding(recipe, self.layout.dtype)
 
     @property
     def fewest_rows(self) -> int:
@@ -176,10 +184,11 @@ def _candidates(call: _Gemm) -> Candidates:
         return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
     suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
     cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
+    theirs = _library(call) if _may_race(call, _library_call(call)) else {}
     if call.is_int8:
-        return cuda | _templates(call) | _library(call)
+        return cuda | _templates(call) | theirs
     # cuBLAS picks a tile for each size, but needs a pass for any step after `rescale`.
-    first = cuda | _library(call) if call.problem.residual_bytes else _library(call) | cuda
+    first = cuda | theirs if call.problem.residual_bytes else theirs | cuda
     return first | _templates(call)
 
 
@@ -197,7 +206,7 @@ def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
             layout=layout or call.layout,
             mutated_inputs=written or None,
             OVERWRITES=bool(written),
-            RECIPE=repr(call.recipe),
+            RECIPE=repr(recipes.encode(call.rounding_recipe)[1]),
             K=call.problem.k,
             ACC_TYPE="tl.int32" if call.is_int8 else "tl.float32",
             FAST_ACCUM=call.problem.blocks or not carriers.promotes_sums(call.x.get_dtype(), call.fast_accum),
@@ -221,8 +230,7 @@ class _LibraryCall(NamedTuple):
 
 
 def _library_call(call: _Gemm) -> _LibraryCall | None:
-    x, w, problem = call.x, call.w, call.problem
-    recipe = recipes.decode([carriers.PRODUCT, *call.operands], call.recipe)
+    x, w, problem, recipe = call.x, call.w, call.problem, call.rounding_recipe
     row_scales, column_scales, bias = recipes.rescale_operands(recipe)
     dtype = x.get_dtype() if call.weight_only else call.layout.dtype
     # A library adds a bias only in the type of its product.
@@ -242,6 +250,14 @@ def _library_call(call: _Gemm) -> _LibraryCall | None:
     return _LibraryCall(
         "torch._scaled_mm", library.fp8_mm, inputs, dtype, rest, {"fast_accum": call.fast_accum}
     )
+
+
+def _may_race(call: _Gemm, found: _LibraryCall | None) -> bool:
+    """Whether a library rounds where the templates do, and needs little more memory."""
+    if found is None or found.rest is carriers.PRODUCT:
+        return found is not None
+    adds_bias_late = not call.is_int8 and any(c.step is steps.rescale for c in recipes.calls(found.rest))
+    return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= _SPARE_BYTES
 
 
 def _library(call: _Gemm) -> Candidates:

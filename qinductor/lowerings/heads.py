@@ -1,6 +1,6 @@
 """Move the passes between a GEMM and attention into the CUDA GEMM's epilogue.
 
-This runs on Inductor's graph, where a half that the CUDA GEMM has won is a ``scaled_mm`` like any other.
+This runs on Inductor's graph, where a half that the CUDA GEMM has taken is a ``scaled_mm`` like any other.
 """
 
 import operator

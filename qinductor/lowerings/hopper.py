@@ -68,7 +68,7 @@ def _for_each_tile(bind: Callable[..., Any], inputs: Sequence[Any], recipe: str,
 
 def attention_candidates(inputs: Sequence[Any], layout: Any) -> Candidates:
     """For ``attend`` on codes."""
-    if gemm.why_unavailable(hardware.target_of(layout.device)) or layout.size[-1] != attention.HEAD:
+    if not attention.accepts(hardware.target_of(layout.device), int(layout.size[-1])):
         return {}
 
     def make_choice() -> Any:

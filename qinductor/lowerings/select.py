@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import sympy
 import torch
@@ -114,10 +115,10 @@ def select(
     if not _torch.inductor_config.triton.cudagraphs:
         for description, choice in zip(running, choices, strict=True):
             _count_launch(choice, description)
-    codes = {at: _random_codes for at, x in enumerate(inputs) if x.get_dtype() in (torch.int8, torch.uint8)}
-    output, winner = _torch.autotune(
-        f"qinductor_{name}", choices, inputs, layout, {**codes, **(examples or {})}
-    )
+    for choice in choices:
+        _write_as(choice, layout.dtype)
+    makers = {**dict.fromkeys(range(len(inputs)), _one_example_a_buffer()), **(examples or {})}
+    output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, _as_integers(layout), makers)
     _winners[problem] = running[winner]
     return sealed(output), running[winner]
 
@@ -145,8 +146,38 @@ def _geometry(layout: Any) -> Hashable:
     return layout.dtype, *((hint(size), hint(stride)) for size, stride in dims if size != 1)
 
 
-def _random_codes(node: Any) -> torch.Tensor:
+def _as_integers(layout: Any) -> Any:
+    """Inductor would make an example in FP8 from one in float16, at three times its memory."""
+    if layout.dtype.itemsize > 1:
+        return layout
+    return ir.FixedLayout(layout.device, torch.int8, layout.size, layout.stride, layout.offset)
+
+
+def _write_as(choice: Any, dtype: torch.dtype) -> None:
+    benchmark = choice.benchmark
+    choice.benchmark = lambda *inputs, out: benchmark(*inputs, out=out.view(dtype))
+
+
+def _one_example_a_buffer() -> Callable[[Any], torch.Tensor]:
+    """The autotuner asks for the whole buffer again for each of its views."""
+    made: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
+
+    def example(node: Any) -> torch.Tensor:
+        found = made.get(name := node.get_name())
+        made[name] = found = _example(node) if found is None else found
+        return found
+
+    return example
+
+
+def _example(node: Any) -> torch.Tensor:
     """The autotuner would fill integers with zeros, which tensor cores multiply faster than real data."""
-    codes = _torch.example_tensor(node)
-    codes.view(torch.int8).random_(-63, 64, generator=torch.Generator(codes.device).manual_seed(0))
-    return codes
+    dtype = node.get_dtype()
+    if dtype.itemsize > 1 or dtype == torch.bool:
+        return _torch.example_tensor(node)
+    buffer = node.unwrap_view() if isinstance(node, ir.BaseView) else node
+    codes = _torch.example_tensor(_as_integers(buffer.get_layout()))
+    codes.random_(-63, 64, generator=torch.Generator(codes.device).manual_seed(0))
+    if dtype.is_floating_point:
+        codes.bitwise_and_(~0x40).bitwise_or_(0x20)  # finite in every format
+    return codes.view(dtype)

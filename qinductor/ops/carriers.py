@@ -117,7 +117,7 @@ def scaled_mm(
     ``x_groups``, the same holds for ``x``.
 
     The product is the recipe's ``t0``, ``operands`` follow it, and the first step is ``rescale``. The result
-    is rounded to ``dtype`` at the end; a library GEMM rounds after ``rescale`` as well. A weight-only kernel
+    is rounded to ``dtype`` at the end; the kernels round after ``rescale`` as well. A weight-only kernel
     need not round the decoded weights. With ``fast_accum``, Hopper sums FP8 in fewer bits than float32.
     """
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]

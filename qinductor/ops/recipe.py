@@ -101,6 +101,18 @@ def without_scales(recipe: Call, bias: Any = None) -> Recipe:
     return Call(recipe.step, (without_scales(first, bias), *others), recipe.constants)
 
 
+def with_rounding(recipe: Call, dtype: Any) -> Call:
+    """A GEMM's recipe whose later steps, if it has any, get the layer's output rounded to ``dtype``."""
+    if recipe.step is steps.rescale:
+        return recipe
+    first, *others = recipe.args
+    if first.step is steps.rescale:
+        first = Call(steps.rounded, (first,), {"mantissa": steps.MANTISSAS.get(dtype, 23)})
+    else:
+        first = with_rounding(first, dtype)
+    return Call(recipe.step, (first, *others), recipe.constants)
+
+
 def evaluate(recipe: Recipe) -> Any:
     """The value of a recipe over tensors, in float32."""
     if isinstance(recipe, Call):

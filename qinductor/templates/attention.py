@@ -32,6 +32,7 @@ class AttentionTile:
         return sizes | {"num_warps": self.num_warps, "num_stages": stages}
 
 
+# Weights are rounded against the largest score so far, so tiles that are timed together take as many keys.
 _HOPPER_CODES = (
     AttentionTile(64, 128, 4, 2, tma=True),
     AttentionTile(64, 128, 4, 3, tma=True),
@@ -39,8 +40,8 @@ _HOPPER_CODES = (
 )
 _HOPPER_FLOATS = (
     AttentionTile(128, 128, 8, 3, tma=True),
-    AttentionTile(64, 64, 4, 2, tma=True),
-    AttentionTile(128, 64, 8, 3),
+    AttentionTile(64, 128, 4, 2, tma=True),
+    AttentionTile(128, 128, 8, 2),
 )
 _PORTABLE = (AttentionTile(128, 64, 8, 2), AttentionTile(64, 64, 4, 2))
 

@@ -91,8 +91,20 @@ def held_columns(recipe: Recipe, rule: Rule | None, width: int) -> int:
     )
 
 
+def has_sums(recipe: Recipe) -> bool:
+    """Whether it adds up its rows, in an order that follows from how they are spread over the threads."""
+    return any(call.step in (steps.layer_norm, steps.rms_norm) for call in recipes.calls(recipe))
+
+
 def candidates(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:
-    """Tiles for ``rows`` neighbouring rows. Each thread loads 8 columns at a time: 16 bytes of bfloat16."""
+    """Tiles for ``rows`` neighbouring rows. All give the same bits: a sum's last one can flip a code."""
+    tiles = _tiles(target, recipe, rule, rows, width)
+    spreads = {(tile.block_n, tile.block_m / tile.num_warps) for tile in tiles}
+    return tiles[-1:] if has_sums(recipe) and len(spreads) > 1 else tiles
+
+
+def _tiles(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:
+    """Each thread loads 8 columns at a time: 16 bytes of bfloat16. For whole rows, more warps come last."""
     least = (_NARROWEST.get(call.step, 2) for call in recipes.calls(recipe))
     narrowest = max(2, *least, shared_columns(rule, width) % width)
     per_warp = 8 * target.warp_size

@@ -1,4 +1,7 @@
-"""The twins of ``ops/steps.py``. A norm takes whole rows, and every other step one tile."""
+"""The twins of ``ops/steps.py``. A norm takes whole rows, and every other step one tile.
+
+Steps that the CUDA GEMM has too spell out each ``fma`` as it does, so that no compiler has a choice.
+"""
 
 import triton
 import triton.language as tl
@@ -61,13 +64,13 @@ def modulate(x: tl.tensor, scale: tl.tensor, shift: tl.tensor) -> tl.tensor:
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
     half = 0.5 * x
-    return half + half * tl.erf(x * 0.7071067811865476)
+    return tl.fma(half, tl.erf(x * 0.7071067811865476), half)
 
 
 @triton.jit
 def gelu_tanh(x: tl.tensor) -> tl.tensor:
     half = 0.5 * x
-    return half + half * tanh(x * (0.7978845608028654 + 0.035677408136300125 * x * x))
+    return tl.fma(half, tanh(x * tl.fma(0.035677408136300125 * x, x, 0.7978845608028654)), half)
 
 
 @triton.jit
@@ -111,7 +114,7 @@ def adapt(x: tl.tensor, term: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gate_residual(x: tl.tensor, gate: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    return residual + gate * x
+    return tl.fma(gate, x, residual)
 
 
 @triton.jit
@@ -178,11 +181,12 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def rescale(x: tl.tensor, row_scale: tl.tensor, column_scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """A product that adds zero cannot be contracted with a later sum."""
     if row_scale is not None:
-        x *= row_scale
+        x = tl.fma(x, row_scale, 0.0)
     if column_scale is not None:
-        x *= column_scale
-    if bias is not None:
+        x = tl.fma(x, column_scale, 0.0 if bias is None else bias)
+    elif bias is not None:
         x += bias
     return x
 
