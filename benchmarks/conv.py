@@ -27,10 +27,10 @@ LEAST_SQNR = {"block": 30, "vae": 10, "unet": 15}
 # The options of `quantize_` and of `torch.compile`; None for what is not used, or for stock Inductor.
 CONTENDERS: dict[str, tuple[dict[str, Any] | None, dict[str, Any] | None]] = {
     "bf16": (None, None),
+    "default": (None, {}),
     "fp8": (None, {"scheme": "fp8", "conv": True}),
     "int8": (None, {"scheme": "int8", "conv": True}),
     "quantize_fp8": ({"scheme": "fp8", "conv": True}, {}),
-    "fp8_linear_only": (None, {"scheme": "fp8"}),
 }
 
 
@@ -128,7 +128,7 @@ def main() -> None:
 
     results, rows = {}, []
     for name in args.models:
-        for contender in (c for c in args.only if name == "unet" or c != "fp8_linear_only"):
+        for contender in (c for c in args.only if name == "unet" or c != "default"):
             result = results[f"{name} {contender}"] = measure(name, contender, args.side, args.mode)
             rows.append([
                 name,

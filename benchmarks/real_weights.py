@@ -110,9 +110,7 @@ class Recorder(torch.fx.Interpreter):
 def by_definitions(model: torch.nn.Module, options: dict[str, Any], calls: list[Any] | None = None) -> Any:
     def backend(gm: torch.fx.GraphModule, inputs: Any) -> Any:
         rewritten = passes.rewrite(gm, inputs, Options.read({**options, "min_features": 0}, {}))
-        return rewritten.inputs.adapt(
-            rewritten.gm if calls is None else Recorder(rewritten.gm, calls).run, strict=True
-        )
+        return rewritten.inputs.adapt(rewritten.gm if calls is None else Recorder(rewritten.gm, calls).run)
 
     torch.compiler.reset()
     return torch.compile(model, backend=backend, fullgraph=True)

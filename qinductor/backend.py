@@ -13,7 +13,7 @@ from qinductor.options import Options
 from qinductor.passes import audit, outcome
 from qinductor.racing import referee, why_no_cuda_ops
 from qinductor.spike import steps
-from qinductor.weights import store, watch
+from qinductor.weights import fetching, store, watch
 from qinductor.weights.streams import after_waits
 
 
@@ -54,13 +54,11 @@ class Backend:
 
         local = rewritten.inputs.local(example_inputs)
         inputs = [local[position] for position in rewritten.inputs.kept]
-        inputs += _torch.fakes_like(rewritten.parts)
         compiled, chosen = _compile(rewritten, inputs, settings)
         rewritten.context.notes += why_no_cuda_ops(settings, inputs, chosen.kernels.values())
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
         outcome.add_to_report(rewritten.context, chosen.kernels)
-        compiled = rewritten.inputs.adapt(compiled, strict=settings.strict)
         compiled = audit.audited(compiled, rewritten.context, chosen.kernels)
         return after_waits(gm.graph, watch.reading(compiled, example_inputs, rewritten.inputs.kept))
 
@@ -74,28 +72,31 @@ class Backend:
 
 
 def _compile(
-    rewritten: passes.Rewritten, inputs: Sequence[Any], settings: Options
+    rewritten: passes.Rewritten, kept: Sequence[Any], settings: Options
 ) -> tuple[Callable[..., Any], Chosen]:
     """All forks are compiled at once, so that no later step waits for the compiler."""
     chosen, config = Chosen(), dict(settings.inductor)
+    replays = _torch.setting("triton.cudagraphs", config)
+    ticket = None if replays or not rewritten.parts else fetching.new_ticket(rewritten.parts[0].device)
 
     def compile_with(gm: GraphModule, *more: Tensor) -> Callable[..., Any]:
-        given = [*inputs, *_torch.fakes_like(more)]
+        if ticket is not None:
+            fetching.fetch_parts(gm, len(kept), rewritten.parts)
+        given = [*kept, *_torch.fakes_like([*(rewritten.parts if ticket is None else [ticket]), *more])]
         compiled, own = lowerings.compile_graph(gm, given, config, settings.pins, settings.cuda_ops)
         chosen.kernels = own.kernels | chosen.kernels
         chosen.fallbacks += own.fallbacks
         return compiled
 
-    dense, forks = compile_with(rewritten.gm), rewritten.forks
-    if forks is None:
-        return dense, chosen
-    sparse = compile_with(forks.sparse, forks.selection) if forks.sparse else None
-    reusing = compile_with(forks.reusing, *forks.outputs)
-    overwrites = _torch.setting("triton.cudagraphs", config)
-    graphs = steps.Graphs(
-        dense, sparse, reusing, len(forks.outputs), forks.sizes, forks.selection.device, overwrites
-    )
-    return graphs, chosen
+    compiled = compile_with(rewritten.gm)
+    if forks := rewritten.forks:
+        sparse = compile_with(forks.sparse, forks.selection) if forks.sparse else None
+        reusing = compile_with(forks.reusing, *forks.outputs)
+        compiled = steps.Graphs(
+            compiled, sparse, reusing, len(forks.outputs), forks.sizes, forks.selection.device, replays
+        )
+    inputs = rewritten.inputs
+    return inputs.adapt(compiled) if ticket is None else inputs.adapt_fetching(compiled, ticket), chosen
 
 
 backend = Backend()

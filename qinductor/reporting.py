@@ -40,7 +40,7 @@ class QinductorError(RuntimeError):
 
 
 class CheckpointError(QinductorError, ValueError):
-    """A file cannot be read, or does not fit the model. Nothing has been changed."""
+    """A file cannot be read, or does not fit the model. Its message says if the model has changed."""
 
 
 @dataclass(frozen=True)
@@ -251,6 +251,11 @@ def record_stored(call: str, layers: Sequence[Layer], *, strict: bool) -> None:
         if message not in _current.warnings:
             _current.warnings.append(message)
     _current.stored += [replace(layer, call=call, graph=-1) for layer in layers]
+
+
+def note(message: str) -> None:
+    if message not in _current.notes:
+        _current.notes.append(message)
 
 
 def warn(message: str, *, strict: bool, advice: str = "") -> None:

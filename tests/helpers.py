@@ -38,7 +38,7 @@ class Rewriter:
     def backend(self, gm, example_inputs):
         rewritten = passes.rewrite(gm, example_inputs, self.options, self.referee)
         self.graphs.append(rewritten)
-        return rewritten.inputs.adapt(rewritten.gm, strict=False)
+        return rewritten.inputs.adapt(rewritten.gm)
 
     def __call__(self, *args, **kwargs):
         return self.run(*args, **kwargs)

@@ -5,7 +5,6 @@ Without a GPU the weights come from the disk or from accelerate's own store, whi
 
 import copy
 import gc
-import warnings
 from unittest import mock
 
 import accelerate
@@ -87,15 +86,12 @@ def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, sto
     options = {"backend": "qinductor", "options": {"min_features": 0, "scheme": "int8"}}
     model.compile_repeated_blocks(**(options if DEVICE.type == "cuda" else {"backend": rewriter.backend}))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", qinductor.QinductorWarning)
-        first, rounds = generate(pipeline, steps=5), []
-        for _ in range(3):
-            assert torch.equal(generate(pipeline, steps=5), first)
-            rounds.append((live_bytes(), len(rewriter.graphs), qinductor.report().graphs))
+    first, rounds = generate(pipeline, steps=5), []
+    for _ in range(3):
+        assert torch.equal(generate(pipeline, steps=5), first)
+        rounds.append((live_bytes(), len(rewriter.graphs), qinductor.report().graphs))
     assert 38 < sqnr(first, expected) < 100
     assert rounds[0] == rounds[1] == rounds[2]
-    assert not [warning for warning in caught if "again on every call" in str(warning.message)]
     if DEVICE.type == "cuda" or offload == "sequential":
         assert DEVICE.type == "cpu" or not store._copies
         assert DEVICE.type not in {x.device.type for x in model.single_transformer_blocks[-1].buffers()}
@@ -167,16 +163,15 @@ def test_changes_to_weights_that_are_offloaded_on_a_stream_take_effect(offload_t
 
 
 @pytest.mark.parametrize("library", ["accelerate", "diffusers"])
-def test_hooks_on_single_layers_draw_one_warning_that_names_quantize_(library, tmp_path):
+def test_hooks_on_single_layers_draw_a_note_and_no_warning(library, tmp_path):
     model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)).to(DEVICE), torch.randn(20, 64).to(DEVICE)
     expected, run = model(x), compiled(model, fullgraph=False, scheme="int8")
     if library == "accelerate":
         accelerate.cpu_offload(model, DEVICE)
     else:
         apply_group_offloading(model, DEVICE, offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
-    with pytest.warns(qinductor.QinductorWarning, match="quantize_") as caught:
-        outputs = [run(x) for _ in range(40)]
-    assert len([warning for warning in caught if warning.category is qinductor.QinductorWarning]) == 1
+    outputs = [run(x) for _ in range(40)]
+    assert len([note for note in qinductor.report().notes if "one by one" in note]) == 1
     assert 35 < sqnr(outputs[-1], expected) < 100
 
 
@@ -197,12 +192,8 @@ def test_blocks_streamed_through_one_buffer_each_use_their_own_weights(kernels, 
             tensor.data = place.copy_(values)
             start += values.nbytes
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", qinductor.QinductorWarning)
-        for _ in range(13):
-            for run, tensors, output in zip(runs, on_host, expected, strict=True):
-                stream(tensors)
-                assert 35 < sqnr(run(x), output) < 100
-    ours = [str(warning.message) for warning in caught if warning.category is qinductor.QinductorWarning]
-    assert ["quantize_" in message for message in ours] == [True] * (not stored)
+    for _ in range(13):
+        for run, tensors, output in zip(runs, on_host, expected, strict=True):
+            stream(tensors)
+            assert 35 < sqnr(run(x), output) < 100
     assert (len(store._copies), qinductor.report().graphs) == (not stored, 1)

@@ -21,7 +21,7 @@ LAYERS = [
     {"__main__"},
     {"cli", "comfyui"},
     {"backend", "activations", "tuning"},
-    {"racing"},
+    {"racing", "recompiles"},
     {"trials"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
@@ -29,7 +29,8 @@ LAYERS = [
     {"templates", "layouts", "cuda"},
     {"candidates"},
     {"ops", "tiles", "hardware"},
-    {"reporting", "_torch"},
+    {"reporting"},
+    {"_torch"},
 ]
 
 

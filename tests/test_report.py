@@ -110,16 +110,13 @@ def test_a_glob_that_matches_nothing_is_pointed_out():
 
 @pytest.mark.short
 @pytest.mark.parametrize("level", ["leaf", "block"])
-def test_a_hook_on_each_layer_draws_a_warning_and_one_on_each_block_does_not(level):
+def test_a_hook_on_each_layer_draws_a_note_and_one_on_each_block_does_not(level):
     model = tiny_flux(0, 1)
     model.enable_group_offload(torch.device("cpu"), offload_type=f"{level}_level", num_blocks_per_group=1)
     model.compile_repeated_blocks(backend="qinductor", options={"min_features": 0, "strict": True})
-    if level == "leaf":
-        with pytest.raises(Exception, match="compiled one by one"):
-            model(**tiny_flux_inputs(4))
-    else:
-        model(**tiny_flux_inputs(4))
-        assert schemes().count("int8") == 5
+    model(**tiny_flux_inputs(4))
+    assert any("compiled one by one" in note for note in qinductor.report().notes) == (level == "leaf")
+    assert level == "leaf" or schemes().count("int8") == 5
 
 
 def test_the_report_has_the_rows_of_quantize_before_and_after_compiling():

@@ -13,7 +13,6 @@ from torch import nn
 
 import qinductor
 from qinductor import _torch
-from qinductor.layouts import Layout
 from qinductor.weights import store, watch
 
 
@@ -68,7 +67,6 @@ def assert_follows(run, model, x, change, name=""):
 
 
 @pytest.mark.short
-@pytest.mark.filterwarnings("ignore:.*again on every call")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_every_way_of_changing_a_weight_reaches_the_next_call(kernels, mode, watched):
     with mode():
@@ -206,36 +204,22 @@ def test_a_weight_that_a_graph_also_reads_in_float_is_never_marked(kernels, watc
     assert_follows(run, model, ids, CHANGES[".data +="])
 
 
-def test_quantizing_on_every_call_draws_a_warning():
+def test_quantizing_on_every_call_is_noted_in_the_report():
     model, x = TwoLayers(), torch.randn(5, 64)
-    run = compiled(model)
-    for _ in range(11):
+    run, notes = compiled(model, strict=True), []
+    for _ in range(13):
         run(x)
         model.first.weight.neg_()
-    with pytest.warns(qinductor.QinductorWarning, match="again on every call.*quantize_"):
-        run(x)
+        notes.append(len(qinductor.report().notes))
+    assert notes == [0] * 12 + [1]
+    assert "again on every call" in qinductor.report().notes[0]
 
 
 def test_fresh_models_that_are_each_called_once_draw_no_warning():
     run, x = compiled(lambda model, x: model(x)), torch.randn(5, 64)
     for _ in range(400):
         run(TwoLayers(), x)
-    assert (qinductor.report().graphs, quantizations(), qinductor.report().warnings) == (1, 400 * 2, [])
-
-
-def test_strict_lets_a_run_of_changes_pass_and_stops_one_without_end():
-    model, x = TwoLayers(), torch.randn(5, 64)
-    run = compiled(model, strict=True)
-
-    def calls(count):
-        for _ in range(count):
-            run(x)
-            model.first.weight.neg_()
-
-    with pytest.warns(qinductor.QinductorWarning, match="again on every call"):
-        calls(31)
-    with pytest.raises(qinductor.QinductorError, match="again on every call"):
-        calls(1)
+    assert (qinductor.report().graphs, quantizations(), qinductor.report().notes) == (1, 400 * 2, [])
 
 
 def test_weights_that_share_a_storage_are_refreshed_together(kernels):
@@ -272,41 +256,6 @@ def test_copies_do_not_outlive_their_weights(kernels):
     del model, run
     gc.collect()
     assert not store._copies
-
-
-def test_running_out_of_memory_says_what_to_do_and_loses_nothing(monkeypatch):
-    model, x = TwoLayers(), torch.randn(5, 64)
-    run = compiled(model)
-    before = run(x)[1]
-    model.second.weight.neg_()
-    with monkeypatch.context() as patch:
-        patch.setattr(Layout, "quantize", lambda *args: torch.empty(2**60, dtype=torch.int8))
-        with pytest.raises(
-            torch.OutOfMemoryError, match=r"quantizing 'first'.*beside the float weights.*`skip`"
-        ):
-            run(x)
-    model.second.weight.neg_()
-    assert torch.equal(run(x)[1], before)
-
-
-@pytest.mark.gpu
-def test_running_out_of_gpu_memory_says_what_to_do():
-    layer, x = (
-        nn.Linear(16384, 16384, device="cuda").bfloat16(),
-        torch.randn(8, 16384, device="cuda").bfloat16(),
-    )
-    run = compiled(layer)
-    run(x)
-    store.clear()
-    torch.cuda.empty_cache()
-    total = torch.cuda.get_device_properties(0).total_memory
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 2**25) / total)
-    try:
-        with pytest.raises(torch.OutOfMemoryError, match="beside the float weights"):
-            run(x)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert_rows_close(run(x), layer(x), SQNR["fp8"])
 
 
 @pytest.mark.gpu

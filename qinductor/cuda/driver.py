@@ -31,6 +31,10 @@ class Device:
     def __init__(self, index: int) -> None:
         self._api = _api()
         self._context = _checked(*self._api.cuDevicePrimaryCtxRetain(_checked(*self._api.cuDeviceGet(index))))
+        self._address = int(self._context)
+
+    def is_current(self) -> bool:
+        return int(self._api.cuCtxGetCurrent()[1]) == self._address
 
     def __enter__(self) -> None:
         _checked(*self._api.cuCtxPushCurrent(self._context))
@@ -40,7 +44,7 @@ class Device:
 
 
 class Function:
-    """A kernel on one device. It takes one struct. It is launched within ``with function.device``."""
+    """A kernel on one device. It takes one struct."""
 
     def __init__(self, source: str, name: str, index: int, threads: int, shared_bytes: int = 0) -> None:
         api = self._api = _api()
@@ -61,7 +65,12 @@ class Function:
     def launch(self, blocks: int, arguments: bytes) -> None:
         config = _config(blocks, *self._block, _torch.raw_stream(self._index))
         pointer = ctypes.c_char_p(arguments)
-        _checked(*self._api.cuLaunchKernelEx(config, self._handle, ctypes.addressof(pointer), 0))
+        call = config, self._handle, ctypes.addressof(pointer), 0
+        if self.device.is_current():
+            _checked(*self._api.cuLaunchKernelEx(*call))
+        else:
+            with self.device:
+                _checked(*self._api.cuLaunchKernelEx(*call))
 
 
 @lru_cache(maxsize=1024)

@@ -1,8 +1,10 @@
 """Launch the CUDA GEMM, and the pass that settles its codes."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,8 +39,8 @@ def _band(m: int, k: int, height: int) -> int:
     return -(-down // -(-down // max(_BAND_BYTES // (height * k), _WAVE_SIDE // height)))
 
 
-def _operand(x: Tensor) -> tuple[int, ...]:
-    return x.data_ptr(), *(0, 0, 0, *x.stride())[-3:-1], (1, 1, *x.shape)[-2]
+def _operand(address: int, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    return address, *(0, 0, 0, *strides)[-3:-1], (1, 1, *shape)[-2]
 
 
 @cache
@@ -54,17 +56,26 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     # The padding covers the struct's alignment.
     pack = struct.Struct(f"128s128s{4 * variant.tensors}q7i36x").pack
 
-    def launch(x: Tensor, w: Tensor, *tensors: Tensor, first_token: int = 0, tokens: int = 0) -> None:
-        n, k = w.shape
-        if rows := x.numel() // k:
-            inner = (1, *x.shape)[-2]
-            m = rows // inner * count_blocks(inner) * TOKENS if variant.plan else rows
-            sizes = m, n, k, inner, _band(m, k, height), first_token, tokens
-            operands = [number for tensor in tensors for number in _operand(tensor)]
-            with function.device:
-                maps = x_map(x.data_ptr(), rows, k, x_share), w_map(w.data_ptr(), n, k, w_share)
-                clusters = min(-(-m // height) * -(-n // width), resident)
-                function.launch(clusters * cluster, pack(*maps, *operands, *sizes))
+    # The allocator gives a model the same addresses on every step, so its launches repeat.
+    @lru_cache(maxsize=2048)
+    def prepare(first_token: int, tokens: int, x: Any, w: Any, *tensors: Any) -> tuple[int, bytes]:
+        """The blocks and the arguments. Each tensor is given by its address, shape and strides."""
+        (n, k), inner = w[1], (1, *x[1])[-2]
+        if not (rows := math.prod(x[1][:-1])):
+            return 0, b""
+        m = rows // inner * count_blocks(inner) * TOKENS if variant.plan else rows
+        sizes = m, n, k, inner, _band(m, k, height), first_token, tokens
+        operands = [number for tensor in tensors for number in _operand(*tensor)]
+        with function.device:
+            maps = x_map(x[0], rows, k, x_share), w_map(w[0], n, k, w_share)
+        return min(-(-m // height) * -(-n // width), resident) * cluster, pack(*maps, *operands, *sizes)
+
+    def launch(*tensors: Tensor, first_token: int = 0, tokens: int = 0) -> None:
+        blocks, arguments = prepare(
+            first_token, tokens, *[(x.data_ptr(), x.shape, x.stride()) for x in tensors]
+        )
+        if blocks:
+            function.launch(blocks, arguments)
 
     return launch
 
@@ -78,11 +89,10 @@ def settle(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | No
     rows, floats = scales.numel(), 0 if before is None else before.shape[-1]
     function = _settle(torch.float32 if before is None else before.dtype, floats, codes.device.index)
     pointers = codes.data_ptr(), scales.data_ptr(), exponents.data_ptr()
-    operand = (0, 0, 0, 1) if before is None else _operand(before)
+    operand = (0, 0, 0, 1) if before is None else _operand(before.data_ptr(), before.shape, before.stride())
     arguments = struct.pack("7q2i", *pointers, *operand, rows, codes.shape[-1] - floats)
     if rows:
-        with function.device:
-            function.launch(-(-rows * 32 // SETTLE_THREADS), arguments)
+        function.launch(-(-rows * 32 // SETTLE_THREADS), arguments)
 
 
 def multiply(x: Tensor, *tensors: Tensor, variant: str, fewest_rows: int, out: Tensor) -> Tensor:

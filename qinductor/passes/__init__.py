@@ -1,21 +1,22 @@
 """Rewrite Dynamo's graph into qinductor ops, with quantized weights in place of float ones as its inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qinductor import _torch
 from qinductor.candidates import Referee
+from qinductor.layouts import Layout
 from qinductor.ops import carriers
 from qinductor.options import Options
 from qinductor.passes import forks, nodes
 from qinductor.passes.adapters import arrange_adapters
 from qinductor.passes.attention import mark_self_attention, rewrite_attention
 from qinductor.passes.canonicalize import canonicalize
-from qinductor.passes.context import Context
+from qinductor.passes.context import Context, Weight
 from qinductor.passes.exemptions import find_exemptions
 from qinductor.passes.fuse import (
     absorb_consumers,
@@ -34,7 +35,7 @@ from qinductor.passes.written.gemm import recognise_products
 from qinductor.passes.written.quantize import recognise_quantizing
 from qinductor.passes.written.subclasses import open_subclasses
 from qinductor.weights.inputs import Inputs
-from qinductor.weights.store import Pack, Source
+from qinductor.weights.packs import Pack, Source
 
 PASSES = (
     arrange_adapters,
@@ -96,10 +97,7 @@ def rewrite(
     kept = [node for node in positions if node.users or node not in quantized]
     inputs = Inputs(
         kept=tuple(positions[node] for node in kept),
-        packs=tuple(
-            Pack(tuple(Source(w.name, positions[w.placeholder], w.order) for w in weights), layout)
-            for weights, layout in context.parts
-        ),
+        packs=tuple(_pack(weights, layout, positions) for weights, layout in context.parts),
         sharded=frozenset(positions[node] for node in sharded),
     )
     for node in quantized.difference(kept):
@@ -113,3 +111,12 @@ def rewrite(
     gm.recompile()
     parts = [nodes.value(node) for parts in context.parts.values() for node in parts.values()]
     return Rewritten(gm, inputs, parts, context, has_self_attention, forked)
+
+
+def _pack(weights: Sequence[Weight], layout: Layout, positions: Mapping[Node, int]) -> Pack:
+    traced = [nodes.value(weight.placeholder) for weight in weights]
+    sources = (
+        Source(weight.name, positions[weight.placeholder], weight.order, (*map(int, x.shape),), x.dtype)
+        for weight, x in zip(weights, traced, strict=True)
+    )
+    return Pack(tuple(sources), layout, traced[0].device)

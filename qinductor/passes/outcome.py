@@ -17,9 +17,8 @@ _SEE_REPORT = "See `print(qinductor.report())`."
 _ONE_BY_ONE = (
     "the model's layers are compiled one by one, because each has a hook (leaf-level or sequential "
     "offloading, layerwise casting). Nothing is fused. Layers of one shape share the first one's graph, so "
-    "the report cannot tell them apart, and past Dynamo's `recompile_limit` the rest run in "
-    "float. Offload whole blocks instead, after `qinductor.quantize_`, or else the weights are quantized "
-    "again each time they return."
+    "the report cannot tell them apart. Offloading whole blocks is faster, and after "
+    "`qinductor.quantize_` half as many bytes move"
 )
 
 
@@ -27,7 +26,7 @@ def warnings_for(context: Context) -> list[str]:
     """Those that the graph alone is cause for. They account for the options that are idle as a result."""
     idle, messages = idle_options(context, {}), context.warnings
     if context.options.scheme != "none" and _is_a_hooked_layer(context):
-        messages = [*messages, _ONE_BY_ONE]
+        reporting.note(_ONE_BY_ONE)
     if messages:
         context.explained.update(idle, [MOST_BYTES])
     if messages or context.options.scheme == "none":

@@ -1,90 +1,146 @@
-"""The quantized copies. One lives as long as the storage of its float weights, and serves every graph."""
+"""The cache of quantized copies. One serves every graph, and does not outlive its weights' storage."""
 
+import itertools
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qinductor import reporting
-from qinductor.layouts import Layout
-from qinductor.weights import watch
+from qinductor import _torch, reporting
+from qinductor.weights import memory, watch
+from qinductor.weights.packs import Pack, Parts
+
+_ALIGNMENT = 256
+# So many calls in a row that quantize one weight again are not a run of deliberate changes.
+_SUSPICIOUS_MISSES = 12
+
+_copies: dict[Hashable, "_Copy"] = {}
+_kinds: dict[Hashable, int] = {}
+_lock = threading.RLock()
 
 
-@dataclass(frozen=True)
-class Source:
-    """A float weight among a graph's inputs."""
+class Group:
+    """Packs that a graph reads one after the other, and whose copies share a block of memory."""
 
-    name: str
-    position: int
-    order: tuple[int, ...]  # as in `QuantizedWeight`
+    def __init__(self, packs: Sequence[Pack]) -> None:
+        self.packs, self.size = packs, 0
+        self.positions = [[source.position for source in pack.sources] for pack in packs]
+        self.all_positions = [*itertools.chain(*self.positions)]
+        self.device = packs[0].device
+        self._places: list[dict[str, tuple[int, tuple[int, ...], torch.dtype]]] = []
+        for pack in packs:
+            self._places.append({})
+            for name, (shape, dtype) in pack.layout.part_types(*pack.shape).items():
+                self._places[-1][name] = self.size, shape, dtype
+                self.size += -(-torch.Size(shape).numel() * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        form = tuple((pack.layout, *((s.shape, s.dtype, s.order) for s in pack.sources)) for pack in packs)
+        with _lock:  # a number is quicker to hash on each call
+            self.kind = _kinds.setdefault(form, len(_kinds))
+
+    def parts_in(self, block: Tensor) -> list[Parts]:
+        def part(start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return block[start : start + torch.Size(shape).numel() * dtype.itemsize].view(dtype).view(shape)
+
+        return [{name: part(*place) for name, place in places.items()} for places in self._places]
 
 
-@dataclass(frozen=True)
-class Pack:
-    """Weights that one GEMM multiplies, to be quantized one below the other."""
-
-    sources: tuple[Source, ...]
-    layout: Layout
+def in_groups(packs: Sequence[Pack], *, yields: bool) -> Iterator[Group]:
+    members: list[Pack] = []
+    size, device = 0, None
+    for pack in packs:
+        alone = Group([pack])
+        limit = memory.largest_block(alone.device) if yields else 0
+        if members and (alone.device != device or size + alone.size > limit):
+            yield Group(members)
+            members, size = [], 0
+        members.append(pack)
+        size, device = size + alone.size, alone.device
+    if members:
+        yield Group(members)
 
 
 @dataclass
 class _Copy:
-    parts: dict[str, Tensor]
+    memory: memory.Memory
     storages: set[int]  # of its weights, by identity
-    stamps: list[Hashable] | None = None  # None while the parts cannot be trusted
+    finalizers: list[Any]
+    block: Tensor | None = None  # what the parts are views of
+    parts: list[Parts] = field(default_factory=list)
+    stamps: list[Any] = field(default_factory=list)  # of each pack; None while it cannot be trusted
+    filled: tuple[int, Any] | None = None  # on a GPU, the stream that wrote last, and an event after that
     misses: int = 0  # the calls in a row that had to quantize
-    finalizers: list[weakref.finalize] = field(default_factory=list)
+    captured: object = None  # a pin, once a CUDA graph has recorded the addresses
 
 
-# So many calls in a row that quantize one weight draw a warning. An error needs more, to be sure that they
-# are not a run of deliberate changes.
-_SUSPICIOUS_MISSES = {12: False, 32: True}
+def copies(group: Group, inputs: Sequence[Tensor], *, yields: bool) -> tuple[list[Parts], object] | None:
+    """The parts of each pack, for the weights as they are now, and a pin to keep while they are read.
 
-_copies: dict[Hashable, _Copy] = {}
-_quantizing = threading.Lock()
-
-
-def parts(pack: Pack, inputs: Sequence[Tensor], *, strict: bool) -> Iterable[Tensor]:
-    """The quantized parts of the weights as they are now."""
-    weights = [inputs[source.position] for source in pack.sources]
-    key = (pack.layout, *map(_identity, pack.sources, weights))
-    stamps = [watch.stamp(weight) for weight in weights]
-    copy = _copies.get(key)
-    if copy is not None and copy.stamps == stamps:
+    Copies that ``yield`` may find no room. Any others keep their addresses, as CUDA graphs need.
+    """
+    weights = [inputs[at] for at in group.all_positions]
+    key = (group.kind, yields, *[(id(x.untyped_storage()), x.storage_offset(), x.stride()) for x in weights])
+    is_captured = yields and group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    copy = _copies.get(key) or (None if is_captured else _new_copy(key, group, weights, yields))
+    if copy is None or (pin := copy.memory.pin()) is None:
+        return None
+    stamps = [watch.stamps([inputs[at] for at in positions]) for positions in group.positions]
+    if copy.block is copy.memory.bytes and stamps == copy.stamps and None not in stamps:
         copy.misses = 0
-        return copy.parts.values()
-    with _quantizing:
-        copy = _copies.get(key)
-        if copy is not None and copy.stamps == stamps:  # another thread was first
-            return copy.parts.values()
-        try:
-            copy = _quantize(key, pack, weights)
-        except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
-                raise
-            raise torch.OutOfMemoryError(_out_of_memory(pack, weights[0].device)) from error
-        if None not in stamps and stamps == [watch.stamp(weight) for weight in weights]:
-            if not weights[0].is_cpu:  # a later call may be on another stream
-                torch.accelerator.current_stream(weights[0].device).synchronize()
-            copy.stamps = stamps
-        misses = copy.misses = copy.misses + 1
-    if misses in _SUSPICIOUS_MISSES:
-        reporting.warn(
-            "some weights are quantized again on every call, which is slow. They are written between calls, "
-            "or their changes cannot be seen because something else holds their memory, such as a state dict "
-            "or a tied embedding. Call `qinductor.quantize_` on the model, or name those layers in `skip`.",
-            strict=strict and _SUSPICIOUS_MISSES[misses],
-            advice="`qinductor.quantize_`",
+    elif is_captured:
+        return None
+    else:
+        # Parts made under inference mode could not be written again outside it.
+        with _lock, torch.inference_mode(False):
+            _fill(copy, group, inputs, stamps)
+    if is_captured:
+        copy.captured = pin
+    elif copy.filled and copy.filled[0] != _torch.raw_stream(group.device.index):
+        copy.filled[1].wait(torch.cuda.current_stream(group.device))
+    return copy.parts, pin
+
+
+def _new_copy(key: Hashable, group: Group, weights: Sequence[Tensor], yields: bool) -> _Copy | None:
+    with _lock, torch.inference_mode(False):
+        if key not in _copies and (room := memory.obtain(group.size, group.device, yields=yields)):
+            storages = [weight.untyped_storage() for weight in weights]
+            # The storage is watched, not the parameter: `swap_tensors` refuses one with a weak reference.
+            finalizers = [weakref.finalize(storage, _drop, key) for storage in storages]
+            _copies[key] = _Copy(room, set(map(id, storages)), finalizers)
+        return _copies.get(key)
+
+
+def _fill(copy: _Copy, group: Group, inputs: Sequence[Tensor], stamps: list[Any]) -> None:
+    """Other threads trust the stamps, so those are set last."""
+    is_new = copy.block is not copy.memory.bytes
+    known, copy.stamps = [None] * len(stamps) if is_new else copy.stamps, [None] * len(stamps)
+    if is_new:
+        copy.parts, copy.block = group.parts_in(copy.memory.bytes), copy.memory.bytes
+    stale = [at for at, stamp in enumerate(stamps) if stamp is None or stamp != known[at]]
+    for at in stale:
+        group.packs[at].quantize(inputs, copy.parts[at])
+        if stamps[at] != watch.stamps([inputs[position] for position in group.positions[at]]):
+            stamps[at] = None  # it was written meanwhile
+    if stale and group.device.type == "cuda":
+        stream = torch.cuda.current_stream(group.device)
+        if copy.filled:  # the new event stands for the packs that another stream wrote, too
+            copy.filled[1].wait(stream)
+        copy.filled = stream.cuda_stream, stream.record_event()
+    copy.stamps = stamps
+    copy.misses += bool(stale) and not is_new
+    if stale and copy.misses == _SUSPICIOUS_MISSES:
+        reporting.note(
+            "some weights are quantized again on every call. They are written between calls, or something "
+            "else holds their memory, such as a state dict or a tied embedding. `quantize_` would spare that"
         )
-    return copy.parts.values()
 
 
 def bytes_held(weights: Iterable[Tensor]) -> int:
-    """The size of these weights' copies."""
-    return sum(part.nbytes for copy in _copies_of(weights).values() for part in copy.parts.values())
+    """The memory that these weights' copies withhold from others."""
+    return sum(copy.memory.taken for copy in _copies_of(weights).values())
 
 
 def forget(weights: Iterable[Tensor]) -> None:
@@ -103,43 +159,8 @@ def clear() -> None:
     watch.reset()
 
 
-def _identity(source: Source, weight: Tensor) -> Hashable:
-    storage = id(weight.untyped_storage())
-    return storage, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype, source.order
-
-
-def _quantize(key: Hashable, pack: Pack, weights: Sequence[Tensor]) -> _Copy:
-    device = weights[0].device
-    # Parts made under inference mode could not be written again outside it.
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        matrices = [w.permute(s.order).flatten(1) for s, w in zip(pack.sources, weights, strict=True)]
-        copy = _copies.get(key)
-        if copy is None:
-            empty = pack.layout.empty(sum(map(len, matrices)), matrices[0].shape[1], device)
-            copy = _Copy(empty, {id(weight.untyped_storage()) for weight in weights})
-            # The storage is watched, not the parameter: `swap_tensors` refuses one with a weak reference.
-            copy.finalizers = [weakref.finalize(w.untyped_storage(), _drop, key) for w in weights]
-            _copies[key] = copy
-        # Writing in place keeps the addresses that CUDA graphs have recorded.
-        copy.stamps = None
-        pack.layout.quantize(matrices, copy.parts)
-    reporting.current().quantizations += len(weights)
-    return copy
-
-
 def _drop(key: Hashable) -> None:
     if copy := _copies.pop(key, None):
         for finalizer in copy.finalizers:
             finalizer.detach()
-
-
-def _out_of_memory(pack: Pack, device: torch.device) -> str:
-    parts = (part for copy in list(_copies.values()) for part in copy.parts.values())
-    held = sum(part.nbytes for part in parts if part.device == device)
-    return (
-        f"qinductor: out of memory on {device} while quantizing {pack.sources[0].name!r}. The quantized "
-        f"copies are kept beside the float weights and take one more byte a weight ({held / 2**30:.2f} GiB "
-        "so far). Use `qinductor.quantize_`, which frees the float weights. Or move other models off the "
-        "device, leave some layers in float with the `skip` option, or "
-        "set `scheme` to 'none'. The model is unchanged, and `torch.compiler.reset()` frees the copies."
-    )
+        copy.memory.release()

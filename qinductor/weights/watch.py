@@ -51,6 +51,11 @@ def stamp(tensor: Tensor, *, has_aliases: bool = False) -> Hashable | None:
         return epoch, _torch.version(tensor)
 
 
+def stamps(tensors: Sequence[Tensor]) -> list[Hashable] | None:
+    found = [stamp(tensor) for tensor in tensors]
+    return None if None in found else found
+
+
 def reading(
     compiled: Callable[..., Any], examples: Sequence[Any], positions: Sequence[int]
 ) -> Callable[..., Any]:
