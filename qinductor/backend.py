@@ -12,6 +12,7 @@ from qinductor.lowerings.choices import Chosen
 from qinductor.options import Options
 from qinductor.passes import audit, outcome
 from qinductor.racing import referee, why_no_cuda_ops
+from qinductor.recompiles import Recompiles
 from qinductor.spike import steps
 from qinductor.weights import fetching, store, watch
 from qinductor.weights.streams import after_waits
@@ -22,6 +23,7 @@ class Backend:
 
     def __init__(self) -> None:
         self._used_cuda_graphs = False
+        self._recompiles = Recompiles(self)
 
     def __call__(
         self,
@@ -68,6 +70,7 @@ class Backend:
             _torch.reset_cuda_graphs()
             self._used_cuda_graphs = False
         store.clear()
+        self._recompiles.clear()
         reporting.reset()
 
 

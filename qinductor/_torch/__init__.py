@@ -3,6 +3,7 @@
 from qinductor._torch.allocator import *  # noqa: F403
 from qinductor._torch.dynamo import *  # noqa: F403
 from qinductor._torch.inductor import *  # noqa: F403
+from qinductor._torch.limits import *  # noqa: F403
 from qinductor._torch.replay import *  # noqa: F403
 from qinductor._torch.stack import *  # noqa: F403
 from qinductor._torch.tensors import *  # noqa: F403
