@@ -39,6 +39,14 @@ PICKS = [
 ]
 
 
+class Decider(Rewriter):
+    """Runs the passes, and then the graph as it was: the card's kernels cannot run on the CPU's tensors."""
+
+    def backend(self, gm, example_inputs):
+        super().backend(gm, example_inputs)
+        return gm
+
+
 def both_kinds():
     return nn.Sequential(nn.Linear(16, 16), nn.Conv2d(16, 16, 3))
 
@@ -64,7 +72,7 @@ def test_what_quantize_picks(pretend, name, triton, linear, conv):
 )
 def test_what_the_backend_picks(pretend, name, triton, linear, conv):
     pretend(Target(name, triton=triton))
-    run = Rewriter(both_kinds(), conv=True)
+    run = Decider(both_kinds(), conv=True)
     run(image())
     assert list(run.layers.values()) == [linear, conv]
 
@@ -72,7 +80,7 @@ def test_what_the_backend_picks(pretend, name, triton, linear, conv):
 @pytest.mark.parametrize("name", ["sm_75", "gfx90a", "gfx1030", "mps"])
 def test_a_device_without_a_fast_gemm_gets_none(pretend, name):
     pretend(Target(name, triton=NEW))
-    run = Rewriter(both_kinds(), conv=True)
+    run = Decider(both_kinds(), conv=True)
     run(image())
     linear, conv = run.layers.values()
     assert linear == conv
@@ -95,6 +103,6 @@ def test_load_tune_and_doctor_pick_alike(pretend, monkeypatch, tmp_path):
 def test_an_option_of_one_scheme_has_no_effect_where_auto_picks_the_other(pretend, option, heeded):
     pretend(H100)
     for layer, has_effect in zip(both_kinds(), heeded, strict=True):
-        run = Rewriter(layer, conv=True, **{option: False})
+        run = Decider(layer, conv=True, **{option: False})
         run(image())
         assert (f"{option}=False" not in idle_options(run.graphs[-1].context, {})) == has_effect
