@@ -25,6 +25,7 @@ class EachCandidate:
 
         for module in (attention, conv, gemm, hopper, rows):
             monkeypatch.setattr(module, "select", take_turns)
+        monkeypatch.setattr(gemm, "remembered", lambda problem, find_winner: find_winner())
 
     def compile(self, op, dynamic=False):
         """``op`` takes the call's site, then the compiled function's arguments."""

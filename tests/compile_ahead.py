@@ -171,6 +171,18 @@ def language_candidates(target, scheme):
     return candidates(target, model, arguments, scheme=scheme)
 
 
+def rows_candidates(target, scheme):
+    """The small tiles, which are offered where the usual ones would leave processors idle."""
+    layer = torch.nn.Linear(2048, 2048, dtype=torch.bfloat16)
+    arguments = [torch.empty(rows, 2048, dtype=torch.bfloat16) for rows in (16, 64, 512)]
+    found = candidates(target, lambda *xs: [x + x[:1] * layer(x) for x in xs], arguments, scheme=scheme)
+    return [
+        choice
+        for choice in found
+        if re.search("gemm_\\d.*BLOCK_K=(128|256|512)", choice.name + choice.description)
+    ]
+
+
 def stored_candidates(target, schemes):
     """A layer in each of some layouts, decoding and on many rows."""
     layers = [torch.nn.Linear(3072, 256, dtype=torch.bfloat16) for _ in schemes.split(",")]
@@ -237,6 +249,7 @@ def main(name, *jobs):
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
     makers |= {"lora": lora_candidates, "conv": conv_candidates, "attention": attention_candidates}
+    makers |= {"rows": rows_candidates}
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

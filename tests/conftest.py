@@ -60,7 +60,7 @@ def pretend(monkeypatch):
 
 
 @pytest.fixture
-def kernels(pretend):
+def kernels(pretend, monkeypatch):
     """The device on which the Triton templates run. The interpreter gets Hopper's choice of them."""
     if GPU:
         yield torch.device("cuda")
@@ -70,6 +70,7 @@ def kernels(pretend):
         has_tma = True
 
     pretend(replace(Interpreted("cpu"), processors=3, shared_memory=232448, triton=hardware.triton_version()))
+    monkeypatch.setattr("qinductor.lowerings.gemm._TWIN_BYTES", 0)  # there is nothing to time on more rows
     with torch._inductor.config.patch(cpu_backend="triton", compile_threads=1):
         yield torch.device("cpu")
 

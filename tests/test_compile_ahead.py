@@ -23,11 +23,15 @@ def compile_ahead(*arguments, **variables):
 BLACKWELL = "flux:fp8 stored:nvfp4,mxfp4,mxfp8 conv:fp8"
 TARGETS = [
     ("sm_80", "flux:int8 language:int8 stored:nvfp4,float8_e4m3fn conv:int8", "mma.sync"),
-    ("sm_89", "flux:fp8 conv:fp8", "mma.sync"),
-    ("sm_90", "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8 conv:int8", "wgmma.mma_async"),
+    ("sm_89", "flux:fp8 conv:fp8 rows:fp8", "mma.sync"),
+    (
+        "sm_90",
+        "flux:int8 language:fp8_block stored:asym_w4a8_int8 lora:int8 conv:int8 rows:int8",
+        "wgmma.mma_async",
+    ),
     ("sm_100", BLACKWELL, "tcgen05.mma"),
     ("sm_120", BLACKWELL, "mma.sync"),
-    ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8 conv:fp8", "v_mfma"),
+    ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8 conv:fp8 rows:fp8", "v_mfma"),
     ("gfx1100", "flux:int8 conv:int8", "v_wmma"),
 ]
 

@@ -71,7 +71,7 @@ class Problem:
             for size, dtype in ((width, self.out), (1, FP32))
         )
         if self.out != FP8:
-            launch.multiply(self.x, self.w, *self.operands, variant=variant.text(), fewest_rows=0, out=out)
+            launch.multiply(self.x, self.w, *self.operands, variant=variant.text(), out=out)
             return out.float()
         floats = [] if self.before is None else [self.before]
         launch.multiply_and_quantize(

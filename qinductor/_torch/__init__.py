@@ -8,3 +8,4 @@ from qinductor._torch.replay import *  # noqa: F403
 from qinductor._torch.stack import *  # noqa: F403
 from qinductor._torch.tensors import *  # noqa: F403
 from qinductor._torch.tracer import *  # noqa: F403
+from qinductor._torch.wrapper import *  # noqa: F403

@@ -95,9 +95,8 @@ def settle(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | No
         function.launch(-(-rows * 32 // SETTLE_THREADS), arguments)
 
 
-def multiply(x: Tensor, *tensors: Tensor, variant: str, fewest_rows: int, out: Tensor) -> Tensor:
-    if not fewest_rows or x.numel() >= fewest_rows * x.shape[-1]:  # otherwise another kernel fills `out`
-        launcher(variant, x.get_device())(x, *tensors, out)
+def multiply(x: Tensor, *tensors: Tensor, variant: str, out: Tensor) -> Tensor:
+    launcher(variant, x.get_device())(x, *tensors, out)
     return out
 
 

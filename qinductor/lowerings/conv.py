@@ -39,7 +39,6 @@ def scaled_conv(
     constants = {
         "RECIPE": repr(recipe),
         "PTX": bool(target.sm),
-        "SERVES": gemm.ALL,
         "ACC_TYPE": "tl.int32" if is_int8 else "tl.float32",
         "FAST_ACCUM": not promoted,
         "WEIGHT_ONLY": False,

@@ -6,19 +6,32 @@ from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import choices, hopper, library, prepare
-from qinductor.lowerings.select import Candidates, aligned, contiguous_layout, dense, hint, in_memory, select
+from qinductor.lowerings import choices, hopper, library, prepare, ranges
+from qinductor.lowerings.select import (
+    Candidates,
+    aligned,
+    contiguous_layout,
+    dense,
+    hint,
+    in_memory,
+    remembered,
+    select,
+)
 from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
 from qinductor.templates import gemm
 from qinductor.tiles import Pin
 
-# What the kernel for many rows is chosen for, if the graph is compiled at few.
+# What the kernel for any number of rows is chosen for, unless the graph is compiled at more.
 _TYPICAL_ROWS = 4096
+# The most memory for the rows of a static twin. Those of a very wide layer fill the card long before.
+_TWIN_BYTES = 128 << 20
 # The most memory that a library's product may take beside the result, where a template needs none.
 _SPARE_BYTES = 128 << 20
 
@@ -36,7 +49,7 @@ class _Gemm:
     layout: Any
     fast_accum: bool
     problem: gemm.Problem
-    serves: int = gemm.ALL
+    into: Any = None  # the result of another kernel, which this one writes for the rows that it serves
 
     @property
     def inputs(self) -> list[Any]:
@@ -73,17 +86,26 @@ class _Gemm:
         recipe = recipes.decode([carriers.PRODUCT, *self.operands], self.recipe)
         return recipes.with_rounding(recipe, self.layout.dtype)
 
-    @property
-    def fewest_rows(self) -> int:
-        return gemm.FLAT_ROWS + 1 if self.serves == gemm.TALL else 0
-
     def constants(self) -> dict[str, Any]:
         """What the GEMM's kernels and the pass after a library GEMM have in common."""
-        return {"call_sizes": [self.rows, self.problem.n], "PTX": bool(self.target.sm), "SERVES": self.serves}
+        return {"call_sizes": [self.rows, self.problem.n], "PTX": bool(self.target.sm)}
 
-    def select(self, candidates: Candidates, *, timed: bool = True) -> tuple[Any, str]:
-        running = candidates if timed else dict([next(iter(candidates.items()))])
-        return select("scaled_mm", self.variant, running, self.inputs, self.layout)
+    def select(self, candidates: Candidates, name: str = "scaled_mm") -> tuple[Any, str]:
+        return select(name, self.variant, candidates, self.inputs, self.layout)
+
+    def twin(self, rows: int) -> "_Gemm":
+        """The same call on a static number of rows, in buffers that only the autotuner fills."""
+        twin = partial(ranges.twin, leading=self.layout.size[:-1], rows=rows)
+        recipe = ranges.without_joins(recipes.decode([carriers.PRODUCT, *self.operands], self.recipe))
+        (_, *operands), text = recipes.encode(recipe)
+        return replace(
+            self,
+            x=twin(self.x),
+            extras={name: twin(x) if name == "X_GROUPS" else x for name, x in self.extras.items()},
+            operands=[*map(twin, operands)],
+            recipe=text,
+            layout=contiguous_layout(self.layout.device, self.layout.dtype, [rows, self.problem.n]),
+        )
 
 
 @_torch.register_lowering(carriers.scaled_mm, type_promotion_kind=None)
@@ -129,8 +151,8 @@ def scaled_mm(
         winner += f": {declined}"
     elif call.pin or packing:
         output, winner = call.select(_templates(call))
-    elif _may_be_flat_or_tall(call.rows):
-        output, winner = _select_for_both(call)
+    elif sympy.sympify(call.rows).free_symbols:
+        output, winner = _select_for_each_range(call)
     else:
         output, winner = call.select(_candidates(call))
     winner = f"{winner}, weight-only" if call.weight_only else winner
@@ -150,41 +172,48 @@ def _given(operands: tuple[Any, ...]) -> list[Any]:
     return [operand for operand in operands if operand is not None]
 
 
-def _may_be_flat_or_tall(rows: Any) -> bool:
-    sizevars = _torch.V.graph.sizevars
-    return not (
-        sizevars.statically_known_leq(rows, gemm.FLAT_ROWS)
-        or sizevars.statically_known_gt(rows, gemm.FLAT_ROWS)
-    )
+def _select_for_each_range(call: _Gemm) -> tuple[Any, str]:
+    """Kernels that write one result, of which each call launches one. A guard would cost a graph for each."""
+    spans = ranges.reachable(call.rows, gemm.row_limits(call.target, call.problem))
+    compiled = 0 if free_unbacked_symbols(call.rows) else call.problem.m
+    sizes = [span.up_to or max(compiled, _TYPICAL_ROWS) for span in spans]
+    calls = [replace(call, problem=replace(call.problem, m=m)) for m in sizes]
+    winners = [_winner(own, [*_candidates(own, own is calls[0])], compiled) for own in calls]
+
+    output, parts = None, []
+    for at, span in ranges.launches(spans, winners).items():
+        own, winner = replace(calls[at], into=output and dense(output)), winners[at]
+        with _torch.launched_between(call.rows, *span):
+            result, _ = own.select({winner: _candidates(own, not at)[winner]})
+        if at and not _torch.is_template(result):
+            _torch.write_into(result, own.into)
+        output = output or result
+        parts.append(f"up to {span.up_to} rows {winner}" if at else winner)
+    return output, "; ".join(parts)
 
 
-def _select_for_both(call: _Gemm) -> tuple[Any, str]:
-    """Two kernels that write one output, each at the sizes it suits. A guard would cost a second graph.
+def _winner(call: _Gemm, running: list[str], compiled: int) -> str:
+    """The fastest of some candidates on ``call.problem.m`` rows, in a graph that is compiled at others."""
+    problem = call.problem
+    row_bytes = problem.k * problem.x_bytes + problem.n * (problem.output.itemsize + problem.residual_bytes)
+    rows = min(problem.m, max(_TWIN_BYTES // row_bytes, compiled, 2))
 
-    Only the kernel that suits the present size can be timed; the other is the first of its candidates.
-    """
-    is_flat = call.problem.m <= gemm.FLAT_ROWS
-    tall = replace(
-        call, serves=gemm.TALL, problem=replace(call.problem, m=_TYPICAL_ROWS if is_flat else call.problem.m)
-    )
-    output, tall_winner = tall.select(_candidates(tall), timed=not is_flat)
+    def find_winner() -> str:
+        twin = call.twin(rows)
+        offered = _candidates(twin)
+        return twin.select({name: offered[name] for name in running}, f"scaled_mm_at_{problem.m}")[1]
 
-    flat = replace(
-        call, serves=gemm.FLAT, problem=replace(call.problem, m=min(call.problem.m, carriers.FEW_ROWS))
-    )
-    out, empty = dense(output), contiguous_layout(call.layout.device, call.layout.dtype, [0])
-    candidates = list(_templates(flat, out, empty).items())[: None if is_flat else 1]
-    _, flat_winner = select("flat_scaled_mm", call.variant, dict(candidates), [out, *call.inputs], empty)
-    return output, f"{tall_winner}; up to {gemm.FLAT_ROWS} rows {flat_winner}"
+    kinds = (call.variant, call.layout.device, *(x.get_dtype() for x in call.inputs))
+    return remembered((problem, rows, kinds, *running), find_winner) if running[1:] else running[0]
 
 
-def _candidates(call: _Gemm) -> Candidates:
-    """The likeliest winner comes first."""
+def _candidates(call: _Gemm, makes_result: bool = True) -> Candidates:
+    """The likeliest winner comes first. A kernel for a lower range of rows writes another's result."""
     if call.weight_only:
         return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
     suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
     cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
-    theirs = _library(call) if _may_race(call, _library_call(call)) else {}
+    theirs = _library(call) if _may_race(call, _library_call(call), makes_result) else {}
     if call.is_int8:
         return cuda | _templates(call) | theirs
     # cuBLAS picks a tile for each size, but needs a pass for any step after `rescale`.
@@ -193,17 +222,17 @@ def _candidates(call: _Gemm) -> Candidates:
 
 
 def _cuda(call: _Gemm) -> Candidates:
-    return hopper.candidates(call.inputs, call.recipe, call.layout, call.fewest_rows)
+    return hopper.candidates(call.inputs, call.recipe, call.layout)
 
 
-def _templates(call: _Gemm, out: Any = None, layout: Any = None) -> Candidates:
-    """With ``out``, the kernels write there, and ``layout`` is that of their own, unused output."""
-    written = _given((out,))
+def _templates(call: _Gemm) -> Candidates:
+    written = _given((call.into,))
+    layout = contiguous_layout(call.layout.device, call.layout.dtype, [0]) if written else call.layout
     return {
         str(candidate): partial(
             candidate.template.generate,
             input_nodes=[*written, *call.inputs],
-            layout=layout or call.layout,
+            layout=layout,
             mutated_inputs=written or None,
             OVERWRITES=bool(written),
             RECIPE=repr(recipes.encode(call.rounding_recipe)[1]),
@@ -252,10 +281,12 @@ def _library_call(call: _Gemm) -> _LibraryCall | None:
     )
 
 
-def _may_race(call: _Gemm, found: _LibraryCall | None) -> bool:
+def _may_race(call: _Gemm, found: _LibraryCall | None, makes_result: bool) -> bool:
     """Whether a library rounds where the templates do, and needs little more memory."""
     if found is None or found.rest is carriers.PRODUCT:
         return found is not None
+    if not makes_result:
+        return False  # its product would be allocated for the higher ranges' rows too
     adds_bias_late = not call.is_int8 and any(c.step is steps.rescale for c in recipes.calls(found.rest))
     return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= _SPARE_BYTES
 
@@ -273,7 +304,7 @@ def _library(call: _Gemm) -> Candidates:
 
     def make_choice() -> Any:
         layout = contiguous_layout(call.layout.device, found.dtype, call.layout.size)
-        product = found.function.bind(found.inputs, layout, fewest_rows=call.fewest_rows, **found.settings)
+        product = found.function.bind(found.inputs, layout, **found.settings)
         return library.LibraryChoice(product, None if finished else make_pass, call.inputs, call.layout)
 
     return {found.name if finished else f"{found.name} + triton epilogue": make_choice}

@@ -50,8 +50,8 @@ def accepts(inputs: Sequence[Any], recipe: str, layout: Any) -> bool:
     return not why and all(map(has_aligned_rows, inputs))
 
 
-def candidates(inputs: Sequence[Any], recipe: str, layout: Any, fewest_rows: int) -> Candidates:
-    bind = partial(_MULTIPLY.bind, inputs, layout, fewest_rows=fewest_rows)
+def candidates(inputs: Sequence[Any], recipe: str, layout: Any) -> Candidates:
+    bind = partial(_MULTIPLY.bind, inputs, layout)
     return _for_each_tile(bind, inputs, recipe, layout)
 
 

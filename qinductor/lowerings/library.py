@@ -24,10 +24,9 @@ def _matrix(dense: Tensor, rows: int, columns: int) -> Tensor:
 def _as_candidate(gemm: Callable[..., None]) -> Any:
     """Cached code calls a library GEMM by name, so it must exist even when no lowering runs."""
 
-    def call(x: Tensor, w: Tensor, *args: Any, fewest_rows: int, out: Tensor, **kwargs: Any) -> Tensor:
+    def call(x: Tensor, w: Tensor, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
         n, k = w.shape
-        m = out.numel() // n
-        if m >= fewest_rows:  # otherwise another kernel fills `out`
+        if m := out.numel() // n:
             gemm(_matrix(x, m, k), w, *args, out=_matrix(out, m, n), **kwargs)
         return out
 

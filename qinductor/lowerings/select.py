@@ -123,6 +123,14 @@ def select(
     return sealed(output), running[winner]
 
 
+def remembered(problem: Hashable, find_winner: Callable[[], str]) -> str:
+    """For a problem whose operands must be made before ``select`` could recognise it."""
+    problem = (problem, _torch.inductor_config.triton.cudagraphs)
+    if problem not in _winners:
+        _winners[problem] = find_winner()
+    return _winners[problem]
+
+
 def _count_launch(choice: Any, description: str) -> None:
     """A launch that outlasts its kernel idles the GPU, unless earlier work is queued. So half counts."""
     launch = next(time for start, time in _LAUNCH_MS.items() if description.startswith(start))

@@ -22,23 +22,16 @@ from qinductor.tiles import Pin, Tile
 
 # Up to this many rows, the tiles are flat and many, to keep every processor reading weights.
 FLAT_ROWS = 64
-# A graph whose rows are dynamic holds a kernel for each side of that limit. The constant `SERVES` tells a
-# kernel its side, and on the other it gets no programs.
-ALL, FLAT, TALL = range(3)
+# Up to each of these, dynamic rows have a kernel of their own if the usual tiles would leave processors idle.
+_MIDDLE_ROWS = (128, 256, 512, 1024)
 
 
-def a_program_a_tile(
-    m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any, max: Any
-) -> tuple[Any, int, int]:
-    tall = min(max(m - FLAT_ROWS, 0), 1)
-    serves = {ALL: 1, FLAT: 1 - tall, TALL: tall}[meta["SERVES"]]
-    return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]) * serves, 1, 1
+def a_program_a_tile(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
+    return cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]), 1, 1
 
 
-def resident_programs(
-    m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any, max: Any
-) -> tuple[Any, int, int]:
-    return min(a_program_a_tile(m, n, meta, cdiv=cdiv, min=min, max=max)[0], meta["PROGRAMS"]), 1, 1
+def resident_programs(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> tuple[Any, int, int]:
+    return min(a_program_a_tile(m, n, meta, cdiv=cdiv)[0], meta["PROGRAMS"]), 1, 1
 
 
 PORTABLE = Template("gemm", a_program_a_tile)
@@ -74,6 +67,16 @@ _FEW_ROWS = (
     Tile(16, 32, 128, num_warps=4, num_stages=6),
 )
 _DOZENS_OF_ROWS = (_FEW_ROWS[0], Tile(64, 64, 128, num_warps=4, num_stages=4), _FEW_ROWS[2])
+# For a product that the usual tiles cut into too few. Each is deep, to keep many loads in flight, and two
+# fit on an H100's SM.
+_SMALL = (
+    Tile(16, 16, 512, num_warps=2, num_stages=4),
+    Tile(32, 32, 256, num_warps=4, num_stages=5),
+    Tile(64, 32, 256, num_warps=4, num_stages=4),
+    Tile(64, 64, 256, num_warps=4, num_stages=3),
+    Tile(64, 128, 128, num_warps=4, num_stages=4),
+)
+_SHORTEST_DEEP_SUM = 512
 
 _UNPACKING_A_ROW = (
     Tile(1, 8, 1024, num_warps=4, num_stages=1),
@@ -99,7 +102,7 @@ _EPILOGUE_VALUES = 32
 
 @dataclass(frozen=True)
 class Problem:
-    m: int  # as in the call that is being compiled, if it is dynamic
+    m: int  # if it is dynamic, the number that the kernel is chosen for
     n: int
     k: int
     output: torch.dtype
@@ -149,10 +152,15 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
         return [Candidate(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
     found, why = [], None
-    pinned = dict.fromkeys(map(pin.apply, _tiles_for(problem, tma, pin)))
+    small, usual = _small_tiles(target, problem), _tiles_for(problem, tma, pin)
+    if len(small) > 1 and problem.m > FLAT_ROWS and not pin:
+        usual = usual[-1:]  # the larger ones would leave most processors idle
+    pinned = dict.fromkeys(map(pin.apply, usual if pin else [*usual, *small]))
     for tile in pinned:
         if not (why := why_impossible(target, problem, tile)):
-            found.append((tma and persistent(target, problem, tile)) or portable(target, tile))
+            # A small tile's programs all run at once, and would only wait for their TMA descriptors.
+            walks = tma and tile not in small
+            found.append((walks and persistent(target, problem, tile)) or portable(target, tile))
     if found:
         return found
     for tile in pinned:
@@ -160,6 +168,28 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
             reporting.warn(f"the pinned tile {tile} has too few registers, and runs on 8 warps", strict=False)
             return candidates(target, problem, Pin.of(replace(tile, num_warps=8)))
     raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
+
+
+def row_limits(target: Target, problem: Problem) -> list[int]:
+    """Where the ranges of a dynamic number of rows end, but for the last."""
+    middle = (m for m in _MIDDLE_ROWS if problem.x_bytes == 1 and _small_tiles(target, replace(problem, m=m)))
+    return [FEW_ROWS, FLAT_ROWS, *middle]
+
+
+def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
+    """The two smallest that are not mostly empty, and of which no processor gets more than two."""
+    if not problem.aligned or problem.k < _SHORTEST_DEEP_SUM:
+        return []
+    tallest = FEW_ROWS if problem.x_bytes > 1 else max(2 * problem.m - 1, FEW_ROWS)
+    # Promoted sums are as precise as their tile is shallow.
+    tiles = (replace(tile, block_k=BLOCK) if problem.promoted else tile for tile in _SMALL)
+    return [
+        tile
+        for tile in tiles
+        if tile.block_m <= tallest
+        and -(-problem.m // tile.block_m) * -(-problem.n // tile.block_n) <= 2 * target.processors
+        and not why_impossible(target, problem, tile)
+    ][:2]
 
 
 def _tiles_for(problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
