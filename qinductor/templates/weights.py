@@ -26,7 +26,7 @@ class _ReadOnly(NamedTuple):
 
 
 def accepts(target: Target, codes: Tensor, rotation: int) -> bool:
-    runs = target.is_gpu and not target.why_no_templates and target.multiplies(codes.dtype)
+    runs = codes.is_cuda and not target.why_no_templates and target.multiplies(codes.dtype)
     return runs and codes.shape[1] <= rows.MAX_WIDTH and rotation <= rows.MAX_ROTATION
 
 

@@ -145,7 +145,7 @@ class _Pool:
         self.shortages = -1  # how often it did so because memory ran out
         self.reserved = self.held = 0  # in all, and by intact blocks
         self.need = 0  # the most that everything else has taken
-        self._limit = -1, 0
+        self._asked_at, self._memory = (-1, -1), (0, 0)
 
     def block(self, size: int) -> _Block:
         """Offloaded weights come and go on every step, and take turns in one block."""
@@ -182,12 +182,11 @@ class _Pool:
         return self.need + self.held + size <= self.limit(self.reserved) * (1 - _MARGIN)
 
     def limit(self, reserved: int) -> int:
-        """What the process may use. The driver is slow to tell, so it is asked when ``reserved`` changes."""
-        if self._limit[0] != reserved:
-            free, total = torch.cuda.mem_get_info(self.device)
-            share = torch.cuda.get_per_process_memory_fraction(self.device)
-            self._limit = reserved, min(reserved + free, int(share * total))
-        return self._limit[1]
+        """What the process may use. The driver is slow to tell, so it is asked only after a change."""
+        if self._asked_at != (reserved, self.generation):
+            self._asked_at, self._memory = (reserved, self.generation), torch.cuda.mem_get_info(self.device)
+        free, total = self._memory
+        return min(reserved + free, int(total * torch.cuda.get_per_process_memory_fraction(self.device)))
 
 
 @cache
