@@ -46,9 +46,7 @@ def main() -> None:
         ]
         digests, *choices = zip(*(worker.communicate()[0].splitlines() for worker in workers), strict=True)
     print(machine("diffusers"))
-    print(
-        f"Other tiles won in {sum(len({*x}) > 1 for x in choices)} of {len(choices)} kernels."
-    )
+    print(f"Other tiles won in {sum(len({*x}) > 1 for x in choices)} of {len(choices)} kernels.")
     print(*digests, sep="\n")
     if len({*digests}) > 1:
         raise SystemExit("The outputs differ.")
