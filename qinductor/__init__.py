@@ -11,13 +11,13 @@ The names exported here are the public interface. Everything else is internal; f
     lowerings/                   offer each op's kernels to Inductor's autotuner
     checkpoints/, inplace        read and write files, and quantize a model in place
     modules/                     hold a quantized weight in place of a float one
-    weights/                     keep quantized copies in step with the model's float weights
+    weights/                     cache quantized copies, in step with the model's float weights
     spike/                       the schedule of spike attention, and the step cache
     templates/, cuda/            the Triton kernels, and the CUDA ones
     candidates                   the registered ops
     layouts/                     how a quantized weight is stored
     ops/                         each op's PyTorch definition
-    options, tiles, hardware, reporting, _torch
+    options, tiles, hardware, recompiles, reporting, _torch
 """
 
 import importlib
