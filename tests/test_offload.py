@@ -14,6 +14,8 @@ from diffusers.hooks import apply_group_offloading
 from diffusers.hooks.group_offloading import ModuleGroup
 from families import generate, tiny_pipeline
 from helpers import DEVICE, Rewriter, compiled, sqnr
+from models import tiny_llama
+from safetensors.torch import save_file
 from torch import nn
 
 import qinductor
@@ -118,6 +120,30 @@ def test_accelerate_takes_quantized_weights_off_the_device(how, scheme, tmp_path
         assert torch.equal(model(x), expected)
     accelerate.hooks.remove_hook_from_submodules(model)
     assert torch.equal(model.to(DEVICE)(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded modules")
+@pytest.mark.parametrize("by", ["transformers", "accelerate"])
+def test_a_model_that_is_partly_on_disk_can_be_saved(by, tmp_path):
+    model = qinductor.quantize_(tiny_llama(vocab_size=32), scheme="int8", min_features=0, skip=[])
+    expected = copy.deepcopy(model.state_dict())
+    places = {"model": "cpu", "lm_head": "disk"}
+    accelerate.dispatch_model(model, places, "cpu", offload_dir=tmp_path / "offload")
+    if by == "transformers":
+        model.save_pretrained(tmp_path)
+    else:
+        state = accelerate.utils.modeling.get_state_dict_offloaded_model(model)
+        save_file(state, tmp_path / "model.safetensors")
+    loaded = qinductor.load_(tiny_llama(vocab_size=32), tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_accelerate_loads_a_float_checkpoint_into_quantized_layers(tmp_path):
+    source, model = (nn.Sequential(nn.Linear(64, 64)) for _ in range(2))
+    save_file(source.state_dict(), path := str(tmp_path / "model.safetensors"))
+    qinductor.quantize_(model, scheme="int8", min_features=0)
+    accelerate.load_checkpoint_in_model(model, path, device_map={"": "cpu"})
+    assert sqnr(model[0].stored_weight.dequantize(), source[0].weight) > 35
 
 
 @pytest.mark.short

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, sqnr
 from peft import LoraConfig, inject_adapter_in_model
-from safetensors.torch import save_file
+from safetensors.torch import load_model, save_file, save_model
 from torch import nn
 
 import qinductor
@@ -75,6 +75,8 @@ TAKE_EFFECT = {
     "parameters' data assigned": negate_matrices(lambda p: setattr(p, "data", -p.data)),
     "parameters' rows": negate_matrices(lambda p: p.__setitem__(slice(None), -p)),
     "parameters' out": negate_matrices(lambda p: torch.neg(p, out=p)),
+    "parameters under a mask": negate_matrices(lambda p: p.mul_(1 - 2 * (p == p))),
+    "get_parameter": lambda model: model.get_parameter("1.weight").neg_(),
     "foreach": lambda model: torch._foreach_neg_(list(model.parameters())),
     "data assigned": lambda model: setattr(model[0].weight, "data", -model[0].weight),
     "detach": lambda model: model[0].weight.detach().t().neg_(),
@@ -101,6 +103,10 @@ def negate_a_copy_before_loading(model):
     model.load_state_dict(state)
 
 
+def load_the_weight_of_another_state_dict(model):
+    model.load_state_dict(model.state_dict() | {"0.weight": pair().state_dict()["0.weight"]})
+
+
 def other(model):
     return torch.randn(64, 64, device=DEVICE)
 
@@ -117,6 +123,7 @@ RAISE = {
     "set_": lambda model: model[0].weight.set_(other(model)),
     "t_": lambda model: model[0].weight.t_(),
     "copied state dict": negate_a_copy_before_loading,
+    "another state dict's entry": load_the_weight_of_another_state_dict,
     "int32 view of parameters": negate_matrices(flip_signs),
     "values by the shape": negate_matrices(lambda p: setattr(p, "data", torch.zeros(p.shape, device=DEVICE))),
     "an initializer": negate_matrices(nn.init.xavier_uniform_),
@@ -144,6 +151,58 @@ def test_restoring_parameters_from_their_copies_raises_once_the_weight_has_chang
         weight.copy_(kept)
 
 
+def test_a_state_dict_may_be_detached_or_have_its_parts_edited():
+    model, source = pair(), pair()
+    model.load_state_dict({name: value.detach() for name, value in source.state_dict().items()})
+    assert_same(codes(model), codes(source))
+    model.load_state_dict(source.state_dict() | {"0.weight_codes": source[1].weight_codes})
+    assert torch.equal(model[0].weight_codes, source[1].weight_codes)
+
+
+def test_questions_about_a_listed_weights_values_are_answered_by_the_weight():
+    model, plain = pair(), nn.Linear(64, 64, device=DEVICE)
+    first, second = model.get_parameter("0.weight"), model.get_parameter("1.weight")
+    assert first is next(model.parameters())
+    assert (first > 0).sum() == (model[0].weight > 0).sum() > 0
+    assert first.tolist() == model[0].weight.tolist()
+    assert not torch.equal(first, second)
+    assert torch.equal(first, first.clone())
+    assert torch.equal(plain.weight.data.copy_(first), model[0].weight)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_average_of_the_parameters_passes_quantized_weights_by(foreach):
+    from diffusers.training_utils import EMAModel
+
+    model = pair()
+    average, before, bias = EMAModel(model.parameters(), foreach=foreach), codes(model), model[0].bias.clone()
+    average.step(model.parameters())
+    model[0].bias.data.zero_()
+    average.store(model.parameters())
+    average.copy_to(model.parameters())
+    torch.testing.assert_close(model[0].bias, bias)
+    average.restore(model.parameters())
+    assert not model[0].bias.any()
+    assert_same(codes(model), before)
+
+
+@pytest.mark.parametrize(
+    "unfreeze",
+    [
+        lambda model: model.requires_grad_(),
+        lambda model: setattr(next(model.parameters()), "requires_grad", True),
+        lambda model: model[0].weight.requires_grad_(),
+    ],
+)
+def test_a_quantized_weight_stays_frozen_and_says_so(unfreeze):
+    model = pair()
+    with pytest.warns(QinductorWarning, match="cannot be trained"):
+        unfreeze(model)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with torch.enable_grad():
+        assert len(torch.autograd.grad(model(other(model)).sum(), trained)) == 2
+
+
 def test_functional_call_uses_the_weight_that_it_is_given():
     model, x = pair(), torch.randn(4, 64, device=DEVICE)
     before, weight = model(x), other(model)
@@ -165,7 +224,19 @@ def reloaded(model, folder):
     return qinductor.load_(fresh, folder / "model.safetensors")
 
 
+def with_shared_tensors_saved_once(load):
+    def journey(model, folder):
+        save_model(model, path := str(folder / "model.safetensors"))
+        load(fresh := pair("fp8", tied=True), path)
+        assert_same(codes(fresh), codes(model))
+        return fresh
+
+    return journey
+
+
 JOURNEYS = {
+    "save_model and load_model": with_shared_tensors_saved_once(load_model),
+    "save_model and load_": with_shared_tensors_saved_once(qinductor.load_),
     "save and load_": reloaded,
     "deepcopy": lambda model, folder: copy.deepcopy(model),
     "pickle": lambda model, folder: pickle.loads(pickle.dumps(model)),
@@ -210,6 +281,12 @@ def test_a_layer_that_is_tied_to_a_float_weight_returns_to_float():
     assert model[1].weight is table.weight
 
 
+def test_a_parameter_that_is_only_kept_in_a_dict_is_quantized():
+    model, kept = pair(), {"weight": nn.Parameter(other(None))}
+    model[1].weight = kept["weight"]
+    assert sqnr(model[1].stored_weight.dequantize(), kept["weight"]) > 35
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_writes_that_cancel_give_the_original_codes_back(scheme, dtype):
@@ -230,6 +307,8 @@ def test_writes_that_cancel_give_the_original_codes_back(scheme, dtype):
 
     kept = weight.clone()
     weight.zero_().copy_(kept)
+    assert_same(codes(model), original)
+    weight.neg_().neg_()
     assert_same(codes(model), original)
 
 

@@ -44,7 +44,16 @@ def by_layer(entries: Mapping[str, Entry]) -> dict[str, Tensors]:
     for tensors in layers.values():
         if _FORM in tensors and _CODES in tensors:
             tensors["weight"], tensors[comfy.MARKER] = tensors.pop(_CODES), tensors.pop(_FORM)
+        elif _is_left_of_a_tie(tensors):
+            del tensors[_FORM]
+            tensors.pop("weight", None)
     return layers
+
+
+def _is_left_of_a_tie(tensors: Tensors) -> bool:
+    """A file that holds shared tensors once has a tied layer's parts under the other layer's name."""
+    has_form = _FORM in tensors and tensors[_FORM].dtype == torch.uint8
+    return has_form and ("weight" not in tensors or not tensors["weight"].nbytes)
 
 
 def _is_like_a_part(leaf: str) -> bool:

@@ -6,6 +6,7 @@ them all. Both bring new buffers, so that a view of the old ones can be assigned
 
 import gc
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import partial
@@ -128,9 +129,10 @@ def _present_weight(tie: Tie) -> WeightView:
 
 def is_in_another_module(value: Tensor, layer: nn.Module) -> bool:
     """A parameter does not know its modules, but the garbage collector knows their ``_parameters``."""
-    return isinstance(value, nn.Parameter) and any(
-        isinstance(owner, dict)
-        and owner is not layer._parameters
-        and all(x is None or isinstance(x, nn.Parameter) for x in owner.values())
-        for owner in gc.get_referrers(value)
+    owners = gc.get_referrers(value) if isinstance(value, nn.Parameter) else []
+    dicts = [x for x in owners if type(x) in (dict, OrderedDict) and x is not layer._parameters]
+    # What refers to a module's attribute is the module or its `__dict__`, by the version of Python.
+    attributes = (
+        vars(x) if issubclass(type(x), nn.Module) else x for x in dicts and gc.get_referrers(*dicts)
     )
+    return any(type(x) is dict and x.get("_parameters") is own for x in attributes for own in dicts)

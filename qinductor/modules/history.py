@@ -43,8 +43,8 @@ class _Drift:
     def distance(self, sketch: Tensor) -> Tensor:
         """For each row, the square of the difference that the noise does not explain."""
         difference = sketch - self.sketch
-        gain = ((difference * self.noise).sum(1) / _squares(self.noise)).nan_to_num(0).clamp(0, _LARGEST_GAIN)
-        return _squares(difference - gain[:, None] * self.noise)
+        gain = ((difference * self.noise).sum(1) / _squares(self.noise)).nan_to_num(0)
+        return _squares(difference - gain.clamp(-_LARGEST_GAIN, _LARGEST_GAIN)[:, None] * self.noise)
 
     def explains(self, distance: Tensor) -> bool:
         """One row's estimate scatters far more than the sum of all."""

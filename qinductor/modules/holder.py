@@ -77,7 +77,7 @@ class Holder(nn.Module):
         if name != "weight":
             super().__setattr__(name, value)
             return
-        if isinstance(value, Placeholder) and value.weight is not None:
+        if placeholder.is_live(value):
             value = value.weight()
         if not isinstance(value, Tensor) or is_sharded(value):
             self.register_parameter(name, value)
@@ -134,21 +134,29 @@ class Holder(nn.Module):
         """
         origin = Origin(self, self.weight_tie, self.weight_dtype, self.stored_weight)
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = Placeholder.of(origin.tie, partial(WeightView, origin), self)
-        destination[f"{prefix}weight_form"] = text_as_tensor(self.weight_form)
+        weight = destination[f"{prefix}weight"] = Placeholder.of(
+            origin.tie, partial(WeightView, origin), self
+        )
+        weight.form = destination[f"{prefix}weight_form"] = text_as_tensor(self.weight_form)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *args: Any) -> None:
         """A float weight is quantized on its way in, and a quantized one brings its layout."""
         weight, form = (state_dict.pop(prefix + name, None) for name in ("weight", "weight_form"))
-        if isinstance(weight, Placeholder) and weight.weight is not None and form is None:
-            weight = weight.weight().read()
+        codes = state_dict.get(f"{prefix}weight_codes")
+        if placeholder.is_live(weight):
+            if form is None:
+                weight = weight.weight().read()
+            elif form is not weight.form and codes is not None:
+                _check_same_codes(prefix, weight.weight().origin.stored.parts["codes"], codes)
         stored, dtype = self.stored_weight, self.weight_dtype
         if weight is not None and weight.numel():
             parts = assignment.apart(stored.rewritten(weight, seed=0), stored).parts
             state_dict.update({f"{prefix}weight_{name}": part for name, part in parts.items()})
-        elif form is not None and (text := bytes(form.tolist()).decode()) != self.weight_form:
-            stored = _room_for(text, state_dict, prefix, stored)
-        elif weight is not None and f"{prefix}weight_codes" not in state_dict:
+        elif form is not None:
+            # Without codes the keys are missing, as a tied layer's are in a file that holds a tensor once.
+            if codes is not None and (text := bytes(form.tolist()).decode()) != self.weight_form:
+                stored = _room_for(text, state_dict, prefix, stored)
+        elif weight is not None and codes is None:
             placeholder.check_unchanged(self.weight_tie, weight)
 
         changes = any(f"{prefix}weight_{name}" in state_dict for name in stored.parts)
@@ -194,6 +202,17 @@ class Holder(nn.Module):
         return ", ".join(filter(None, (super().extra_repr(), f"layout={self.own_weight.layout.name}")))
 
 
+def _check_same_codes(prefix: str, of_weight: Tensor, given: Tensor) -> None:
+    """A ``weight`` that was taken from another state dict would be passed over for this one's parts."""
+    if of_weight.is_meta or given.is_meta:
+        return
+    if not torch.equal(of_weight.to(given.device).view(torch.uint8), given.view(torch.uint8)):
+        raise QinductorError(
+            f"qinductor: {prefix}weight and {prefix}weight_codes are from different quantized weights. Take "
+            "all of a layer's entries from one state dict, or give `layer.weight.clone()` as its weight."
+        )
+
+
 def _room_for(text: str, state_dict: Any, prefix: str, old: QuantizedWeight) -> QuantizedWeight:
     """Empty parts for a state dict's weight, which has another layout than the layer's."""
     parts = (state_dict[f"{prefix}weight_{name}"] for name in json.loads(text)["parts"])
@@ -215,7 +234,7 @@ def _new_holder(float_class: type) -> Holder:
 
 def adapt_libraries() -> None:
     """Teach torch, accelerate and diffusers what they need of quantized layers. Others are unaffected."""
-    placeholder.keep_from_float_layers()
+    placeholder.extend_modules()
     offloading.extend()
     projections.extend(hold)
 

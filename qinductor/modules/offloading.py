@@ -30,6 +30,7 @@ def _extend_accelerate() -> None:
         return
     hooks: Any = importlib.import_module("accelerate.hooks")
     dispatch: Any = importlib.import_module("accelerate.big_modeling")
+    modeling: Any = importlib.import_module("accelerate.utils.modeling")
     init_hook, move = hooks.AlignDevicesHook.init_hook, hooks.set_module_tensor_to_device
     find_tied = dispatch.find_tied_parameters
 
@@ -39,21 +40,28 @@ def _extend_accelerate() -> None:
             hook.offload_buffers, hook.tied_params_map = True, None
         return init_hook(hook, module)
 
-    def move_placeholder(module: nn.Module, name: str, device: Any, *args: Any, **kwargs: Any) -> None:
+    def move_placeholder(
+        module: nn.Module, tensor_name: str, device: Any, value: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
         """accelerate would read the layer's ``weight``, and make a float parameter of that."""
-        path, _, attribute = name.rpartition(".")
-        parameters = module.get_submodule(path)._parameters
-        if isinstance(placeholder := parameters.get(attribute), Placeholder):
-            parameters[attribute] = placeholder.on(device)
-        else:
-            move(module, name, device, *args, **kwargs)
+        path, _, attribute = tensor_name.rpartition(".")
+        layer: Any = module.get_submodule(path)
+        if not isinstance(placeholder := layer._parameters.get(attribute), Placeholder):
+            move(module, tensor_name, device, value, *args, **kwargs)
+        elif value is None or not value.numel():
+            layer._parameters[attribute] = placeholder.on(device)
+        else:  # from a float checkpoint
+            layer.weight = value.detach()
+            for name in (*layer.weight_buffers, attribute):
+                move_placeholder(layer, name, device)
 
     def find_tied_floats(model: nn.Module, **kwargs: Any) -> list[list[str]]:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         groups = find_tied(model, **kwargs)
         return [names for names in groups if not isinstance(parameters[names[0]], Placeholder)]
 
-    hooks.AlignDevicesHook.init_hook, hooks.set_module_tensor_to_device = init_with_buffers, move_placeholder
+    hooks.AlignDevicesHook.init_hook = init_with_buffers
+    hooks.set_module_tensor_to_device = modeling.set_module_tensor_to_device = move_placeholder
     dispatch.find_tied_parameters = find_tied_floats
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from qinductor import _torch
 from qinductor.modules.tie import Tie
-from qinductor.modules.view import SET_DATA, WeightView, read_only
+from qinductor.modules.view import SET_DATA, SET_REQUIRES_GRAD, WeightView, read_only, stay_frozen
 from qinductor.reporting import QinductorError
 
 # What moves, copies and files tensors. These give placeholders, since the parts are moved by themselves.
 _COPIES = {
     *("to", "cpu", "cuda", "xpu", "pin_memory", "type", "type_as", "half", "bfloat16", "float", "double"),
-    *("clone", "contiguous", "view", "empty_like", "requires_grad_", "share_memory_"),
+    *("clone", "contiguous", "view", "empty_like", "share_memory_"),
 }
 # An initializer would have derived their spread from the placeholder's shape.
 _RANDOM_FILLS = ("uniform_", "normal_")
@@ -32,11 +32,12 @@ class Placeholder(nn.Parameter):
     tie: Tie | None = None
     weight: Callable[[], WeightView] | None = None
     version: object = None  # of the weight, when this copy was made
+    form: Tensor | None = None  # the `weight_form` that its state dict came with
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "Placeholder":
         if data.numel():
             raise QinductorError("qinductor: a quantized weight is replaced by assigning to `layer.weight`")
-        placeholder = _torch.as_subclass(cls, data, requires_grad)
+        placeholder = _torch.as_subclass(cls, data)
         placeholder.pinned = weakref.ref(placeholder)  # as in `WeightView`
         return placeholder
 
@@ -79,7 +80,11 @@ _TRACED = (Tensor.dtype.__get__, Tensor.device.__get__, Tensor.is_floating_point
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
     first = args[0] if args else None
-    if (func == SET_DATA or name == "copy_") and not args[1].numel() and not _leads_elsewhere(*args[:2]):
+    if func in SET_REQUIRES_GRAD:
+        return stay_frozen(*args, **kwargs)
+    if name == "_foreach_copy_":
+        return [target.copy_(source) for target, source in zip(*args[:2], strict=True)]
+    if (func == SET_DATA or name == "copy_") and _passes_nothing(*args[:2]):
         return _pass_empty(func, *args[:2])
     if isinstance(first, Placeholder) and (name in _COPIES or name in ("data", "detach")):
         return _copy(name, func, args, kwargs)
@@ -93,7 +98,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         else:
             if name in ("numpy", "__array__"):
                 return read_only(result)
-            if name == "grad" or not any(x.is_floating_point() for x in _torch.tensors_in(result)):
+            if name == "grad" or not _is_about_values(name, (args, kwargs), result):
                 return result
     if getattr(Tensor, name, None) is func and name in _RANDOM_FILLS:
         raise _refusal(f"`{name}`")
@@ -106,6 +111,15 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
     weights, named = _torch.tree_map_only(Placeholder, weight_of, (args, kwargs))
     result = func(*weights, **named)
     return first if args and result is weights[0] else result
+
+
+def _is_about_values(name: str, arguments: Any, result: Any) -> bool:
+    """Whether a call must be made on the weight. Comparing a state dict with its copy needs no values."""
+    results = _torch.tensors_in(result)
+    if any(x.is_floating_point() for x in results):
+        return True
+    reads = bool(results) or name in ("equal", "allclose", "tolist")
+    return reads and all(is_live(x) or x.numel() for x in _torch.tensors_in(arguments))
 
 
 def _copy(name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -123,10 +137,16 @@ def _copy(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     return copy
 
 
-def _leads_elsewhere(target: Tensor, source: Tensor) -> bool:
-    """Whether another layer's weight is being assigned."""
-    is_live = isinstance(source, Placeholder) and source.weight is not None
-    return is_live and isinstance(target, Placeholder) and source.tie is not target.tie  # type: ignore[attr-defined]
+def is_live(value: Any) -> bool:
+    """Whether it is a placeholder that leads to its weight, and not a copy."""
+    return isinstance(value, Placeholder) and value.weight is not None
+
+
+def _passes_nothing(target: Any, source: Any) -> bool:
+    """Whether both are without rows, and no weight is being assigned to another."""
+    if not isinstance(source, Tensor) or source.numel() or target.numel():
+        return False
+    return not (is_live(target) and is_live(source)) or source.tie is target.tie  # type: ignore[attr-defined]
 
 
 def _pass_empty(func: Any, target: Tensor, source: Tensor) -> Any:
@@ -151,11 +171,21 @@ def check_unchanged(tie: Tie, empty: Tensor) -> None:
 
 
 @cache
-def keep_from_float_layers() -> None:
+def extend_modules() -> None:
+    """Keep placeholders out of float layers, and have ``get_parameter`` find what ``parameters()`` lists."""
+    get_float_parameter = nn.Module.get_parameter
+
+    @wraps(get_float_parameter)
+    def get_parameter(self: nn.Module, target: str) -> nn.Parameter:
+        path, _, name = target.rpartition(".")
+        listed = self.get_submodule(path)._parameters.get(name)
+        return listed if isinstance(listed, Placeholder) else get_float_parameter(self, target)
+
     def refuse(module: nn.Module, name: str, parameter: Any) -> None:
         if isinstance(parameter, Placeholder) and module._parameters.get(name) is not None:
             raise _refusal(f"the `{name}` of a float layer")
 
+    nn.Module.get_parameter = get_parameter  # type: ignore[method-assign]
     nn.modules.module.register_module_parameter_registration_hook(refuse)
 
 

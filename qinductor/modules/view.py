@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from qinductor import _torch
+from qinductor import _torch, reporting
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules.tie import Tie
 from qinductor.reporting import QinductorError
 
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+SET_REQUIRES_GRAD = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 _GET_DATA = Tensor.data.__get__  # type: ignore[attr-defined]
 _COPIES = (Tensor.tolist, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__)
 _ARRAYS = (Tensor.numpy, Tensor.__array__)
@@ -98,6 +99,8 @@ class WeightView(Tensor):
             return args[0].with_memory()
         elif func == SET_DATA:
             return args[0].set_data(args[1])
+        elif func in SET_REQUIRES_GRAD and args[0].origin.parts is None:
+            return stay_frozen(*args, **kwargs)
         elif func in _COPIES:
             return func(args[0].read(), *args[1:], **kwargs)
         elif func in _ARRAYS:
@@ -168,6 +171,15 @@ class WeightView(Tensor):
         if isinstance(like, Tensor):
             return WeightView(origin, pick)
         return [WeightView(origin, partial(pick_one, index)) for index in range(len(like))]
+
+
+def stay_frozen(weight: Tensor, requires_grad: bool = True) -> Tensor:
+    """No gradient reaches a quantized weight, and DDP or ``autograd.grad`` would wait for one."""
+    if requires_grad:
+        reporting.warn_now(
+            "a quantized weight cannot be trained, and stays frozen. Train an adapter, or `skip` the layer."
+        )
+    return weight
 
 
 def read_only(array: Any) -> Any:
