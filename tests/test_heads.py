@@ -37,7 +37,8 @@ def graphs(monkeypatch):
         found.append(gm.graph)
 
         def run(*inputs):
-            expected, actual = before(*cloned(inputs)), gm(*inputs)
+            copies = [x if hasattr(x, "fetcher") else cloned(x) for x in inputs]  # a ticket has no values
+            expected, actual = before(*copies), gm(*inputs)
             torch.testing.assert_close(actual, expected, rtol=0, atol=0)
             return actual
 

@@ -18,6 +18,7 @@ from qinductor.ops import carriers, steps
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 from qinductor.templates import gemm as templates
+from qinductor.templates.gemm import row_limits
 from qinductor.tiles import Pin, Pins
 
 H100 = hardware.Target("sm_90", 132, 232448)
@@ -38,6 +39,7 @@ class Rigged:
             return select.select(name, recipe, candidates, inputs, layout)
 
         monkeypatch.setattr(gemm, "select", rigged)
+        monkeypatch.setattr(templates, "row_limits", row_limits)
         monkeypatch.setattr(gemm, "_TWIN_BYTES", 128 << 20)
         monkeypatch.setattr(select, "_winners", {})
         monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)
@@ -96,8 +98,8 @@ def test_some_tile_keeps_most_of_an_h100_busy_in_one_wave(rows, width):
     problem = templates.Problem(rows, width, width, BF16)
     tiles = [candidate.tile for candidate in templates.candidates(H100, problem, Pin())]
     assert any(120 < rows // tile.block_m * (width // tile.block_n) <= 264 for tile in tiles)
-    assert rows in templates.row_limits(H100, problem)
-    assert templates.row_limits(H100, replace(problem, n=16 * width)) == [16, 64]
+    assert rows in row_limits(H100, problem)
+    assert row_limits(H100, replace(problem, n=16 * width)) == [16, 64]
 
 
 @pytest.mark.gpu
