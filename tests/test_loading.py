@@ -111,6 +111,16 @@ def test_what_a_model_keeps_in_float32_is_not_quantized_and_a_round_trip_is_exac
         assert_same(qinductor.load_(empty(build), path, **options), model)
 
 
+def test_buffers_are_computed_for_a_model_that_was_built_with_positional_arguments(tmp_path):
+    from diffusers import WanTransformer3DModel
+
+    def build():
+        return WanTransformer3DModel((1, 2, 2), 2, 12, 4, 4, 16, 16, 32, 1, rope_max_seq_len=8)
+
+    qinductor.save(model := build(), tmp_path / "m.sft")
+    assert_same(qinductor.load_(empty(build), tmp_path), model)
+
+
 def test_a_model_that_was_cast_whole_gets_its_float32_modules_back(tmp_path):
     expected = pretrained(t5, tmp_path, torch.float16)
     assert_same(qinductor.load_(t5().half(), tmp_path), expected)

@@ -130,8 +130,10 @@ def as_built(
 
 
 def _build_diffusers(like: Any, dtype: torch.dtype, wanted: Collection[str]) -> dict[str, Slot]:
+    """It counts positional arguments among those that were left at their defaults."""
+    config = {**like.config, "_use_default_values": []}
     with _default_dtype(dtype), importlib.import_module("accelerate").init_empty_weights():
-        return slots_of(type(like).from_config(like.config))
+        return slots_of(type(like).from_config(config))
 
 
 def _build_transformers(like: Any, dtype: torch.dtype, wanted: Collection[str]) -> dict[str, Slot]:
