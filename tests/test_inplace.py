@@ -265,6 +265,17 @@ def test_fused_projections_hold_the_codes_of_their_parts(family, scheme, tmp_pat
     torch.testing.assert_close(qinductor.load_(block, tmp_path)(*args, **kwargs), expected)
 
 
+def test_projections_under_an_adapter_are_fused_with_their_codes():
+    from peft import LoraConfig, inject_adapter_in_model
+
+    block, args, kwargs = block_of("Wan", torch.float32)
+    expected = qinductor.quantize_(block, min_features=0)(*args, **kwargs)
+    inject_adapter_in_model(LoraConfig(r=4, target_modules=["to_q", "to_k", "to_v"]), block)
+    block.attn1.fuse_projections()
+    assert "attn1.to_qkv" in layouts_of(block)
+    torch.testing.assert_close(block(*args, **kwargs), expected)
+
+
 def test_projections_that_are_quantized_unalike_are_fused_in_float_with_a_warning():
     block, args, kwargs = block_of("Wan", torch.float32)
     expected = qinductor.quantize_(block, min_features=0, skip="attn1.to_v")(*args, **kwargs)

@@ -138,6 +138,17 @@ def test_a_model_that_is_partly_on_disk_can_be_saved(by, tmp_path):
     torch.testing.assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
 
 
+def test_a_write_to_a_group_on_disk_raises_and_leaves_the_model_working(tmp_path):
+    model, x = nn.Sequential(nn.Linear(64, 64)), torch.randn(4, 64, device=DEVICE)
+    qinductor.quantize_(model, scheme="int8", min_features=0)
+    expected = copy.deepcopy(model).to(DEVICE)(x)
+    apply_group_offloading(model, DEVICE, offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
+    for write in (torch.Tensor.neg_, lambda weight: setattr(weight, "data", torch.ones(64, 64))):
+        with pytest.raises(qinductor.QinductorError, match="offloaded to disk"):
+            write(model[0].weight)
+        assert torch.equal(model(x), expected)
+
+
 def test_accelerate_loads_a_float_checkpoint_into_quantized_layers(tmp_path):
     source, model = (nn.Sequential(nn.Linear(64, 64)) for _ in range(2))
     save_file(source.state_dict(), path := str(tmp_path / "model.safetensors"))

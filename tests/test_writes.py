@@ -255,6 +255,16 @@ def test_ties_last(journey, tmp_path):
     assert model[0].weight_codes is model[1].weight_codes
 
 
+@pytest.mark.parametrize("journey", ["deepcopy", "pickle", "moves and casts"])
+def test_a_write_can_be_undone_later(journey):
+    model, change = pair("nvfp4", tied=True), other(None) / 50
+    original = codes(model)
+    model[0].weight.add_(change)
+    model = JOURNEYS[journey](model, None)
+    model[1].weight.sub_(change)
+    assert_same(codes(model), original)
+
+
 def test_assigning_ties_and_unties_as_in_float_layers():
     model, new = pair(tied=True), other(None)
     before = model[0].weight.clone()
@@ -378,6 +388,7 @@ def test_compiled_code_can_ask_the_parameters_for_their_type():
 
     def call(x):
         first = next(model.parameters())
+        assert (first.is_cuda, first.dim(), first.shape[1], first.requires_grad) == (x.is_cuda, 2, 64, False)
         return model(x.to(first.device, first.dtype))
 
     assert sqnr(torch.compile(call, backend="eager", fullgraph=True)(x), call(x)) > 35

@@ -51,6 +51,7 @@ def assign_data(layer: Any, value: Tensor) -> None:
 
 
 def _replace(layer: Any, value: Tensor, tie: Tie) -> None:
+    layer.weight_tie.check_writable()
     old, dtype, history = layer.own_weight, layer.weight_dtype, layer.weight_tie.history
     if _has_parts_for(layer, value):
         new, dtype = _with_each_part(value.origin.stored, Tensor.detach), value.dtype  # type: ignore[attr-defined]

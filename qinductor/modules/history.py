@@ -7,8 +7,9 @@ projections of each row, which are linear and small.
 
 import io
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +26,7 @@ _LIFETIME = 64
 _LARGEST_GAIN = 16
 
 
-@dataclass(frozen=True)
-class _State:
+class _State(NamedTuple):
     parts: bytes
     drift: bytes  # a `_Drift`
     age: int = 0
@@ -52,8 +52,13 @@ class _Drift:
 
 
 class History:
-    def __init__(self, states: tuple[_State, ...] = ()) -> None:
-        self._states = states
+    def __init__(self, states: Iterable[tuple[bytes, bytes, int]] = ()) -> None:
+        self._states = [_State(*state) for state in states]
+
+    @property
+    def states(self) -> list[tuple[Any, ...]]:
+        """In built-in types, for a pickle."""
+        return [tuple(state) for state in self._states]
 
     def after(
         self, stored: QuantizedWeight, values: Tensor, dtype: torch.dtype, *, rounded: bool
@@ -90,10 +95,8 @@ class History:
 
         noise = (_sketch(result.effective(torch.float32), stored) - new).nan_to_num(0, 0, 0) if states else 0
         return result, History(
-            tuple(
-                _State(state.parts, _frozen(vars(replace(drift, noise=drift.noise + noise))), state.age + 1)
-                for state, drift in zip(states, drifts, strict=True)
-            )
+            (state.parts, _frozen(vars(replace(drift, noise=drift.noise + noise))), state.age + 1)
+            for state, drift in zip(states, drifts, strict=True)
         )
 
 

@@ -189,12 +189,14 @@ class Holder(nn.Module):
         """The class has no name that pickle could import. Ties are found again by the codes."""
         state = {name: value for name, value in self.__getstate__().items() if name != "weight_tie"}
         state["_parameters"] = {**self._parameters, "weight": self._substitute()}
+        state["weight_history"] = self.weight_tie.history.states
         return _new_holder, (self.float_class,), state
 
     def __setstate__(self, state: Any) -> None:
         super().__setstate__(state)
         substitute, self._parameters = self._substitute(), {"weight": None, **self._parameters}
         hold(self, self.own_weight, self.weight_dtype)
+        self.weight_tie.history = History(vars(self).pop("weight_history", ()))
         if substitute is not None:
             self._parameters["weight"] = substitute  # type: ignore[assignment]
 

@@ -32,6 +32,7 @@ class Placeholder(nn.Parameter):
     tie: Tie | None = None
     weight: Callable[[], WeightView] | None = None
     version: object = None  # of the weight, when this copy was made
+    is_blank = False  # whether it was made as parts without values are
     form: Tensor | None = None  # the `weight_form` that its state dict came with
 
     def __new__(cls, data: Tensor, requires_grad: bool = False) -> "Placeholder":
@@ -63,7 +64,7 @@ class Placeholder(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() and func in _TRACED:
             with _torch.without_subclass_functions():
-                return func(*args)
+                return func(*args, **kwargs or {})
         return _call(func, args, kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -73,7 +74,15 @@ class Placeholder(nn.Parameter):
         return self.clone()
 
 
-_TRACED = (Tensor.dtype.__get__, Tensor.device.__get__, Tensor.is_floating_point, Tensor.numel)  # type: ignore[attr-defined]
+# What compiled code may ask a placeholder without breaking its graph.
+_TRACED = (
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("dtype", "device", "layout", "shape", "ndim", "requires_grad")
+    ),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta")),
+    *(Tensor.is_floating_point, Tensor.numel, Tensor.dim, Tensor.size, Tensor.element_size),
+)
 
 
 @torch.compiler.disable
@@ -132,7 +141,7 @@ def _copy(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name in ("data", "detach"):
         copy.tie, copy.weight, copy.version = source.tie, source.weight, source.version
     else:
-        copy.version = _version(source)
+        copy.version, copy.is_blank = _version(source), name == "empty_like"
         _lend(source)
     return copy
 
@@ -160,6 +169,7 @@ def _pass_empty(func: Any, target: Tensor, source: Tensor) -> Any:
         if func == SET_DATA and source.dtype != target.dtype:
             weight = target.weight()  # type: ignore[misc]
             weight.data = weight.to(source.dtype)
+        target.tie.is_on_disk = func == SET_DATA and getattr(source, "is_blank", False)
     with _torch.without_subclass_functions():
         return func(target, source)
 

@@ -39,7 +39,8 @@ def _descendants(kind: Any) -> Iterator[Any]:
 def _keeping_codes(fuse: Callable[..., Any], hold: Hold) -> Callable[..., Any]:
     @wraps(fuse)
     def fuse_projections(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        before = list(module.children())
+        # An adapter's layer gives the weight of the one that it wraps.
+        before = [getattr(layer, "base_layer", layer) for layer in module.children()]
         result = fuse(module, *args, **kwargs)
         if any(map(_is_quantized, before)):
             for name, layer in module.named_children():

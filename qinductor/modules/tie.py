@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules.history import History
+from qinductor.reporting import QinductorError
 
 
 class Tie:
@@ -20,6 +21,8 @@ class Tie:
         self.version = object()
         # The version at which a placeholder was last copied to a plain tensor, as in offloading.
         self.lent: object = None
+        # Whether offloading has left memory without values in the parts' place.
+        self.is_on_disk = False
         # What the last layer held when it left, so that the weight can be assigned back.
         self.left: tuple[QuantizedWeight, torch.dtype] | None = None
 
@@ -37,6 +40,7 @@ class Tie:
         self, stored: QuantizedWeight, values: Tensor, dtype: torch.dtype, *, rounded: bool
     ) -> None:
         """Write to the parts of ``stored``, which the layers hold or once held, as an in-place op does."""
+        self.check_writable()
         held = {id(layer.weight_codes): layer.own_weight for layer in self.layers}
         is_held = id(stored.parts["codes"]) in held
         new, history = self.history.after(stored, values, dtype, rounded=rounded)
@@ -47,6 +51,13 @@ class Tie:
                 for name, part in new.parts.items():
                     weight.parts[name].copy_(part)
         self.changed(history if is_held else self.history)
+
+    def check_writable(self) -> None:
+        if self.is_on_disk:
+            raise QinductorError(
+                "qinductor: the quantized weight is offloaded to disk, and cannot be written. For a LoRA, "
+                "merge first and offload then, or leave it unfused."
+            )
 
     def changed(self, history: History) -> None:
         self.history, self.version = history, object()
