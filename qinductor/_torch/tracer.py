@@ -25,7 +25,10 @@ def before_backend(check: Callable[[GraphModule], None]) -> None:
 
 def leave_uncompiled(why: str) -> NoReturn:
     """The function then runs eagerly, or with ``fullgraph`` this is an error."""
-    raise torch._dynamo.exc.Unsupported(f"qinductor: this function cannot be compiled, since {why}")
+    # After `Unsupported`, Dynamo would compile as much of the function as it can, and run the rest.
+    errors, must_compile = torch._dynamo.exc, _output().root_tx.one_graph
+    error = errors.Unsupported if must_compile else errors.SkipFrame
+    raise error(f"qinductor: this function cannot be compiled, since {why}")
 
 
 def reset_version(fake: torch.Tensor) -> None:
