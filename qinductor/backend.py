@@ -49,7 +49,7 @@ class Backend:
         for message in outcome.warnings_for(rewritten.context):
             reporting.warn(message, strict=settings.strict)
         if not rewritten.has_carriers:
-            compiled = _torch.compile_fx(gm, example_inputs, config_patches=config)
+            compiled = _torch.compile_fx(gm, example_inputs, config_patches=_torch.REPEATABLE | config)
             outcome.add_to_report(rewritten.context, {})
             compiled = audit.audited(compiled, rewritten.context, {})
             return after_waits(gm.graph, watch.reading(compiled, example_inputs, rewritten.inputs.kept))

@@ -351,7 +351,8 @@ def test_all_candidates_give_the_same_bits_in_int8(
     )
     run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, text, dtype, True, site))
     first, *others = run(x, w, operands)
-    assert {choice.split()[0] for choice in gemm_kernels.chosen} == {"cuda", "triton", "torch._int_mm"}
+    kinds = {"cuda"} if name == "gelu" else {"cuda", "triton", "torch._int_mm"}
+    assert {choice.split()[0] for choice in gemm_kernels.chosen} == kinds
     pairs = zip(gemm_kernels.chosen[1:], others, strict=True)
     assert [choice for choice, result in pairs if not torch.equal(result, first)] == []
 

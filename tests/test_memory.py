@@ -183,7 +183,8 @@ for card in [("cuda", sm, 32) for sm in (80, 89, 90, 120)] + [("hip", "gfx942", 
         constants = weights.constants(width, floats, torch.int8, 256)
         options = {"num_warps": constants.pop("num_warps")}
         types = {"WEIGHT": f"*{name}", "CODES": "*i8", "SCALES": "*fp32", "first": "i32"}
-        source = triton.compiler.ASTSource(quantize_rows, types | dict.fromkeys(constants, "constexpr"), constants)
+        types |= dict.fromkeys(constants, "constexpr")
+        source = triton.compiler.ASTSource(quantize_rows, types, constants)
         print(triton.compile(source, GPUTarget(*card), options).metadata.shared)
 """
 

@@ -63,7 +63,8 @@ class Rigged:
 
 
 @pytest.mark.short
-def test_each_range_is_timed_at_its_own_size_and_a_call_launches_one_kernel(hopper, monkeypatch):
+def test_each_range_is_timed_at_its_own_size_and_a_call_launches_one_kernel(hopper, pretend, monkeypatch):
+    pretend(replace(hardware.target_of(hopper), processors=3))  # which so small a layer keeps busy
     monkeypatch.setattr(templates, "_MIDDLE_ROWS", (96, 128, 192))
     flat, small, tma = "triton portable 16x32x256", "triton portable 64x", "triton tma"
     rigged = Rigged(

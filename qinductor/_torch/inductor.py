@@ -38,6 +38,7 @@ from torch.utils._sympy.functions import Mod
 from qinductor._torch.tensors import tensors_in
 
 __all__ = [
+    "REPEATABLE",
     "CustomGraphPass",
     "ExternKernelChoice",
     "Mod",
@@ -77,6 +78,11 @@ __all__ = [
 def setting(name: str, patches: Mapping[str, Any]) -> Any:
     """The value that one of Inductor's settings has under ``patches``."""
     return patches[name] if name in patches else getattr(inductor_config, name)
+
+
+# Inductor would time the tiles of its own reductions, and with them the order of their sums. Its setting
+# `deterministic` would stop our autotuning as well.
+REPEATABLE = {"test_configs.force_filter_reduction_configs": True, "dynamic_scale_rblock": False}
 
 
 def safe_defaults(patches: Mapping[str, Any]) -> dict[str, Any]:

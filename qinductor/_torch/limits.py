@@ -39,7 +39,7 @@ class Attempt:
 
     def modules(self) -> list[nn.Module]:
         """The one that was compiled, and those that the function is given or names."""
-        values = [compiled_call().model, *map(self._given["globals"].get, self._code.co_names)]
+        values: list[Any] = [compiled_call().model, *map(self._given["globals"].get, self._code.co_names)]
         for value in self._given["locals"].values():
             values += value if type(value) in (tuple, list) else [value]
         return list({id(value): value for value in values if issubclass(type(value), nn.Module)}.values())

@@ -22,7 +22,8 @@ def compile_graph(
 ) -> tuple[Callable[..., Any], Chosen]:
     """Compile with Inductor. Also returns each site's choice, even if a cache served the result."""
     prepare = PrepareOps(pins, _torch.setting("post_grad_custom_pre_pass", config), cuda_ops)
-    patches = {**_QUIET, **_torch.safe_defaults(config), **config, "post_grad_custom_pre_pass": prepare}
+    defaults = {**_QUIET, **_torch.REPEATABLE, **_torch.safe_defaults(config)}
+    patches = {**defaults, **config, "post_grad_custom_pre_pass": prepare}
     with choices.collect() as chosen:
         compiled = _torch.compile_fx(gm, inputs, config_patches=patches)
     return compiled, chosen

@@ -213,6 +213,8 @@ def _candidates(call: _Gemm, makes_result: bool = True) -> Candidates:
         return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
     suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
     cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
+    if cuda and any(step.step is steps.gelu for step in recipes.calls(call.rounding_recipe)):
+        return cuda  # NVRTC's `erf` and Triton's differ in their last bits
     theirs = _library(call) if _may_race(call, _library_call(call), makes_result) else {}
     if call.is_int8:
         return cuda | _templates(call) | theirs

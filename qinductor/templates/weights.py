@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from qinductor.templates import rows
 _VALUES_A_THREAD, _WARP = 32, 32
 
 
-class _ReadOnly(NamedTuple):
+@dataclass(frozen=True)
+class _ReadOnly:
     """Stands for a tensor in a launch. Asking the tensor for its pointer would count as a write to it."""
 
     address: int
