@@ -51,6 +51,22 @@ def test_weights_without_a_copy_give_the_same_bits_and_pass_one_at_a_time(scheme
     assert max(alive) <= 1
 
 
+def test_a_long_graph_lets_go_of_each_block_after_its_last_use(monkeypatch):
+    class Pin:
+        pass
+
+    def pin(self):
+        counts.append(len(pins))
+        pins.add(new := Pin())
+        return new
+
+    pins, counts = weakref.WeakSet(), []
+    monkeypatch.setattr(memory.Memory, "pin", pin)
+    compiled(chain(64, 4))(torch.randn(64, 64))
+    assert (len(counts), len(pins)) == (4, 0)
+    assert max(counts) <= 1
+
+
 def test_packs_that_share_a_block_are_refreshed_apart(monkeypatch):
     monkeypatch.setattr(memory, "largest_block", lambda device: 10_000)
     model, x = chain(64, 3), torch.randn(8, 64)

@@ -185,6 +185,7 @@ def borrowed(op: OpOverload, function: str, owner: Any, key: int, *others: Any) 
     kernel.codegen_args = lambda: [kernel.inputs[0].codegen_reference(), repr(key)]
     kernel.alias_names.append(kernel.inputs[0].get_name())
     V.graph.unaligned_buffers.discard(result.get_name())
+    result.codegen_size_asserts = result.codegen_alignment_asserts = lambda wrapper: None
     return ir.TensorBox.create(result)
 
 

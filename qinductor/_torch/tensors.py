@@ -34,6 +34,7 @@ __all__ = [
 
 hold_gpu = torch.cuda._sleep
 int_mm = torch._int_mm
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 scaled_mm = torch._scaled_mm
@@ -43,10 +44,6 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 def mark_copy_on_write(tensor: torch.Tensor) -> None:
     """Mark the storage. The clone is dropped at once, so the write that clears the mark copies nothing."""
     torch._lazy_clone(tensor.detach())
-
-
-def is_copy_on_write(tensor: torch.Tensor) -> bool:
-    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:

@@ -17,6 +17,8 @@ from qinductor.weights.packs import Parts
 
 # Where a part belongs: the number of its group, that of its pack in the group, and its name.
 Place = tuple[int, int, str]
+# A graph with no more groups than this keeps them pinned to its end, which is quicker.
+_PINNED_GROUPS = 2
 
 
 @torch.library.custom_op("qinductor::fetch", mutates_args=())
@@ -66,20 +68,23 @@ class Fetcher:
 
     def __init__(self, groups: Sequence[store.Group], places: Sequence[Place], inputs: Sequence[Any]) -> None:
         self._groups, self._places, self._inputs = groups, places, inputs
-        self._group = -1
-        self._copies: tuple[list[Parts], object] | None = None
+        self._copies: dict[int, tuple[list[Parts], object] | None] = {}  # by group
         self._passing: dict[tuple[int, int], dict[str, Tensor]] = {}  # what has yet to be fetched
 
     def part(self, index: int) -> Tensor:
         group, pack, name = self._places[index]
         if self._passing and (rest := self._passing.get((group, pack))):
             return rest.pop(name)
-        if group != self._group:
-            self._group, self._copies = group, None
-            self._copies = store.copies(self._groups[group], self._inputs, yields=True)
-        if self._copies is None:
+        pins_all = len(self._groups) <= _PINNED_GROUPS
+        if group not in self._copies:
+            if not pins_all:
+                self._copies.clear()
+            self._copies[group] = store.copies(self._groups[group], self._inputs, yields=True)
+        if (copies := self._copies[group]) is None:
             rest = self._passing[group, pack] = self._groups[group].packs[pack].quantized(self._inputs)
             return rest.pop(name)
-        part: Any = self._copies[0][pack][name].detach()
-        part.pin = self._copies[1]
+        part: Any = copies[0][pack][name]
+        if not pins_all:  # the graph keeps the group pinned for as long as it keeps one of its parts
+            part = part.detach()
+            part.pin = copies[1]
         return part

@@ -1,6 +1,5 @@
 """The cache of quantized copies. One serves every graph, and does not outlive its weights' storage."""
 
-import itertools
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -28,8 +27,7 @@ class Group:
 
     def __init__(self, packs: Sequence[Pack]) -> None:
         self.packs, self.size = packs, 0
-        self.positions = [[source.position for source in pack.sources] for pack in packs]
-        self.all_positions = [*itertools.chain(*self.positions)]
+        self.positions = [source.position for pack in packs for source in pack.sources]
         self.device = packs[0].device
         self._places: list[dict[str, tuple[int, tuple[int, ...], torch.dtype]]] = []
         for pack in packs:
@@ -40,6 +38,10 @@ class Group:
         form = tuple((pack.layout, *((s.shape, s.dtype, s.order) for s in pack.sources)) for pack in packs)
         with _lock:  # a number is quicker to hash on each call
             self.kind = _kinds.setdefault(form, len(_kinds))
+
+    def stamps(self, pack: int, inputs: Sequence[Tensor]) -> list[Hashable] | None:
+        found = [watch.stamp(inputs[source.position]) for source in self.packs[pack].sources]
+        return None if None in found else found
 
     def parts_in(self, block: Tensor) -> list[Parts]:
         def part(start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -71,6 +73,7 @@ class _Copy:
     block: Tensor | None = None  # what the parts are views of
     parts: list[Parts] = field(default_factory=list)
     stamps: list[Any] = field(default_factory=list)  # of each pack; None while it cannot be trusted
+    glance: Hashable = None  # at its weights, when the stamps were last found unchanged
     filled: tuple[int, Any] | None = None  # on a GPU, the stream that wrote last, and an event after that
     misses: int = 0  # the calls in a row that had to quantize
     captured: object = None  # a pin, once a CUDA graph has recorded the addresses
@@ -81,26 +84,36 @@ def copies(group: Group, inputs: Sequence[Tensor], *, yields: bool) -> tuple[lis
 
     Copies that ``yield`` may find no room. Any others keep their addresses, as CUDA graphs need.
     """
-    weights = [inputs[at] for at in group.all_positions]
-    key = (group.kind, yields, *[(id(x.untyped_storage()), x.storage_offset(), x.stride()) for x in weights])
+    weights = [inputs[at] for at in group.positions]
+    storages = map(id, map(Tensor.untyped_storage, weights))
+    key = group.kind, yields, *storages, *map(Tensor.storage_offset, weights), *map(Tensor.stride, weights)
     is_captured = yields and group.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     copy = _copies.get(key) or (None if is_captured else _new_copy(key, group, weights, yields))
     if copy is None or (pin := copy.memory.pin()) is None:
         return None
-    stamps = [watch.stamps([inputs[at] for at in positions]) for positions in group.positions]
-    if copy.block is copy.memory.bytes and stamps == copy.stamps and None not in stamps:
+    if _is_current(copy, group, inputs, watch.glance(weights)):
         copy.misses = 0
     elif is_captured:
         return None
     else:
         # Parts made under inference mode could not be written again outside it.
         with _lock, torch.inference_mode(False):
-            _fill(copy, group, inputs, stamps)
+            _fill(copy, group, inputs)
     if is_captured:
         copy.captured = pin
     elif copy.filled and copy.filled[0] != _torch.raw_stream(group.device.index):
         copy.filled[1].wait(torch.cuda.current_stream(group.device))
     return copy.parts, pin
+
+
+def _is_current(copy: _Copy, group: Group, inputs: Sequence[Tensor], glance: Hashable) -> bool:
+    if copy.block is not copy.memory.bytes:
+        return False
+    if glance is None or glance != copy.glance:
+        if None in copy.stamps or copy.stamps != [group.stamps(at, inputs) for at in range(len(group.packs))]:
+            return False
+        copy.glance = glance
+    return True
 
 
 def _new_copy(key: Hashable, group: Group, weights: Sequence[Tensor], yields: bool) -> _Copy | None:
@@ -113,16 +126,18 @@ def _new_copy(key: Hashable, group: Group, weights: Sequence[Tensor], yields: bo
         return _copies.get(key)
 
 
-def _fill(copy: _Copy, group: Group, inputs: Sequence[Tensor], stamps: list[Any]) -> None:
+def _fill(copy: _Copy, group: Group, inputs: Sequence[Tensor]) -> None:
     """Other threads trust the stamps, so those are set last."""
+    stamps = [group.stamps(at, inputs) for at in range(len(group.packs))]
     is_new = copy.block is not copy.memory.bytes
-    known, copy.stamps = [None] * len(stamps) if is_new else copy.stamps, [None] * len(stamps)
+    known = [None] * len(stamps) if is_new else copy.stamps
+    copy.glance, copy.stamps = None, [None] * len(stamps)
     if is_new:
         copy.parts, copy.block = group.parts_in(copy.memory.bytes), copy.memory.bytes
     stale = [at for at, stamp in enumerate(stamps) if stamp is None or stamp != known[at]]
     for at in stale:
         group.packs[at].quantize(inputs, copy.parts[at])
-        if stamps[at] != watch.stamps([inputs[position] for position in group.positions[at]]):
+        if stamps[at] != group.stamps(at, inputs):
             stamps[at] = None  # it was written meanwhile
     if stale and group.device.type == "cuda":
         stream = torch.cuda.current_stream(group.device)

@@ -7,7 +7,6 @@ any other tensor counts as changed on every call.
 """
 
 import ctypes
-import itertools
 import threading
 import weakref
 import zlib
@@ -26,8 +25,8 @@ _lock = threading.RLock()
 # For each graph that is running, the matrices that its kernels read.
 _in_use: dict[int, Sequence[Tensor]] = {}
 
-_clock = itertools.count()
-# When each storage was last marked.
+# How many marks have been set, and that count when each storage was last marked.
+_marks = 0
 _epochs: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 _listener: list[torch.library.Library] = []
@@ -39,6 +38,7 @@ def stamp(tensor: Tensor, *, has_aliases: bool = False) -> Hashable | None:
 
     ``has_aliases`` vouches that whatever else holds the memory is an ordinary tensor.
     """
+    global _marks
     if _is_checksummed(tensor):
         return _checksum(tensor), _torch.version(tensor)
     with _lock:
@@ -47,13 +47,15 @@ def stamp(tensor: Tensor, *, has_aliases: bool = False) -> Hashable | None:
             # A pointer that was taken before the mark, as by DLPack, would write past it.
             if not (has_aliases or _torch.is_sole_owner(tensor)) or not _mark(tensor):
                 return None
-            epoch = _epochs[tensor.untyped_storage()] = next(_clock)
+            epoch = _epochs[tensor.untyped_storage()] = _marks = _marks + 1
         return epoch, _torch.version(tensor)
 
 
-def stamps(tensors: Sequence[Tensor]) -> list[Hashable] | None:
-    found = [stamp(tensor) for tensor in tensors]
-    return None if None in found else found
+def glance(tensors: Sequence[Tensor]) -> Hashable | None:
+    """A cheaper ``stamp`` of several tensors, which also changes when any other is marked."""
+    with _lock:
+        is_marked = not _is_checksummed(tensors[0]) and all(map(_torch.is_copy_on_write, tensors))
+        return (_marks, *map(_torch.version, tensors)) if is_marked else None
 
 
 def reading(
