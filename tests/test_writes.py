@@ -141,6 +141,15 @@ def test_a_write_that_cannot_take_effect_raises_and_changes_nothing(route):
     assert_same(codes(model.to(DEVICE)), before)
 
 
+@pytest.mark.parametrize("name", ["kaiming_normal_", "kaiming_uniform_", "orthogonal_"])
+def test_an_initializer_reaches_the_weight_through_the_parameters(name):
+    model, expected = pair(), torch.empty(64, 64, device=DEVICE)
+    for tensor in (next(model.parameters()), expected):
+        torch.manual_seed(1)
+        getattr(nn.init, name)(tensor)
+    assert sqnr(model[0].weight.clone(), expected) > 35
+
+
 def test_restoring_parameters_from_their_copies_raises_once_the_weight_has_changed():
     model = pair()
     weight = next(model.parameters())

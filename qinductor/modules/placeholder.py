@@ -20,6 +20,8 @@ _COPIES = {
 }
 # An initializer would have derived their spread from the placeholder's shape.
 _RANDOM_FILLS = ("uniform_", "normal_")
+# Initializers that return at once from an empty tensor, without asking its class.
+_SKIP_EMPTY_TENSORS = ("kaiming_normal_", "orthogonal_")
 
 
 class Placeholder(nn.Parameter):
@@ -182,7 +184,7 @@ def check_unchanged(tie: Tie, empty: Tensor) -> None:
 
 @cache
 def extend_modules() -> None:
-    """Keep placeholders out of float layers, and have ``get_parameter`` find what ``parameters()`` lists."""
+    """Keep placeholders out of float layers, and have ``get_parameter`` and ``nn.init`` heed them."""
     get_float_parameter = nn.Module.get_parameter
 
     @wraps(get_float_parameter)
@@ -197,6 +199,18 @@ def extend_modules() -> None:
 
     nn.Module.get_parameter = get_parameter  # type: ignore[method-assign]
     nn.modules.module.register_module_parameter_registration_hook(refuse)
+    for name in _SKIP_EMPTY_TENSORS:
+        setattr(nn.init, name, _overridable(getattr(nn.init, name)))
+
+
+def _overridable(initialize: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(initialize)
+    def with_placeholders(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(tensor, Placeholder):
+            return _call(initialize, (tensor, *args), kwargs)
+        return initialize(tensor, *args, **kwargs)
+
+    return with_placeholders
 
 
 def _version(tensor: Tensor) -> object:
