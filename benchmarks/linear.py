@@ -38,19 +38,14 @@ def main() -> None:
             torch.compile(layer, dynamic=False),
             *(compiled(layer, scheme) for scheme in ("fp8", "int8")),
         ]
-        for_any_rows = compiled(lambda x, layer=layer: layer(x), "fp8")
         for rows in args.rows:
             x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
             calls = [partial(run, x) for run in static]
-            if len(args.rows) > 1:
-                calls.append(partial(for_any_rows, unknown := x.clone()))
-                torch._dynamo.decorators.mark_unbacked(unknown, 0)
             if not all(sqnr(call(), layer(x)) > 25 for call in calls):
                 raise SystemExit(f"A result is wrong at {rows} x {width}.")
             table.append([rows, width, *(f"{microseconds(call, CALLS_A_GRAPH):.1f}" for call in calls)])
     print(machine())
-    header = ["Rows", "Width", "Inductor bf16, µs", "FP8, µs", "INT8, µs", "FP8 in one graph, µs"]
-    print_table(header[: len(table[0])], table)
+    print_table(["Rows", "Width", "Inductor bf16, µs", "FP8, µs", "INT8, µs"], table)
 
 
 if __name__ == "__main__":
