@@ -183,7 +183,7 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
 def rescale(x: tl.tensor, row_scale: tl.tensor, column_scale: tl.tensor, bias: tl.tensor) -> tl.tensor:
     """A product that adds zero cannot be contracted with a later sum."""
     if row_scale is not None:
-        x = tl.fma(x, row_scale, 0.0)
+        x = tl.fma(x, row_scale, 0.0) if column_scale is None else x * row_scale
     if column_scale is not None:
         x = tl.fma(x, column_scale, 0.0 if bias is None else bias)
     elif bias is not None:
