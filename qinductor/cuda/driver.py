@@ -1,8 +1,8 @@
 """Load and launch kernels through CUDA's driver, on torch's current stream."""
 
 import ctypes
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from qinductor import _torch
@@ -63,14 +63,23 @@ class Function:
             )
 
     def launch(self, blocks: int, arguments: bytes) -> None:
-        config = _config(blocks, *self._block, _torch.raw_stream(self._index))
-        pointer = ctypes.c_char_p(arguments)
-        call = config, self._handle, ctypes.addressof(pointer), 0
-        if self.device.is_current():
-            _checked(*self._api.cuLaunchKernelEx(*call))
-        else:
-            with self.device:
-                _checked(*self._api.cuLaunchKernelEx(*call))
+        self.prepare(blocks, arguments, _torch.raw_stream(self._index))()
+
+    def prepare(self, blocks: int, arguments: bytes, stream: int) -> Callable[[], None]:
+        """A launch that can be repeated at little cost."""
+        device, pointer = self.device, ctypes.c_char_p(arguments)
+        config = _config(blocks, *self._block, stream)
+        start = partial(self._api.cuLaunchKernelEx, config, self._handle, ctypes.addressof(pointer), 0)
+        start.arguments = pointer  # type: ignore[attr-defined]  # which must outlive it
+
+        def launch() -> None:
+            if device.is_current():
+                _checked(*start())
+            else:
+                with device:
+                    _checked(*start())
+
+        return launch
 
 
 @lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qinductor import _torch
 from qinductor.cuda import driver
 from qinductor.cuda.gemm import DEPTH, PIECE, SETTLE_THREADS, Variant, settle_source
 from qinductor.ops import strips
@@ -56,26 +57,31 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     # The padding covers the struct's alignment.
     pack = struct.Struct(f"128s128s{4 * variant.tensors}q7i36x").pack
 
+    # An operand that serves all rows alike is known by its address alone.
+    by_row = [form.has_outer or form.has_inner for form in variant.forms[:-1]]
+    has_geometry = [True, True, *by_row, *[True] * (variant.tensors - len(by_row))]
+
     # The allocator gives a model the same addresses on every step, so its launches repeat.
     @lru_cache(maxsize=2048)
-    def prepare(first_token: int, tokens: int, x: Any, w: Any, *tensors: Any) -> tuple[int, bytes]:
-        """The blocks and the arguments. Each tensor is given by its address, shape and strides."""
+    def prepare(stream: int, first_token: int, tokens: int, x: Any, w: Any, *tensors: Any) -> Any:
+        """Each tensor is given by its address, shape and strides."""
         (n, k), inner = w[1], (1, *x[1])[-2]
         if not (rows := math.prod(x[1][:-1])):
-            return 0, b""
+            return lambda: None
         m = rows // inner * count_blocks(inner) * TOKENS if variant.plan else rows
         sizes = m, n, k, inner, _band(m, k, height), first_token, tokens
         operands = [number for tensor in tensors for number in _operand(*tensor)]
         with function.device:
             maps = x_map(x[0], rows, k, x_share), w_map(w[0], n, k, w_share)
-        return min(-(-m // height) * -(-n // width), resident) * cluster, pack(*maps, *operands, *sizes)
+        clusters = min(-(-m // height) * -(-n // width), resident)
+        return function.prepare(clusters * cluster, pack(*maps, *operands, *sizes), stream)
 
     def launch(*tensors: Tensor, first_token: int = 0, tokens: int = 0) -> None:
-        blocks, arguments = prepare(
-            first_token, tokens, *[(x.data_ptr(), x.shape, x.stride()) for x in tensors]
-        )
-        if blocks:
-            function.launch(blocks, arguments)
+        described = [
+            (x.data_ptr(), x.shape, x.stride()) if whole else (x.data_ptr(), (), ())
+            for x, whole in zip(tensors, has_geometry, strict=True)
+        ]
+        prepare(_torch.raw_stream(device), first_token, tokens, *described)()
 
     return launch
 
