@@ -317,7 +317,7 @@ def test_a_tile_travels_with_its_clone_and_reaches_no_other(load, monkeypatch):
 
 
 def test_the_microbenchmark_logs_the_top_three_and_pins_the_winner(load, kernels, caplog):
-    sizes = {"m": 130, "n": 128, "k": 128, "warmup": 0, "iterations": 1}
+    sizes = {"m": 130, "n": 256, "k": 128, "warmup": 0, "iterations": 1}
     with caplog.at_level("INFO", "qinductor"):
         model, _ = run_node(
             "QInductorKernelConfig", model=load(), run_microbench=True, scheme="int8", **sizes
