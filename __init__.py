@@ -20,4 +20,4 @@ if __name__ == "qinductor" or "qinductor" not in sys.modules:
 def __getattr__(name: str) -> Any:
     if name not in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"):
         raise AttributeError(name)
-    return getattr(importlib.import_module("qinductor.comfyui.nodes"), name)
+    return getattr(importlib.import_module("qinductor.integrations.comfyui.nodes"), name)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from harness import kernel_times, machine, microseconds, print_table, sqnr
 
 import qinductor
-from qinductor import racing
+from qinductor.autotune import selector
 from qinductor.ops import attention
 
 HEADS, WIDTH, TEXT_TOKENS = 24, 128, 512
@@ -48,10 +48,10 @@ def compiled(qkv: torch.Tensor, sparse: bool, by_cudnn: bool = False, **options:
             return run(qkv)
 
     def winner(self: Any, target: Any, *_: Any) -> Any:
-        return racing.cudnn.attend_cudnn if by_cudnn else None
+        return selector.cudnn.attend_cudnn if by_cudnn else None
 
     call = step if sparse else lambda: run(qkv)
-    with mock.patch.object(racing.Race, "winner", winner):
+    with mock.patch.object(selector.Race, "winner", winner):
         call()
     return call
 

@@ -18,8 +18,8 @@ from harness import machine, print_table, sqnr, sustained
 
 from qinductor import lowerings
 from qinductor.lowerings import gemm, select
-from qinductor.ops import carriers, codes
-from qinductor.tiles import Pins
+from qinductor.ops import codes, fused
+from qinductor.templates.tiles import Pins
 
 SHAPES = [(4608, 21504, 3072), (4608, 3072, 15360), (4096, 12288, 3072), (4096, 3072, 12288)]
 # The start of the candidates' descriptions.
@@ -29,7 +29,7 @@ LEAST_SQNR, WINDOW_MS = 45, 600
 
 
 def product(x: torch.Tensor, w: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
-    return carriers.scaled_mm(x, w, list(operands), "rescale(t0, t1, t2, t3)", torch.bfloat16, True, 0)
+    return fused.scaled_mm(x, w, list(operands), "rescale(t0, t1, t2, t3)", torch.bfloat16, True, 0)
 
 
 def operands_of(m: int, n: int, k: int, dtype: torch.dtype) -> list[torch.Tensor]:

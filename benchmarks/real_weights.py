@@ -21,9 +21,9 @@ from transformers.pytorch_utils import Conv1D
 
 import qinductor
 from qinductor import lowerings, passes
-from qinductor.ops import carriers, codes, strips
+from qinductor.ops import codes, fused, scale_groups
 from qinductor.options import Options
-from qinductor.tiles import Pins
+from qinductor.templates.tiles import Pins
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RECIPES = {
@@ -99,9 +99,9 @@ class Recorder(torch.fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         result = super().call_function(target, args, kwargs)
-        if target in carriers.DEFINITIONS:
+        if target in fused.DEFINITIONS:
             # With one site for all, calls that are alike share a compilation.
-            named = zip(inspect.signature(carriers.DEFINITIONS[target]).parameters, args, strict=False)
+            named = zip(inspect.signature(fused.DEFINITIONS[target]).parameters, args, strict=False)
             alike = [0 if name == "site" else list(x) if isinstance(x, list) else x for name, x in named]
             self.calls.append((target, alike, result))
         return result
@@ -139,7 +139,7 @@ def compare_ops(calls: list[Any]) -> list[str]:
     equal, quantize, gemm = [], [], []
     for op, args, expected in calls:
         actual = kernel(op, args)
-        if op is not carriers.scaled_mm:
+        if op is not fused.scaled_mm:
             equal.append((actual[0].float() == expected[0].float()).float().mean().item())
             quantize.append(worst_row(*(codes.float() * scales for codes, scales, *_ in (actual, expected))))
         else:
@@ -205,18 +205,18 @@ def gelu_in_strips(args: argparse.Namespace) -> None:
 
 
 def by_row(x: torch.Tensor) -> torch.Tensor:
-    rounded, scales = codes.quantize(x, strips.CODES, codes.Rule.filling(strips.CODES))
+    rounded, scales = codes.quantize(x, scale_groups.CODES, codes.Rule.filling(scale_groups.CODES))
     return rounded.float() * scales
 
 
 def by_strips(x: torch.Tensor) -> torch.Tensor:
-    rounded, scales = strips.quantize(x, None)
+    rounded, scales = scale_groups.quantize(x, None)
     return rounded.float() * scales
 
 
 def compare_rules(layer: Any, given: Any, exact: torch.Tensor, seen: list[list[float]]) -> None:
     (x,) = given
-    exponents = strips.split(x)[1]
+    exponents = scale_groups.split(x)[1]
     shifted = (exponents != exponents.amax(-2, keepdim=True)).float().mean()
     decibels = [sqnr(layer.forward(rule(x)), exact) for rule in (by_row, by_strips)]
     seen.append([*decibels, shifted.item(), x.abs().max().item()])

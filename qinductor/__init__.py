@@ -27,12 +27,12 @@ from qinductor import ops
 from qinductor.reporting import CheckpointError, QinductorError, QinductorWarning, report
 
 if TYPE_CHECKING:
-    from qinductor.candidates import register_candidate
     from qinductor.checkpoints.load import load_
     from qinductor.checkpoints.reader import read_checkpoint
     from qinductor.checkpoints.save import save
     from qinductor.inplace import quantize_
     from qinductor.layouts import Layout, register_layout
+    from qinductor.ops.registry import register_candidate
     from qinductor.spike.schedule import SpikeSchedule
 
 # These import Inductor, which takes seconds, and so are looked up at their first use.
@@ -42,7 +42,7 @@ _HOMES = {
     "load_": "checkpoints.load",
     "quantize_": "inplace",
     "read_checkpoint": "checkpoints.reader",
-    "register_candidate": "candidates",
+    "register_candidate": "ops.registry",
     "register_layout": "layouts",
     "save": "checkpoints.save",
 }

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from qinductor import _torch, lowerings, passes, reporting
+from qinductor.autotune.selector import referee, why_no_cuda_ops
 from qinductor.lowerings.choices import Chosen
 from qinductor.options import Options
-from qinductor.passes import audit, outcome
-from qinductor.racing import referee, why_no_cuda_ops
+from qinductor.passes.diagnostics import audit, outcome
 from qinductor.recompiles import Recompiles
 from qinductor.spike import steps
 from qinductor.weights import fetching, store, watch

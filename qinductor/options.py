@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from qinductor import _torch, layouts
-from qinductor.tiles import Pins, Tile, parse_tile
+from qinductor.templates.tiles import Pins, Tile, parse_tile
 
 # Nothing follows an output head that could average its rounding error out.
 OUTPUT_HEADS = (

@@ -7,7 +7,7 @@ import torch
 
 from qinductor import lowerings
 from qinductor.lowerings import attention, conv, gemm, hopper, rows, select
-from qinductor.tiles import Pins
+from qinductor.templates.tiles import Pins
 
 
 class EachCandidate:

@@ -29,9 +29,10 @@ pytest.register_assert_rewrite("helpers", "candidates")
 import cuda_stand_in  # noqa: E402
 from candidates import EachCandidate  # noqa: E402
 
-from qinductor import hardware, racing  # noqa: E402
+from qinductor import hardware  # noqa: E402
+from qinductor.autotune import selector  # noqa: E402
 from qinductor.backend import backend  # noqa: E402
-from qinductor.cuda import gemm as cuda_gemm  # noqa: E402
+from qinductor.cuda.sm90 import gemm as cuda_gemm  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -93,7 +94,7 @@ def hopper(kernels, monkeypatch):
 def registered_ops_win(monkeypatch):
     """Each race is run, and won by the last op that gives the right result."""
     times = itertools.count(0, -1)
-    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
 
 
 @pytest.fixture

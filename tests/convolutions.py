@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from qinductor.ops import steps
+from qinductor.ops import prims
 
 CODES = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -41,11 +41,11 @@ def random_layer(draw, dims):
 def decoded(x, scheme, rotation, by_pixel=False):
     """Images or filters, channels second, after a trip through codes with a scale for each of them."""
     dtype, largest = CODES[scheme]
-    x = steps.rotate(x.float().movedim(1, -1), group=rotation)
+    x = prims.rotate(x.float().movedim(1, -1), group=rotation)
     scale = x.abs().amax(-1 if by_pixel else [*range(1, x.dim())], keepdim=True) / largest
     codes = x * scale.clamp(min=1e-30).reciprocal()
     codes = (codes if dtype.is_floating_point else codes.round()).to(dtype)
-    return steps.rotate(codes.float() * scale, group=rotation).movedim(-1, 1)
+    return prims.rotate(codes.float() * scale, group=rotation).movedim(-1, 1)
 
 
 def on_decoded_operands(layer, x, scheme, rotation):

@@ -3,8 +3,8 @@
 import torch
 from torch._inductor.select_algorithm import extern_kernels
 
-from qinductor.cuda import gemm, launch
-from qinductor.ops import attention, carriers, heads, strips
+from qinductor.cuda.sm90 import gemm, launch
+from qinductor.ops import attention, fused, heads, scale_groups
 from qinductor.ops import recipe as recipes
 
 
@@ -35,7 +35,7 @@ def install(monkeypatch):
             _, text = recipes.encode(
                 recipes.with_rounding(recipe, torch.float32 if variant.writes_codes else out.dtype)
             )
-            product = carriers.scaled_mm(x, w, operands, text, torch.float32, True, 0)
+            product = fused.scaled_mm(x, w, operands, text, torch.float32, True, 0)
             if variant.writes_codes:
                 unsettled[tensors[-1].data_ptr()] = product
             else:
@@ -45,7 +45,7 @@ def install(monkeypatch):
 
     def settle(codes, scales, exponents, before):
         assert before is None or _loads_in_vectors(before)
-        settled = strips.quantize(unsettled.pop(exponents.data_ptr()), before)
+        settled = scale_groups.quantize(unsettled.pop(exponents.data_ptr()), before)
         codes.copy_(settled[0])
         scales.copy_(settled[1])
 

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 import qinductor
 from qinductor import passes
 from qinductor.cuda import nvrtc
-from qinductor.ops import carriers
+from qinductor.ops import fused
 from qinductor.options import Options
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -54,7 +54,7 @@ class Rewriter:
     @property
     def ops(self):
         """The qinductor ops of the last graph, in order, each with its recipe."""
-        calls = [node for node in self.graphs[-1].gm.graph.nodes if node.target in carriers.DEFINITIONS]
+        calls = [node for node in self.graphs[-1].gm.graph.nodes if node.target in fused.DEFINITIONS]
         recipes = [next((arg for arg in node.args if isinstance(arg, str)), "") for node in calls]
         return [(node.target._opname, recipe) for node, recipe in zip(calls, recipes, strict=True)]
 

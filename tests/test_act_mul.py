@@ -12,8 +12,8 @@ from helpers import assert_ran_on_kernels
 from safetensors import safe_open
 
 import qinductor
-from qinductor import activations, ops
-from qinductor.ops import act_mul, carriers, codes
+from qinductor import functional, ops
+from qinductor.ops import act_mul, codes, fused
 from qinductor.ops.codes import Rule
 
 
@@ -147,9 +147,9 @@ def test_every_kernel_follows_the_rule(kernels, tile_kernels, seed):
         .all(1)
         .any()
     )
-    for actual, scales in tile_kernels.compile(
-        lambda site, x: carriers.quantize([x], "t0", dtype, site, text)
-    )(x):
+    for actual, scales in tile_kernels.compile(lambda site, x: fused.quantize([x], "t0", dtype, site, text))(
+        x
+    ):
         torch.testing.assert_close(scales, expected_scales, equal_nan=True, rtol=1e-6, atol=0)
         wrong = differing(actual.view(torch.uint8)[finite], expected.view(torch.uint8)[finite])
         assert wrong <= (0 if not rule.mantissa else width // 50)
@@ -189,7 +189,7 @@ def launching(kernels):
     """On a GPU the ops launch their kernels by themselves. This gives the CPU the same way."""
     library = torch.library.Library("qinductor", "IMPL")
     for op in act_mul.EXPANSIONS if kernels.type == "cpu" else ():
-        library.impl(op, partial(activations._launch, op), "CPU")
+        library.impl(op, partial(functional._launch, op), "CPU")
     yield kernels
     library._destroy()
 

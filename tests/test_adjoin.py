@@ -9,7 +9,7 @@ from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, assert
 from models import flux_block
 from torch import nn
 
-from qinductor.lowerings import adjoin, gemm, select
+from qinductor.lowerings import gemm, select, zero_copy
 
 
 @pytest.fixture
@@ -17,7 +17,9 @@ def adjoined():
     """How many concatenations were lowered without a copy."""
     with (
         torch._inductor.config.patch(fx_graph_cache=False),
-        mock.patch.object(adjoin, "_allocate_end_to_end", wraps=adjoin._allocate_end_to_end) as allocate,
+        mock.patch.object(
+            zero_copy, "_allocate_end_to_end", wraps=zero_copy._allocate_end_to_end
+        ) as allocate,
     ):
         yield lambda: allocate.call_count
 

@@ -21,8 +21,8 @@ from models import flux_block
 
 import qinductor
 from qinductor import hardware
-from qinductor.cuda import attention as cuda_attention
-from qinductor.cuda import gemm
+from qinductor.cuda.sm90 import attention as cuda_attention
+from qinductor.cuda.sm90 import gemm
 from qinductor.ops import attention
 from qinductor.ops.attention import LOG2_E, Selection
 

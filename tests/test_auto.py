@@ -7,10 +7,10 @@ from safetensors.torch import save_file
 from torch import nn
 
 import qinductor
-from qinductor import tuning
+from qinductor.autotune import tuning
 from qinductor.cli import doctor
 from qinductor.hardware import Target
-from qinductor.passes.idle import idle_options
+from qinductor.passes.diagnostics.idle import idle_options
 
 NEW, OLD = (3, 7), (3, 6)
 H100 = Target("sm_90", 132, 232448, OLD)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from candidates import EachCandidate
 from helpers import assert_rows_close
 
-from qinductor.ops import carriers
+from qinductor.ops import fused
 from qinductor.ops.window import Window
 
 RECIPE = "add(rescale(t0, t1, t2, t3), t4)"
@@ -43,7 +43,7 @@ def compile_each(each, window, dynamic=False, fast_accum=True):
     text = window.text
 
     def op(site, x, w, *rest):
-        return carriers.scaled_conv(x, w, list(rest), RECIPE, torch.bfloat16, fast_accum, site, text)
+        return fused.scaled_conv(x, w, list(rest), RECIPE, torch.bfloat16, fast_accum, site, text)
 
     return each.compile(op, dynamic)
 
@@ -96,6 +96,6 @@ def test_one_kernel_serves_every_size_of_image(stride, kernels, conv_kernels):
 def test_many_tiles_a_processor(stride, channels, outputs, codes, kernels, conv_kernels):
     window = Window((3, 3), (stride, stride), (1, 1), (1, 1), (1, 1))
     given = operands(window, 2, (104, 150), channels, outputs, codes, kernels)
-    expected = carriers.scaled_conv(*given[:2], list(given[2:]), RECIPE, torch.bfloat16, True, 0, window.text)
+    expected = fused.scaled_conv(*given[:2], list(given[2:]), RECIPE, torch.bfloat16, True, 0, window.text)
     for result in compile_each(conv_kernels, window)(*given):
         assert_rows_close(result, expected, 40)

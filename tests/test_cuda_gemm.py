@@ -11,8 +11,9 @@ import torch
 from helpers import compiler_log, sqnr, without_interpreter
 
 from qinductor import QinductorError
-from qinductor.cuda import gemm, launch, nvrtc
-from qinductor.ops import carriers, codes, halves, steps, strips
+from qinductor.cuda import nvrtc
+from qinductor.cuda.sm90 import gemm, launch
+from qinductor.ops import block_ops, codes, fused, prims, scale_groups
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 
@@ -35,21 +36,21 @@ class Problem:
             codes.quantize(torch.randn(*rows, k, device=device) * k**-0.25, dtype, codes.Rule.filling(dtype))
             for rows in ((batch, tokens), (n,))
         )
-        recipe = halves.rescaled(x_scales, w_scales[:, 0], None if epilogue == "gate" else noise(n))
+        recipe = block_ops.rescaled(x_scales, w_scales[:, 0], None if epilogue == "gate" else noise(n))
         if epilogue in ("gelu", "codes"):
-            recipe = Call(steps.gelu if epilogue == "gelu" else steps.gelu_tanh, (recipe,))
+            recipe = Call(prims.gelu if epilogue == "gelu" else prims.gelu_tanh, (recipe,))
         if epilogue == "lora":
-            recipe = Call(steps.adapt, (recipe, noise(batch, tokens, n)))
+            recipe = Call(prims.adapt, (recipe, noise(batch, tokens, n)))
         if epilogue in ("lora", "gate"):
             parts = [noise(batch, count, n) for count in ((9, tokens - 9) if tokens > 10 else (tokens,))]
-            recipe = halves.with_residual(recipe, noise(batch, 1, n), parts)
+            recipe = block_ops.with_residual(recipe, noise(batch, 1, n), parts)
         if epilogue.startswith("rope"):
             width = n // head // 3 * head
             for start in (0, width):
                 limits = {"eps": 1e-6, "start": start, "stop": start + width}
-                recipe = Call(steps.head_norm, (recipe, noise(head)), limits)
+                recipe = Call(prims.head_norm, (recipe, noise(head)), limits)
             tables = [noise(batch if "matrix" in epilogue else 1, tokens, head) for _ in range(2)]
-            recipe = Call(steps.STEPS[f"head_{epilogue}"], (recipe, *tables), {"start": 0, "stop": 2 * width})
+            recipe = Call(prims.STEPS[f"head_{epilogue}"], (recipe, *tables), {"start": 0, "stop": 2 * width})
         (_, *self.operands), self.recipe = recipes.encode(recipe)
         self.out = FP8 if epilogue == "codes" else out
         self.before = noise(batch, tokens, n // 32 * 8) if epilogue == "codes" and batch != 2 else None
@@ -60,7 +61,7 @@ class Problem:
         return [gemm.Variant.of(self.x, self.w, self.operands, self.recipe, self.out, tile) for tile in tiles]
 
     def expected(self):
-        product = carriers.scaled_mm(self.x, self.w, self.operands, self.recipe, FP32, False, 0)
+        product = fused.scaled_mm(self.x, self.w, self.operands, self.recipe, FP32, False, 0)
         return product if self.before is None else torch.cat([self.before.float(), product], -1)
 
     def run(self, variant):
@@ -141,7 +142,7 @@ def test_codes_are_the_definitions_whatever_the_strips_scales(hopper, batch):
     bias.zero_()
     for scales in (x_scales, w_scales):
         scales.log2_().round_().exp2_()  # so that the product is exact in any order
-    expected = carriers.scaled_mm_quantize(
+    expected = fused.scaled_mm_quantize(
         problem.x, problem.w, problem.operands, problem.recipe, problem.before, 0
     )
     for variant in problem.variants():
@@ -166,16 +167,16 @@ def test_strips_lose_no_more_than_one_scale_a_row_would(seed):
     values[4] = 0
     before = torch.randn(9, 24).bfloat16() if seed % 2 else None
     exact = values if before is None else torch.cat([before.float(), values], -1)
-    rounded, scales = strips.quantize(values, before)
+    rounded, scales = scale_groups.quantize(values, before)
     assert ((rounded.float() * scales - exact).abs() <= torch.maximum(exact.abs() / 16, scales * 2**-9)).all()
-    assert (exact.abs().amax(-1, keepdim=True) / scales)[values.any(-1)].min() > 448 / 2**strips.SLACK
+    assert (exact.abs().amax(-1, keepdim=True) / scales)[values.any(-1)].min() > 448 / 2**scale_groups.SLACK
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_stays_in_its_row(bad):
     values = torch.ones(2, 256)
     values[0, 3] = bad
-    rounded, scales = strips.quantize(values, None)
+    rounded, scales = scale_groups.quantize(values, None)
     assert (rounded.float() * scales).isfinite().all(-1).tolist() == [False, True]
 
 

@@ -9,11 +9,11 @@ from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned
 from models import Reference, SingleBlock, flux_block, randomize
 
 import qinductor
-from qinductor import racing
-from qinductor.candidates import Candidate
-from qinductor.lowerings import adjoin
-from qinductor.ops import carriers, halves
-from qinductor.passes import nodes
+from qinductor.autotune import selector
+from qinductor.lowerings import zero_copy
+from qinductor.ops import block_ops, fused
+from qinductor.ops.registry import Candidate
+from qinductor.passes.analysis import nodes
 
 COUNT = {"single": 1, "double": 2}
 
@@ -22,7 +22,7 @@ class Definitions:
     """A referee that gives each half to its own op."""
 
     def winner(self, target, calls, notes):
-        return Candidate(target, target, None) if target in halves.DEFINITIONS else None
+        return Candidate(target, target, None) if target in block_ops.DEFINITIONS else None
 
 
 def offered(fusions):
@@ -30,7 +30,7 @@ def offered(fusions):
 
 
 def calls(run):
-    ops = (*carriers.DEFINITIONS, *halves.DEFINITIONS)
+    ops = (*fused.DEFINITIONS, *block_ops.DEFINITIONS)
     return [node.target._opname for node in run.graphs[-1].gm.graph.nodes if node.target in ops]
 
 
@@ -61,7 +61,7 @@ def test_the_fake_kernels_describe_the_results():
     block, arguments, _ = flux_block("diffusers", "single", 3, 16)
     run = Rewriter(block, referee=Definitions(), scheme="int8")
     run(*arguments)
-    for op in halves.DEFINITIONS:
+    for op in block_ops.DEFINITIONS:
         (node,) = run.graphs[0].gm.graph.find_nodes(op="call_function", target=op)
         given = torch.fx.map_arg(
             node.kwargs, lambda x: torch.ones(nodes.value(x).shape).to(nodes.value(x).dtype)
@@ -148,11 +148,13 @@ def test_any_gelu_mlp_is_a_second_half_unless_its_hidden_values_are_read(shares)
     ],
 )
 def test_blocks_run_on_the_cuda_gemm(hopper, monkeypatch, spelling, kind, scheme, dtype, batch, dynamic):
-    monkeypatch.delattr(racing.Race, "_measure")  # they round in their own way, so no clock may decide
+    monkeypatch.delattr(selector.Race, "_measure")  # they round in their own way, so no clock may decide
     sizes = {"heads": 2, "head_dim": 32, "batch": batch, "text": 19, "dtype": dtype, "device": hopper}
     block, arguments, residuals = flux_block(spelling, kind, image=70, **sizes)
     run = compiled(block, dynamic=dynamic, scheme=scheme)
-    with mock.patch.object(adjoin, "_allocate_end_to_end", wraps=adjoin._allocate_end_to_end) as adjoined:
+    with mock.patch.object(
+        zero_copy, "_allocate_end_to_end", wraps=zero_copy._allocate_end_to_end
+    ) as adjoined:
         assert_block_agrees(run, block, arguments, residuals, 19 if scheme == "fp8" else 30)
     assert adjoined.call_count == (3 if kind == "double" else 0)
     if dynamic:

@@ -11,10 +11,12 @@ from models import flux_block, randomize
 from test_cuda_gemm import BF16, FP8, FP16, INT8, Problem
 
 import qinductor
-from qinductor import candidates, lowerings, racing
-from qinductor.cuda import gemm, launch, nvrtc
+from qinductor import lowerings
+from qinductor.autotune import selector
+from qinductor.cuda import nvrtc
+from qinductor.cuda.sm90 import gemm, launch
 from qinductor.lowerings.heads import fuse_into_gemms
-from qinductor.ops import attention, carriers, halves
+from qinductor.ops import attention, block_ops, fused, registry
 from qinductor.ops.heads import Plan, Result, scaled_mm_heads
 
 DENSE = ["0 codes", "1 floats", "1 sums", "2 transposed"]
@@ -53,15 +55,15 @@ def graphs(monkeypatch):
         return aot_module_simplified(gm, inputs, rewrite), lowerings.Chosen()
 
     def winner(self, target, calls, notes):
-        return candidates.registered(target)[0] if target is halves.ssb_prepare else None
+        return registry.registered(target)[0] if target is block_ops.ssb_prepare else None
 
     monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
     monkeypatch.setattr(lowerings, "compile_graph", compile_graph)
-    monkeypatch.setattr(racing.Race, "winner", winner)
+    monkeypatch.setattr(selector.Race, "winner", winner)
     return found
 
 
-def fused(graph):
+def fused_gemms(graph):
     """The streams and the results of each fused GEMM."""
     return [
         (
@@ -89,9 +91,9 @@ def test_of_a_flux_blocks_passes_only_that_over_k_is_left(graphs, spelling, kind
     run = compiled(block, dynamic, scheme=scheme, attention="fp8")
     for image in [20, 30] if dynamic is None else [20]:  # the second size makes the image's tokens dynamic
         assert_block_agrees(run, block, *flux_block(spelling, kind, 2, 128, batch, 128, image)[1:], 19)
-        assert fused(graphs[-1]) == [(1 + (kind == "double"), DENSE)]
+        assert fused_gemms(graphs[-1]) == [(1 + (kind == "double"), DENSE)]
         assert passes(graphs[-1]) == ["quantize_blocks"]
-        assert len(graphs[-1].find_nodes(op="call_function", target=carriers.scaled_mm)) == OTHER_GEMMS[kind]
+        assert len(graphs[-1].find_nodes(op="call_function", target=fused.scaled_mm)) == OTHER_GEMMS[kind]
 
 
 @pytest.mark.parametrize(
@@ -107,14 +109,14 @@ def test_a_sparse_step_gets_its_sums_there(graphs, option, dense, sparse):
     schedule.start(1)
     with schedule.step(0):
         compiled(block, scheme="fp8", attention=option)(*arguments)
-    assert [*map(fused, graphs)] == [dense, [(1, sparse)], []]
+    assert [*map(fused_gemms, graphs)] == [dense, [(1, sparse)], []]
     assert "pool" not in passes(graphs[1])
 
 
 def test_stored_weights_get_the_gemms_of_v(graphs):
     block, arguments, _ = flux_block("diffusers", "double", 1, 128, 2, 128, 20)
     compiled(qinductor.quantize_(block, scheme="fp8", min_features=0), attention="fp8")(*arguments)
-    assert fused(graphs[0]) == [(2, ["0 transposed"])]
+    assert fused_gemms(graphs[0]) == [(2, ["0 transposed"])]
 
 
 def split(qkv, head=128):
@@ -149,7 +151,7 @@ def joined(text, image):
 def test_any_layer_whose_heads_only_attention_reads(graphs, function, options, fires):
     layer, x = randomize(torch.nn.Linear(32, 768)).bfloat16(), torch.randn(2, 130, 32).bfloat16()
     compiled(function, scheme="fp8", attention="fp8", **options)(layer, x)
-    assert bool(fused(graphs[0])) == fires
+    assert bool(fused_gemms(graphs[0])) == fires
     assert len(passes(graphs[0])) == (1 if fires else 4)
 
 

@@ -10,7 +10,7 @@ from helpers import sqnr
 
 from qinductor import hardware
 from qinductor.layouts.blocks import FP8_BLOCK
-from qinductor.ops import carriers, steps
+from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule, largest_code, quantize
 from qinductor.ops.recipe import Call
@@ -32,7 +32,7 @@ def assert_quantizes(codes, scales, recipe):
     """Each value lies within half a step of the exact one, and each row fills the range of its codes."""
     exact = recipes.evaluate(recipe)
     largest = exact.abs().amax(-1, keepdim=True)
-    rotates = any(call.step is steps.rotate for call in recipes.calls(recipe))
+    rotates = any(call.step is prims.rotate for call in recipes.calls(recipe))
     slack = largest * (2**-7 if rotates else 2**-11) + 1e-20
     half_step = scales / 2 if codes.dtype == INT8 else torch.maximum(exact.abs() * 2**-4, scales * 2**-10)
     assert codes.shape == exact.shape
@@ -42,7 +42,7 @@ def assert_quantizes(codes, scales, recipe):
 
 def check_quantize(row_kernels, recipe, dtype, dynamic=False):
     operands, text = recipes.encode(recipe)
-    run = row_kernels.compile(lambda site, xs: carriers.quantize(xs, text, dtype, site), dynamic)
+    run = row_kernels.compile(lambda site, xs: fused.quantize(xs, text, dtype, site), dynamic)
     for codes, scales in run(operands):
         assert_quantizes(codes, scales, recipe)
 
@@ -52,8 +52,8 @@ def test_quantize_gives_the_definitions_very_codes(kernels, row_kernels, dtype):
     limit = int(largest_code(dtype))
     x = torch.randint(-4 * limit, 4 * limit, (7, 1100), device=kernels) / 4  # many ties
     x[:, 0] = limit
-    run = row_kernels.compile(lambda site, x: carriers.quantize([x], "t0", dtype, site))
-    expected = carriers.quantize([x], "t0", dtype, 0)[0]
+    run = row_kernels.compile(lambda site, x: fused.quantize([x], "t0", dtype, site))
+    expected = fused.quantize([x], "t0", dtype, 0)[0]
     for codes, _ in run(x):
         assert torch.equal(codes.float(), expected.float())
 
@@ -72,16 +72,16 @@ def test_quantize_with_random_producers(kernels, row_kernels, seed):
         :, 1:-1, 8 : width + 8
     ]
     if seed % 2:
-        x = Call(steps.join, (x, operand(batch, 3, width)), {"dim": -2})
+        x = Call(prims.join, (x, operand(batch, 3, width)), {"dim": -2})
     if seed % 3:
         x = Call(
-            steps.layer_norm, (x, pick([None, operand(width)]), pick([None, operand(width)])), {"eps": 1e-5}
+            prims.layer_norm, (x, pick([None, operand(width)]), pick([None, operand(width)])), {"eps": 1e-5}
         )
     else:
-        x = Call(steps.rms_norm, (x, pick([None, operand(width)])), {"eps": 1e-6})
+        x = Call(prims.rms_norm, (x, pick([None, operand(width)])), {"eps": 1e-6})
     scale, shift = operand(batch, 1, 2 * width).chunk(2, -1)
-    x = Call(steps.modulate, (x, scale, shift))
-    x = Call(steps.rotate, (x,), {"group": group}) if group > 1 else x
+    x = Call(prims.modulate, (x, scale, shift))
+    x = Call(prims.rotate, (x,), {"group": group}) if group > 1 else x
     check_quantize(row_kernels, x, INT8 if group > 1 else FP8)
 
 
@@ -90,23 +90,23 @@ def test_quantize_with_random_producers(kernels, row_kernels, seed):
 )
 def test_quantize_with_gelu_and_concat(kernels, row_kernels, widths, group):
     first, *others = (noise(2, 3, width, device=kernels, outliers=True) for width in widths)
-    activated = [Call(step, (x,)) for step, x in zip((steps.gelu_tanh, steps.gelu), others, strict=False)]
+    activated = [Call(step, (x,)) for step, x in zip((prims.gelu_tanh, prims.gelu), others, strict=False)]
     check_quantize(
-        row_kernels, Call(steps.rotate, (Call(steps.concat, (first, *activated)),), {"group": group}), INT8
+        row_kernels, Call(prims.rotate, (Call(prims.concat, (first, *activated)),), {"group": group}), INT8
     )
 
 
 @pytest.mark.parametrize(("width", "group"), [(200, 0), (1300, 128)])
 def test_quantize_keeps_the_sum_that_it_normalises(kernels, row_kernels, width, group):
     x, residual = noise(2, 3, width, device=kernels), noise(2, 3, width, dtype=FP32, device=kernels)
-    total = Call(steps.keep, (Call(steps.add, (x, residual)),))
+    total = Call(prims.keep, (Call(prims.add, (x, residual)),))
     operands, text = recipes.encode(
-        Call(steps.rms_norm, (total, noise(width, device=kernels)), {"eps": 1e-6})
+        Call(prims.rms_norm, (total, noise(width, device=kernels)), {"eps": 1e-6})
     )
     rule = Rule.filling(FP8, group=group).text
 
     def op(site, operands):
-        return carriers.quantize_and_keep(operands, text, FP8, site, rule, FP32)
+        return fused.quantize_and_keep(operands, text, FP8, site, rule, FP32)
 
     expected = op(0, operands)
     for codes, scales, kept in row_kernels.compile(op)(operands):
@@ -118,9 +118,9 @@ def test_quantize_keeps_the_sum_that_it_normalises(kernels, row_kernels, width, 
 def test_parts_of_a_row_in_tiles_of_their_own(kernels, tile_kernels):
     first, a, b = (noise(3, width, dtype=FP32, device=kernels) for width in (1500, 3001, 3001))
     operands, text = recipes.encode(
-        Call(steps.concat, (first, Call(steps.multiply, (Call(steps.silu, (a,)), b))))
+        Call(prims.concat, (first, Call(prims.multiply, (Call(prims.silu, (a,)), b))))
     )
-    for actual in tile_kernels.compile(lambda site, xs: carriers.map_rows(xs, text, FP32, [0, 1], site))(
+    for actual in tile_kernels.compile(lambda site, xs: fused.map_rows(xs, text, FP32, [0, 1], site))(
         operands
     ):
         torch.testing.assert_close(actual, torch.cat([first, torch.nn.functional.silu(a) * b], 1))
@@ -146,7 +146,7 @@ def test_quantize_keeps_each_rows_trouble_to_itself(kernels, row_kernels, dtype,
     x[1], x[3, 5], x[4, -1], x[6, 0] = 0, torch.nan, torch.inf, -torch.inf
     text = f"rotate(t0, group={group})" if group > 1 else "t0"
     finite = [0, 1, 2, 5, 7]
-    for codes, scales in row_kernels.compile(lambda site, x: carriers.quantize([x], text, dtype, site))(x):
+    for codes, scales in row_kernels.compile(lambda site, x: fused.quantize([x], text, dtype, site))(x):
         assert scales.isfinite().nonzero()[:, 0].tolist() == finite
         assert_quantizes(codes.float()[finite].to(dtype), scales[finite], recipes.decode([x[finite]], text))
 
@@ -154,25 +154,25 @@ def test_quantize_keeps_each_rows_trouble_to_itself(kernels, row_kernels, dtype,
 @pytest.mark.parametrize(
     ("step", "heads", "head_dim", "order", "dtype"),
     [
-        (steps.rope, 24, 128, [0, 1, 2, 3], BF16),
-        (steps.rope, 5, 72, [0, 2, 1, 3], FP16),
-        (steps.rope_halves, 8, 128, [0, 1, 2, 3], BF16),
-        (steps.rope_halves, 3, 16, [0, 2, 1, 3], FP32),
-        (steps.rope_matrix, 1, 6, [0, 1, 2, 3], FP32),
-        (steps.rope_matrix, 9, 64, [0, 2, 1, 3], BF16),
+        (prims.rope, 24, 128, [0, 1, 2, 3], BF16),
+        (prims.rope, 5, 72, [0, 2, 1, 3], FP16),
+        (prims.rope_halves, 8, 128, [0, 1, 2, 3], BF16),
+        (prims.rope_halves, 3, 16, [0, 2, 1, 3], FP32),
+        (prims.rope_matrix, 1, 6, [0, 1, 2, 3], FP32),
+        (prims.rope_matrix, 9, 64, [0, 2, 1, 3], BF16),
     ],
 )
 def test_head_norm_and_rope(kernels, row_kernels, step, heads, head_dim, order, dtype):
     def stream(tokens):
         q = noise(2, tokens, 3, heads, head_dim, dtype=dtype, device=kernels)[:, :, 1]
-        return Call(steps.rms_norm, (q, noise(head_dim, dtype=dtype, device=kernels)), {"eps": 1e-6})
+        return Call(prims.rms_norm, (q, noise(head_dim, dtype=dtype, device=kernels)), {"eps": 1e-6})
 
     tables = noise(7, 1, head_dim, 2, dtype=FP32, device=kernels).unbind(-1)
     operands, text = recipes.encode(
-        Call(step, (Call(steps.join, (stream(3), stream(4)), {"dim": -3}), *tables))
+        Call(step, (Call(prims.join, (stream(3), stream(4)), {"dim": -3}), *tables))
     )
-    expected = carriers.map_rows(operands, text, dtype, order, 0)
-    for actual in row_kernels.compile(lambda site, xs: carriers.map_rows(xs, text, dtype, order, site))(
+    expected = fused.map_rows(operands, text, dtype, order, 0)
+    for actual in row_kernels.compile(lambda site, xs: fused.map_rows(xs, text, dtype, order, site))(
         operands
     ):
         assert actual.stride() == expected.stride()
@@ -190,9 +190,9 @@ def gemm_operands(lead, n, k, codes, dtype, device, bias=True):
         x,
         w,
         Call(
-            steps.rescale,
+            prims.rescale,
             (
-                carriers.PRODUCT,
+                fused.PRODUCT,
                 x_scales,
                 w_scales[:, 0],
                 noise(n, dtype=dtype, device=device) if bias else None,
@@ -203,8 +203,8 @@ def gemm_operands(lead, n, k, codes, dtype, device, bias=True):
 
 def check_gemm(gemm_kernels, x, w, recipe, dtype, fast_accum=True):
     (_, *operands), text = recipes.encode(recipe)
-    run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, text, dtype, fast_accum, site))
-    exact = carriers.scaled_mm(x if x.dtype == w.dtype else x.float(), w, operands, text, FP32, False, 0)
+    run = gemm_kernels.compile(lambda site, *args: fused.scaled_mm(*args, text, dtype, fast_accum, site))
+    exact = fused.scaled_mm(x if x.dtype == w.dtype else x.float(), w, operands, text, FP32, False, 0)
     # Up to two roundings to `dtype`; Hopper's FP8 sums keep about 13 bits, promoted or not.
     error = 2 * torch.finfo(dtype).eps + (2**-20 if x.dtype == INT8 else 2**-8 if fast_accum else 2**-10)
     error = error if x.dtype == w.dtype else 2 * torch.finfo(dtype).eps + 2**-15
@@ -234,8 +234,8 @@ def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
     x, w, rescaled = gemm_operands((3, 50), n, 160, codes, dtype, kernels)
     gate = noise(3, 1, 3 * n, device=kernels)[..., 2 * n :]
     streams = noise(3, 53, n, dtype=dtype, device=kernels)
-    residual = Call(steps.join, (streams[:, :9], streams[:, 12:]), {"dim": -2})
-    check_gemm(gemm_kernels, x, w, Call(steps.gate_residual, (rescaled, gate, residual)), dtype)
+    residual = Call(prims.join, (streams[:, :9], streams[:, 12:]), {"dim": -2})
+    check_gemm(gemm_kernels, x, w, Call(prims.gate_residual, (rescaled, gate, residual)), dtype)
 
 
 @pytest.mark.parametrize("codes", [FP8, INT8])
@@ -244,8 +244,8 @@ def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
 )
 def test_weight_only_gemm(kernels, gemm_kernels, codes, lead, n, k, dtype):
     _, w, rescaled = gemm_operands(lead, n, k, codes, dtype, kernels)
-    recipe = Call(steps.rescale, (carriers.PRODUCT, None, *rescaled.args[2:]))
-    recipe = Call(steps.add, (recipe, noise(*lead, n, dtype=dtype, device=kernels)))
+    recipe = Call(prims.rescale, (fused.PRODUCT, None, *rescaled.args[2:]))
+    recipe = Call(prims.add, (recipe, noise(*lead, n, dtype=dtype, device=kernels)))
     check_gemm(gemm_kernels, noise(*lead, k, dtype=dtype, device=kernels), w, recipe, dtype)
 
 
@@ -262,7 +262,7 @@ def test_weight_only_gemm_decodes_every_code_exactly(kernels, gemm_kernels, code
         .view(16, 16)
     )
     text = "rescale(t0, None, None, None)"
-    run = gemm_kernels.compile(lambda site, x, w: carriers.scaled_mm(x, w, [], text, FP32, True, site))
+    run = gemm_kernels.compile(lambda site, x, w: fused.scaled_mm(x, w, [], text, FP32, True, site))
     for actual in run(torch.eye(16, dtype=dtype, device=kernels), w):
         assert torch.equal(actual, w.float().T)
 
@@ -283,7 +283,7 @@ def test_gemm_with_block_scales(kernels, gemm_kernels, m, n, k, floats):
     text = "rescale(t0, None, None, None)"
 
     def gemm(site, x, w, *scales):
-        return carriers.scaled_mm(x, w, [], text, FP32, True, site, *scales)
+        return fused.scaled_mm(x, w, [], text, FP32, True, site, *scales)
 
     exact = gemm(0, given.float() if floats else given, w, w_blocks, x_groups)
     assert sqnr(exact, x @ weight.T, -1) > 24
@@ -305,7 +305,7 @@ def test_gemm_on_random_problems_of_many_waves(gemm_kernels, seed):
     if seed % 3:
         streams = [noise(lead[0], count, n, dtype=dtype, device="cuda") for count in (9, lead[1] - 9)]
         gate = noise(lead[0], 1, n, dtype=dtype, device="cuda")
-        recipe = Call(steps.gate_residual, (recipe, gate, Call(steps.join, tuple(streams), {"dim": -2})))
+        recipe = Call(prims.gate_residual, (recipe, gate, Call(prims.join, tuple(streams), {"dim": -2})))
     check_gemm(gemm_kernels, x, w, recipe, dtype)
 
 
@@ -316,7 +316,7 @@ def test_gemm_with_promoted_sums(kernels, gemm_kernels):
 def test_int8_sums_are_exact(kernels, gemm_kernels):
     x, w = (torch.randint(-127, 128, (rows, 1024), dtype=INT8, device=kernels) for rows in (70, 72))
     scales = [torch.ones(70, 1, device=kernels), torch.ones(72, device=kernels)]
-    run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, NO_BIAS, FP32, True, site))
+    run = gemm_kernels.compile(lambda site, *args: fused.scaled_mm(*args, NO_BIAS, FP32, True, site))
     for actual in run(x, w, scales):
         assert torch.equal(actual.double(), x.double() @ w.double().T)
 
@@ -324,9 +324,9 @@ def test_int8_sums_are_exact(kernels, gemm_kernels):
 def epilogue(name, rescaled, like):
     term, gate, residual = (torch.randn_like(x) for x in (like, like[:, :1], like))
     if name == "lora":
-        return Call(steps.gate_residual, (Call(steps.adapt, (rescaled, term)), gate, residual))
+        return Call(prims.gate_residual, (Call(prims.adapt, (rescaled, term)), gate, residual))
     others = {"add": (residual,), "adapt": (term,), "gate_residual": (gate, residual)}.get(name, ())
-    return rescaled if name == "rescale" else Call(steps.STEPS[name], (rescaled, *others))
+    return rescaled if name == "rescale" else Call(prims.STEPS[name], (rescaled, *others))
 
 
 @pytest.mark.parametrize(
@@ -349,7 +349,7 @@ def test_all_candidates_give_the_same_bits_in_int8(
     (_, *operands), text = recipes.encode(
         epilogue(name, rescaled, noise(2, tokens, n, dtype=dtype, device=hopper))
     )
-    run = gemm_kernels.compile(lambda site, *args: carriers.scaled_mm(*args, text, dtype, True, site))
+    run = gemm_kernels.compile(lambda site, *args: fused.scaled_mm(*args, text, dtype, True, site))
     first, *others = run(x, w, operands)
     kinds = {"cuda"} if name == "gelu" else {"cuda", "triton", "torch._int_mm"}
     assert {choice.split()[0] for choice in gemm_kernels.chosen} == kinds
@@ -359,12 +359,12 @@ def test_all_candidates_give_the_same_bits_in_int8(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "width"), [(333, 3072), (333, 128), (3, 64)])
-@pytest.mark.parametrize("step", [steps.layer_norm, steps.rms_norm, steps.gelu_tanh], ids=lambda s: s.name)
+@pytest.mark.parametrize("step", [prims.layer_norm, prims.rms_norm, prims.gelu_tanh], ids=lambda s: s.name)
 def test_all_candidates_give_the_same_codes(row_kernels, step, tokens, width):
     x, weight = noise(2, tokens, width, device="cuda"), noise(width, device="cuda")
     given = Call(step, (x, weight, weight)[: len(step.operands)], dict.fromkeys(step.constants, 1e-6))
-    operands, text = recipes.encode(Call(steps.rotate, (given,), {"group": 64}))
-    first, *others = row_kernels.compile(lambda site, xs: carriers.quantize(xs, text, INT8, site))(operands)
+    operands, text = recipes.encode(Call(prims.rotate, (given,), {"group": 64}))
+    first, *others = row_kernels.compile(lambda site, xs: fused.quantize(xs, text, INT8, site))(operands)
     assert all(all(map(torch.equal, first, other)) for other in others)
 
 
@@ -378,14 +378,14 @@ def test_no_clock_chooses_the_order_of_a_norms_sum(rows, width):
 
 
 def linear(site, x, w, w_scales):
-    codes, scales = carriers.quantize([x], "t0", w.dtype, 100 + site)
-    return codes, scales, carriers.scaled_mm(codes, w, [scales, w_scales], NO_BIAS, BF16, True, site)
+    codes, scales = fused.quantize([x], "t0", w.dtype, 100 + site)
+    return codes, scales, fused.scaled_mm(codes, w, [scales, w_scales], NO_BIAS, BF16, True, site)
 
 
 def assert_linear(result, x, w, w_scales):
     codes, scales, y = result
     assert_quantizes(codes, scales, x)
-    assert sqnr(y, carriers.scaled_mm(codes, w, [scales, w_scales], NO_BIAS, FP32, False, 0), -1) > 45
+    assert sqnr(y, fused.scaled_mm(codes, w, [scales, w_scales], NO_BIAS, FP32, False, 0), -1) > 45
 
 
 @pytest.mark.parametrize("codes", [FP8, INT8])

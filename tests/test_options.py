@@ -10,7 +10,7 @@ from qinductor import hardware
 from qinductor.hardware import Target
 from qinductor.options import Options
 from qinductor.templates import gemm
-from qinductor.tiles import Pin, Pins, Tile
+from qinductor.templates.tiles import Pin, Pins, Tile
 
 H100 = Target("sm_90", 132, 232448, (3, 6))
 FLUX = gemm.Problem(4608, 3072, 3072, torch.bfloat16)

@@ -12,7 +12,7 @@ from helpers import without_interpreter
 
 import qinductor
 from qinductor import cli
-from qinductor.ops import steps
+from qinductor.ops import prims
 from qinductor.templates import template
 
 PACKAGE = Path(qinductor.__file__).parent
@@ -70,8 +70,8 @@ def test_private_torch_names_pass_through_one_module():
 
 
 def test_each_step_has_a_twin():
-    in_cuda = re.findall(r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "steps.cuh").read_text(encoding="utf-8"))
-    not_in_triton = set(steps.STEPS) - set(template._device_functions(ptx=True))
+    in_cuda = re.findall(r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "prims.cuh").read_text(encoding="utf-8"))
+    not_in_triton = set(prims.STEPS) - set(template._device_functions(ptx=True))
     assert not_in_triton - set(in_cuda) == {"concat", "join", "keep"}
     assert not_in_triton & set(in_cuda) == {"head_norm", "head_rope", "head_rope_matrix"}
 

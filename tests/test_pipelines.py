@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import qinductor
 from qinductor.lowerings import select
-from qinductor.passes import fuse
+from qinductor.passes.fusion import fuse
 
 
 def documented(family):

@@ -12,14 +12,14 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import qinductor
 from qinductor import hardware, lowerings
-from qinductor.cuda import launch
+from qinductor.cuda.sm90 import launch
 from qinductor.lowerings import gemm, select
-from qinductor.ops import carriers, steps
+from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 from qinductor.templates import gemm as templates
 from qinductor.templates.gemm import row_limits
-from qinductor.tiles import Pin, Pins
+from qinductor.templates.tiles import Pin, Pins
 
 H100 = hardware.Target("sm_90", 132, 232448)
 
@@ -47,7 +47,7 @@ class Rigged:
 
     @staticmethod
     def multiply(x, w, operands, text):
-        return carriers.scaled_mm(x, w, operands, text, BF16, True, 0)
+        return fused.scaled_mm(x, w, operands, text, BF16, True, 0)
 
     def backend(self, gm, inputs):
         run, chosen = lowerings.compile_graph(gm, inputs, {"fx_graph_cache": False}, Pins())
@@ -56,7 +56,7 @@ class Rigged:
 
     def check(self, rows, device, k=512, **bounds):
         x, w, recipe = gemm_operands((rows,), 32, k, INT8, BF16, device)
-        (_, *operands), text = recipes.encode(Call(steps.add, (recipe, noise(rows, 32, device=device))))
+        (_, *operands), text = recipes.encode(Call(prims.add, (recipe, noise(rows, 32, device=device))))
         for tensor in (x, operands[0], operands[-1]):
             torch._dynamo.mark_dynamic(tensor, 0, **bounds)
         assert sqnr(self.run(x, w, operands, text), self.multiply(x, w, operands, text), -1) > 42
@@ -123,4 +123,4 @@ def test_a_wide_layer_in_every_range(scheme, decibels, mode):
 @pytest.mark.parametrize("rows", [9, 50, 100, 250, 500, 1000])
 def test_the_small_tiles(gemm_kernels, codes, rows):
     x, w, recipe = gemm_operands((rows,), 2016, 1040, codes, BF16, "cuda")
-    check_gemm(gemm_kernels, x, w, Call(steps.add, (recipe, noise(rows, 2016, device="cuda"))), BF16)
+    check_gemm(gemm_kernels, x, w, Call(prims.add, (recipe, noise(rows, 2016, device="cuda"))), BF16)

@@ -11,9 +11,10 @@ from models import flux_block
 from torch import Tensor
 
 import qinductor
-from qinductor import candidates, hardware, racing, trials
+from qinductor import hardware
+from qinductor.autotune import check, selector
 from qinductor.cuda import nvrtc
-from qinductor.ops import carriers, halves
+from qinductor.ops import block_ops, fused, registry
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "registered_op.py"))
 NAME = "example::int8_linear"
@@ -21,7 +22,7 @@ NAME = "example::int8_linear"
 
 @pytest.fixture(autouse=True)
 def _only_this_tests_ops(monkeypatch):
-    monkeypatch.setattr(candidates, "_registered", [])
+    monkeypatch.setattr(registry, "_registered", [])
 
 
 def wrapped(name, target, change=lambda result: result):
@@ -62,8 +63,8 @@ def test_the_report_tells_why_an_op_declined(registered_ops_win):
 
 def test_the_faster_one_wins(monkeypatch):
     times = iter([1.0, 2.0])  # of the templates, then of the op
-    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
-    qinductor.register_candidate("quantize", op := wrapped("slow", carriers.quantize), lambda call: True)
+    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
+    qinductor.register_candidate("quantize", op := wrapped("slow", fused.quantize), lambda call: True)
     run_layer()
     assert "tests::slow lost quantize to the templates" in notes()
     assert op.calls == 1
@@ -72,8 +73,8 @@ def test_the_faster_one_wins(monkeypatch):
 def test_an_op_is_raced_in_every_compilation(monkeypatch):
     """It may have been edited since."""
     times = itertools.count()
-    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
-    qinductor.register_candidate("quantize", op := wrapped("again", carriers.quantize), lambda call: True)
+    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
+    qinductor.register_candidate("quantize", op := wrapped("again", fused.quantize), lambda call: True)
     for _ in range(2):
         torch.compiler.reset()
         run_layer()
@@ -82,13 +83,13 @@ def test_an_op_is_raced_in_every_compilation(monkeypatch):
 
 def test_a_built_in_op_runs_untried_and_is_what_a_users_op_must_beat(monkeypatch):
     times = iter([1.0, 2.0])  # enough for one race
-    monkeypatch.setattr(racing, "_milliseconds", lambda *_: next(times))
-    monkeypatch.setattr(candidates.Candidate, "is_built_in", property(lambda op: op.name == "tests::ours"))
-    qinductor.register_candidate("quantize", ours := wrapped("ours", carriers.quantize), lambda call: True)
+    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(registry.Candidate, "is_built_in", property(lambda op: op.name == "tests::ours"))
+    qinductor.register_candidate("quantize", ours := wrapped("ours", fused.quantize), lambda call: True)
     assert run_layer().kernels[0].choice == "tests::ours"
     assert ours.calls == 1
     torch.compiler.reset()
-    qinductor.register_candidate("quantize", wrapped("theirs", carriers.quantize), lambda call: True)
+    qinductor.register_candidate("quantize", wrapped("theirs", fused.quantize), lambda call: True)
     run_layer()
     assert "tests::theirs lost quantize to tests::ours" in notes()
 
@@ -103,7 +104,7 @@ def test_a_built_in_op_runs_untried_and_is_what_a_users_op_must_beat(monkeypatch
     ids=["wrong", "nan", "raises"],
 )
 def test_an_op_with_a_wrong_result_is_left_out(registered_ops_win, change, fault):
-    qinductor.register_candidate("scaled_mm", wrapped("wrong", carriers.scaled_mm, change), lambda call: True)
+    qinductor.register_candidate("scaled_mm", wrapped("wrong", fused.scaled_mm, change), lambda call: True)
     with pytest.warns(qinductor.QinductorWarning, match=f"tests::wrong is left out .* {fault}"):
         assert run_layer().layers[0].kernel != "tests::wrong"
 
@@ -114,29 +115,29 @@ def test_the_trial_shows_any_term_that_an_op_leaves_out(dtype, depth):
     x, w = (torch.empty(rows, depth, dtype=torch.int8) for rows in (40, 96))
     operands = [torch.empty(40, 1), torch.empty(96), *(torch.empty(n, dtype=dtype) for n in (96, (40, 96)))]
     call = {"x": x, "w": w, "operands": operands, "recipe": "add(rescale(t0, t1, t2, t3), t4)"}
-    (call,) = trials.examples([call | {"dtype": dtype, "fast_accum": True, "site": 0}])
-    expected = [carriers.scaled_mm(**call)]
-    assert trials.fault(expected, expected) is None
+    (call,) = check.examples([call | {"dtype": dtype, "fast_accum": True, "site": 0}])
+    expected = [fused.scaled_mm(**call)]
+    assert check.fault(expected, expected) is None
     for term in call["x"], *call["operands"][2:]:  # the product, the bias, the residual
         kept = term.clone()
         term.zero_()
-        assert "differs" in trials.fault([carriers.scaled_mm(**call)], expected)
+        assert "differs" in check.fault([fused.scaled_mm(**call)], expected)
         term.copy_(kept)
 
 
 def test_the_trial_has_negative_activations():
-    (call,) = trials.examples([{"operands": [torch.empty(40, 64)], "recipe": "t0"}])
+    (call,) = check.examples([{"operands": [torch.empty(40, 64)], "recipe": "t0"}])
     assert call["operands"][0].min() < -1
 
 
 def test_a_predicate_that_returns_nothing_is_noted():
-    qinductor.register_candidate("quantize", wrapped("mute", carriers.quantize), lambda call: None)
+    qinductor.register_candidate("quantize", wrapped("mute", fused.quantize), lambda call: None)
     run_layer()
     assert "tests::mute declined quantize: its predicate returned None" in notes()
 
 
 def test_an_op_with_two_results_serves_any_number_of_rows(registered_ops_win):
-    qinductor.register_candidate("quantize", op := wrapped("rows", carriers.quantize), lambda call: True)
+    qinductor.register_candidate("quantize", op := wrapped("rows", fused.quantize), lambda call: True)
     layer = torch.nn.Linear(64, 96, device=DEVICE)
     run = compiled(layer, dynamic=True, scheme="int8")
     for rows in (40, 70):
@@ -147,7 +148,7 @@ def test_an_op_with_two_results_serves_any_number_of_rows(registered_ops_win):
 
 def test_a_users_ops_run_a_convolution_and_its_norm(registered_ops_win):
     for name in ("quantize", "map_rows", "scaled_conv"):
-        qinductor.register_candidate(name, wrapped(name, getattr(carriers, name)), lambda call: True)
+        qinductor.register_candidate(name, wrapped(name, getattr(fused, name)), lambda call: True)
     layers = torch.nn.GroupNorm(4, 32), torch.nn.SiLU(), torch.nn.Conv2d(32, 32, 3, padding=1)
     block, x = torch.nn.Sequential(*layers).to(DEVICE), torch.randn(2, 32, 12, 12, device=DEVICE)
     assert sqnr(compiled(block, scheme="int8", conv=True, strict=True)(x), block(x)) > 30
@@ -157,7 +158,7 @@ def test_a_users_ops_run_a_convolution_and_its_norm(registered_ops_win):
 
 def test_a_users_ops_run_both_halves_of_a_single_block(registered_ops_win):
     for name in ("ssb_prepare", "ssb_finish"):
-        qinductor.register_candidate(name, wrapped(name, getattr(halves, name)), lambda call: True)
+        qinductor.register_candidate(name, wrapped(name, getattr(block_ops, name)), lambda call: True)
     block, arguments, residuals = flux_block("diffusers", "single", heads=3, head_dim=24, device=DEVICE)
     assert_block_agrees(compiled(block, scheme="int8"), block, arguments, residuals, 25)
     report = qinductor.report()
@@ -181,7 +182,7 @@ def test_a_removed_op_is_offered_nothing(registered_ops_win):
 
 def test_an_op_gets_no_call_with_an_argument_that_it_would_ignore():
     verdict = EXAMPLE["register"]().verdict
-    call = dict.fromkeys(parameter.name for parameter in carriers.scaled_mm._schema.arguments)
+    call = dict.fromkeys(parameter.name for parameter in fused.scaled_mm._schema.arguments)
     assert verdict(call | {"w_blocks": torch.ones(1)}) == "it has no argument `w_blocks`"
 
 

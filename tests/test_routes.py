@@ -13,7 +13,7 @@ from torch import nn
 import qinductor
 from qinductor import hardware
 from qinductor.hardware import Target
-from qinductor.ops import carriers, packing, steps
+from qinductor.ops import fused, packing, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import ELEMENTS, Packing
 from qinductor.ops.recipe import Call
@@ -69,10 +69,10 @@ def test_unpacking_kernels_give_the_definitions_values_and_read_no_padding(
     kernels, tile_kernels, element, k, group, scales, extra
 ):
     form, parts = random_packed(element, 37, k, group, scales, extra, kernels)
-    operands, text = recipes.encode(Call(steps.unpack, tuple(parts), asdict(form)))
+    operands, text = recipes.encode(Call(prims.unpack, tuple(parts), asdict(form)))
     values = form.values(*parts)
     run = tile_kernels.compile(
-        lambda site, operands: carriers.map_rows(operands, text, torch.float32, [0, 1], site)
+        lambda site, operands: fused.map_rows(operands, text, torch.float32, [0, 1], site)
     )
     for result in run(operands):
         torch.testing.assert_close(result, values, rtol=0, atol=1e-6 * (extra == "offsets"))
@@ -81,7 +81,7 @@ def test_unpacking_kernels_give_the_definitions_values_and_read_no_padding(
 
     def gemm(site, x, w, group_scales, offsets, table):
         rest = (group_scales, None, packed, offsets, table)
-        return carriers.scaled_mm(x, w, [], "rescale(t0, None, None, None)", torch.float32, True, site, *rest)
+        return fused.scaled_mm(x, w, [], "rescale(t0, None, None, None)", torch.float32, True, site, *rest)
 
     x = surrounded(torch.randn({96: 1, 160: 33}.get(k, 2), k).to(BF16), kernels)
     exact = torch.equal(values, values.to(BF16).float())  # the matrix instruction takes bfloat16
@@ -93,10 +93,10 @@ def test_unpacking_kernels_give_the_definitions_values_and_read_no_padding(
 def test_sylvesters_rotation(kernels, tile_kernels, group):
     x = torch.randn(5, 384, device=kernels).to(BF16)
     run = tile_kernels.compile(
-        lambda site, x: carriers.map_rows([x], f"rotate(t0, group={group})", BF16, [0, 1], site)
+        lambda site, x: fused.map_rows([x], f"rotate(t0, group={group})", BF16, [0, 1], site)
     )
     for result in run(x):
-        assert sqnr(result, steps.rotate(x.float(), group=group), -1) > 48
+        assert sqnr(result, prims.rotate(x.float(), group=group), -1) > 48
 
 
 class Mlp(nn.Module):
@@ -158,7 +158,7 @@ def test_blackwells_kernel_on_emulated_instructions(kernels, pretend, scheme, de
 
 
 def gemm_operands(run):
-    gemms = [node for node in run.graphs[-1].gm.graph.nodes if node.target is carriers.scaled_mm]
+    gemms = [node for node in run.graphs[-1].gm.graph.nodes if node.target is fused.scaled_mm]
     return [tuple(arg.meta["example_value"].dtype for arg in node.args[:2]) for node in gemms]
 
 

@@ -16,8 +16,8 @@ from test_halves import Definitions
 import qinductor
 from qinductor import SpikeSchedule, backend, lowerings
 from qinductor.lowerings.choices import Chosen
-from qinductor.ops import attention, carriers
-from qinductor.passes import nodes
+from qinductor.ops import attention, fused
+from qinductor.passes.analysis import nodes
 from qinductor.spike import steps
 
 sdpa = F.scaled_dot_product_attention
@@ -207,7 +207,7 @@ def test_a_layer_that_is_left_out_of_one_step_is_warned_of(forks, layers):
 
 def gemm_columns(gm):
     return sum(
-        nodes.value(n).shape[-1] for n in gm.graph.find_nodes(op="call_function", target=carriers.scaled_mm)
+        nodes.value(n).shape[-1] for n in gm.graph.find_nodes(op="call_function", target=fused.scaled_mm)
     )
 
 

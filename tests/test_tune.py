@@ -6,9 +6,10 @@ from helpers import SQNR, assert_rows_close, compiled
 from torch import nn
 
 import qinductor
-from qinductor import cli, tuning
+from qinductor import cli
+from qinductor.autotune import tuning
 from qinductor.options import Options
-from qinductor.tiles import Tile
+from qinductor.templates.tiles import Tile
 
 QUICK = ["--warmup", "1", "--iterations", "2"]
 

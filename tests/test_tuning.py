@@ -11,8 +11,8 @@ from torch._inductor.utils import fresh_cache
 
 from qinductor import lowerings
 from qinductor.lowerings import gemm, select
-from qinductor.ops import carriers
-from qinductor.tiles import Pins
+from qinductor.ops import fused
+from qinductor.templates.tiles import Pins
 
 
 @pytest.fixture(autouse=True)
@@ -55,9 +55,7 @@ def test_a_library_is_not_timed_if_its_product_is_large(gemm_kernels, kernels, m
     monkeypatch.setattr(gemm, "_SPARE_BYTES", spare)
     x, w = (torch.ones(rows, 32, dtype=torch.int8, device=kernels) for rows in (70, 96))
     text = "rescale(t0, None, None, None)"
-    gemm_kernels.compile(lambda site, x, w: carriers.scaled_mm(x, w, [], text, torch.float16, True, site))(
-        x, w
-    )
+    gemm_kernels.compile(lambda site, x, w: fused.scaled_mm(x, w, [], text, torch.float16, True, site))(x, w)
     assert any("_int_mm" in choice for choice in gemm_kernels.offered) == offered
 
 
@@ -68,10 +66,8 @@ def test_tuning_takes_the_memory_of_a_call_and_keeps_none(codes):
     w_scales = torch.ones(8192, device="cuda")
 
     def layer(x, w, w_scales):
-        x, scales = carriers.quantize([x], "t0", codes, 0)
-        return carriers.scaled_mm(
-            x, w, [scales, w_scales], "rescale(t0, t1, t2, None)", torch.bfloat16, True, 1
-        )
+        x, scales = fused.quantize([x], "t0", codes, 0)
+        return fused.scaled_mm(x, w, [scales, w_scales], "rescale(t0, t1, t2, None)", torch.bfloat16, True, 1)
 
     def backend(gm, inputs):
         torch.cuda.reset_peak_memory_stats()

@@ -10,7 +10,7 @@ from torch import Tensor
 from qinductor import layouts
 from qinductor.checkpoints.container import Entry, parse_object
 from qinductor.layouts import Unfit
-from qinductor.layouts.filed import FLOATS, Filed
+from qinductor.layouts.serialized import FLOATS, Filed
 from qinductor.layouts.swizzle import swizzled_shape
 from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, text_as_tensor
 from qinductor.ops.packing import round_up

@@ -18,7 +18,7 @@ from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.save import Item
 from qinductor.inplace.quantizer import Quantizer, layer_of
 from qinductor.layouts import Layout, Unfit
-from qinductor.layouts.filed import FLOATS
+from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules import precision
 from qinductor.options import matches

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qinductor.checkpoints import folders, libraries
 from qinductor.checkpoints.reader import Checkpoint
-from qinductor.layouts.filed import FLOATS
+from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import Value
 from qinductor.modules import precision
 from qinductor.modules.slots import Slot

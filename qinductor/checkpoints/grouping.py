@@ -13,7 +13,7 @@ import torch
 
 from qinductor.checkpoints import comfy, sdnq
 from qinductor.checkpoints.container import Entry
-from qinductor.layouts.filed import FLOATS
+from qinductor.layouts.serialized import FLOATS
 
 Tensors = dict[str, Entry]
 

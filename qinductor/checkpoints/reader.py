@@ -12,7 +12,7 @@ from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.notes import Notes
 from qinductor.layouts import Unfit
 from qinductor.layouts import sdnq as sdnq_layout
-from qinductor.layouts.filed import Filed
+from qinductor.layouts.serialized import Filed
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules.precision import prefixes_of
 from qinductor.reporting import CheckpointError

@@ -10,7 +10,7 @@ from importlib import metadata
 import torch
 
 from qinductor import _torch, hardware
-from qinductor.cuda import gemm
+from qinductor.cuda.sm90 import gemm
 from qinductor.options import Options
 
 _SUPPORTED_TORCH = ((2, 11), (2, 16))

@@ -6,8 +6,8 @@ import re
 
 import torch
 
-from qinductor import tuning
-from qinductor.tiles import TOOLKIT_DEFAULT, Pins, parse_tile
+from qinductor.autotune import tuning
+from qinductor.templates.tiles import TOOLKIT_DEFAULT, Pins, parse_tile
 
 # The two large layers of a FLUX.1 single block at 1024 × 1024.
 _FLUX = [(4608, 21504, 3072), (4608, 3072, 15360)]

@@ -1,10 +1,1 @@
-"""The CUDA kernels for Hopper. NVRTC compiles them at their first use, so they include no toolkit's header.
-
-gemm.cu       the GEMM; gemm.py writes out its constants and its epilogue, and launch.py runs it
-attention.cu  FP8 attention; attention.py writes out its constants and runs it
-hopper.cuh    barriers, TMA and wgmma, whose instruction wgmma.py writes out
-strip.cuh     the values that an epilogue works on, and how it loads and stores them
-steps.cuh     the twins of ``ops/steps.py``
-codes.cuh     FP8 straight from an epilogue, which settle.cu completes
-heads.cuh     attention's operands straight from an epilogue
-"""
+"""Kernels that are not Triton's: our own for each architecture, compiled by NVRTC, and cuDNN's."""

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
-from qinductor import _torch, candidates, hardware
-from qinductor.cuda import attention as cuda_attention
-from qinductor.ops import attention
+from qinductor import _torch, hardware
+from qinductor.cuda.sm90 import attention as cuda_attention
+from qinductor.ops import attention, registry
 
 _CODES = torch.float8_e4m3fn
 _WEIGHT_SCALE = 256.0
@@ -97,7 +97,7 @@ def _accepts(call: Any) -> bool | str:
     return True
 
 
-@candidates.built_in(attention.attend, _accepts)
+@registry.built_in(attention.attend, _accepts)
 def attend_cudnn(
     q: Tensor,
     k: Tensor,

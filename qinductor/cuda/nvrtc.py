@@ -9,7 +9,7 @@ from typing import Any
 from qinductor import _torch
 from qinductor.reporting import QinductorError
 
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).with_name("sm90")
 _OPTIONS = (b"--gpu-architecture=sm_90a", b"--std=c++20", b"--device-as-default-execution-space")
 _LOGGING = (b"--ptxas-options=--verbose", b"--diag-suppress=177")  # 177 is for unused constants
 _OLDEST = (12, 4)

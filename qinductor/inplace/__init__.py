@@ -8,7 +8,7 @@ from torch import nn
 from qinductor import reporting
 from qinductor.inplace.plan import plan_for
 from qinductor.inplace.quantizer import Quantizer
-from qinductor.layouts.filed import FLOATS
+from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import Value
 from qinductor.modules import holder
 from qinductor.modules.slots import by_tie, slots_of

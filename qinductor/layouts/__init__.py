@@ -6,7 +6,7 @@ from typing import Any
 
 from qinductor.layouts import blocks, float8, int8, mxfp4, mxfp8, nvfp4, sdnq, w4a4, w4a8
 from qinductor.layouts.base import Layout
-from qinductor.layouts.filed import Unfit
+from qinductor.layouts.serialized import Unfit
 
 __all__ = ["Layout", "Unfit", "described", "description", "named", "names", "register_layout"]
 

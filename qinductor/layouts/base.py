@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qinductor.hardware import Target
-from qinductor.layouts.filed import Filed, Unfit
 from qinductor.layouts.rounding import Rounding, step_at
+from qinductor.layouts.serialized import Filed, Unfit
 from qinductor.layouts.slices import Matrix, row_slices
-from qinductor.ops import carriers, packing, steps
+from qinductor.ops import fused, packing, prims
 from qinductor.ops.codes import SMALLEST_NORMAL, SMALLEST_SCALE
 from qinductor.ops.packing import ELEMENTS, Element, Packing
 
@@ -98,7 +98,7 @@ class Layout:
     @property
     def rows_together(self) -> int:
         """Rows can be split at the multiples of this."""
-        return carriers.BLOCK if self.blocks else 1
+        return fused.BLOCK if self.blocks else 1
 
     def fitted(self, in_features: int, target: Target, *, rotate: bool) -> "Layout":
         """The variant for one layer. Raises ``Unfit`` if there is none."""
@@ -153,7 +153,7 @@ class Layout:
             start += n
 
     def _rotated(self, rows: Tensor, device: torch.device) -> Tensor:
-        return steps.rotate(rows.to(device, torch.float32).contiguous(), group=self.rotation)
+        return prims.rotate(rows.to(device, torch.float32).contiguous(), group=self.rotation)
 
     def encode(self, rows: Tensor, amax: Tensor | None, rounding: Rounding) -> dict[str, Tensor]:
         """The parts for rotated float32 rows. ``amax`` is the whole weight's, if it has one scale."""
@@ -204,17 +204,17 @@ class Layout:
         """The matrix that multiplies a rotated input."""
         codes = parts["codes"]
         if self.is_plain and codes.dtype != torch.uint8:
-            matrix = carriers.decode(codes, parts["scales"], dtype)
+            matrix = fused.decode(codes, parts["scales"], dtype)
         else:
             values = self.packing(width).values(codes, *map(parts.get, ("group_scales", "offsets", "table")))
-            matrix = carriers.decode(values, parts["scales"], torch.float32).to(dtype)
+            matrix = fused.decode(values, parts["scales"], torch.float32).to(dtype)
         return matrix.addmm(parts["up"].to(dtype), parts["down"].to(dtype)) if "up" in parts else matrix
 
     def decode(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
         """The matrix, rounded once."""
         if self.rotation == 1 and "up" not in parts:
             return self.decode_rotated(parts, width, dtype)
-        return steps.rotate(self.decode_rotated(parts, width, torch.float32), group=self.rotation).to(dtype)
+        return prims.rotate(self.decode_rotated(parts, width, torch.float32), group=self.rotation).to(dtype)
 
     def decode_as_its_tools(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
         """``decode``, with the further roundings of the format's own tools."""

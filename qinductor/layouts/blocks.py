@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qinductor.layouts.base import Parts
-from qinductor.layouts.filed import Unfit
 from qinductor.layouts.float8 import DeviceFloat8
 from qinductor.layouts.rounding import Rounding
-from qinductor.ops.carriers import BLOCK
+from qinductor.layouts.serialized import Unfit
+from qinductor.ops.fused import BLOCK
 
 
 @dataclass(frozen=True)

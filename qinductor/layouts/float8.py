@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qinductor.hardware import Target
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import Filed
+from qinductor.layouts.serialized import Filed
 from qinductor.ops.packing import ELEMENTS
 from qinductor.reporting import QinductorError
 

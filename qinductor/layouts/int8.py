@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import Filed
+from qinductor.layouts.serialized import Filed
 
 
 @dataclass(frozen=True)

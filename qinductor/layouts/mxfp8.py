@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import Filed, resized
+from qinductor.layouts.serialized import Filed, resized
 from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
 from qinductor.ops.packing import round_up
 

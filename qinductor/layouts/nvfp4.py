@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import FLOATS, Filed, resized
+from qinductor.layouts.serialized import FLOATS, Filed, resized
 from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
 from qinductor.ops.packing import round_up, row_bytes, spread
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from qinductor.layouts.base import Layout, Parts
-from qinductor.layouts.filed import FLOATS, Filed, Unfit, resized
-from qinductor.ops import packing, steps
+from qinductor.layouts.serialized import FLOATS, Filed, Unfit, resized
+from qinductor.ops import packing, prims
 from qinductor.ops.packing import ELEMENTS
 
 PREFIX = "sdnq_"
@@ -33,7 +33,7 @@ _THREE_BITS_IN_2025: _Pack = [*([(code // 2, code % 2 * 3, 3)] for code in range
 @dataclass(frozen=True)
 class Sdnq(Layout):
     def decode_as_its_tools(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
-        return steps.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
+        return prims.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
 
 
 def read(filed: Filed) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from qinductor.layouts.filed import resized
+from qinductor.layouts.serialized import resized
 from qinductor.ops.packing import round_up
 
 

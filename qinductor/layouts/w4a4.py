@@ -6,7 +6,7 @@ import torch
 
 from qinductor.hardware import Target
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import Filed, Unfit, resized
+from qinductor.layouts.serialized import Filed, Unfit, resized
 from qinductor.ops.packing import row_bytes
 
 # The file's nibbles are in two's complement, and ours have a bias of 8.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from qinductor.hardware import Target
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.filed import FLOATS, Filed, Unfit, resized
 from qinductor.layouts.rounding import Rounding
-from qinductor.ops import packing, steps
+from qinductor.layouts.serialized import FLOATS, Filed, Unfit, resized
+from qinductor.ops import packing, prims
 from qinductor.ops.codes import SMALLEST_SCALE
 
 # The format's default levels. A file may bring its own.
@@ -49,7 +49,7 @@ class W4A8(Layout):
         return (parts | {"table": levels}) if self.levels else parts
 
     def decode_as_its_tools(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
-        return steps.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
+        return prims.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
 
     def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
         n, k = filed.matrix_shape()

@@ -14,7 +14,7 @@ from torch import Tensor
 from qinductor import hardware, layouts
 from qinductor.layouts.base import BY_ROW, Layout, Parts
 from qinductor.layouts.slices import Matrix, row_slices
-from qinductor.ops import steps
+from qinductor.ops import prims
 from qinductor.reporting import QinductorError
 
 OWN_FORMAT, OWN_VERSION = "qinductor", 1
@@ -88,7 +88,7 @@ class QuantizedWeight:
         with torch.autocast(self.device.type, enabled=False):
             decode = self.layout.decode_rotated
             matrix = decode(self.parts, self.shape[1], dtype) if at_once else self._in_slices(decode, dtype)
-        return F.linear(steps.rotate(x, group=self.layout.rotation), matrix, bias)
+        return F.linear(prims.rotate(x, group=self.layout.rotation), matrix, bias)
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if tuple(shape) != self.shape:
@@ -106,7 +106,7 @@ class QuantizedWeight:
             matrix = torch.where(smoothing == 0, 0, matrix / smoothing)
         if "up" in self.parts:
             low_rank = self.parts["up"].float() @ self.parts["down"].float()
-            matrix = matrix - steps.rotate(low_rank, group=self.layout.rotation)
+            matrix = matrix - prims.rotate(low_rank, group=self.layout.rotation)
         parts = dict(self.of(matrix, self.layout, self.device, seed).parts)
         shared = [name for name in parts if name not in BY_ROW]
         rows_apart = not self.layout.per_tensor and not self.layout.blocks

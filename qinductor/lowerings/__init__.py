@@ -9,7 +9,7 @@ from qinductor import _torch
 from qinductor.lowerings import attention, choices, conv, fetch, gemm, rows  # noqa: F401  (lowerings)
 from qinductor.lowerings.choices import Chosen
 from qinductor.lowerings.prepare import PrepareOps, source_hash
-from qinductor.tiles import Pins
+from qinductor.templates.tiles import Pins
 
 __all__ = ["compile_graph", "source_hash"]
 

@@ -10,12 +10,12 @@ from qinductor import _torch, hardware
 from qinductor.lowerings import choices
 from qinductor.lowerings.gemm import lay_out_operands
 from qinductor.lowerings.select import contiguous_layout, dense, hint, select
-from qinductor.ops import carriers
+from qinductor.ops import fused
 from qinductor.ops.window import Window
 from qinductor.templates import conv, gemm
 
 
-@_torch.register_lowering(carriers.scaled_conv, type_promotion_kind=None)
+@_torch.register_lowering(fused.scaled_conv, type_promotion_kind=None)
 def scaled_conv(
     x: Any,
     w: Any,
@@ -33,7 +33,7 @@ def scaled_conv(
     target, is_int8 = hardware.target_of(layout.device), x.get_dtype() == torch.int8
 
     hints, n, k = tuple(map(hint, pixels)), int(outputs), int(math.prod(w.get_size()[1:]))
-    promoted = carriers.promotes_sums(w.get_dtype(), fast_accum)
+    promoted = fused.promotes_sums(w.get_dtype(), fast_accum)
     product = gemm.Problem(math.prod(hints), n // parsed.groups, k, dtype, promoted, residual_bytes)
     problem = conv.Problem(product, parsed, hints)
     constants = {

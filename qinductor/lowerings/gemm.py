@@ -22,11 +22,11 @@ from qinductor.lowerings.select import (
     remembered,
     select,
 )
-from qinductor.ops import carriers, steps
+from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
 from qinductor.templates import gemm
-from qinductor.tiles import Pin
+from qinductor.templates.tiles import Pin
 
 # What the kernel for any number of rows is chosen for, unless the graph is compiled at more.
 _TYPICAL_ROWS = 4096
@@ -83,7 +83,7 @@ class _Gemm:
     @property
     def rounding_recipe(self) -> recipes.Call:
         """The recipe as every kernel runs it. The CUDA GEMM and cuBLAS cannot but round after ``rescale``."""
-        recipe = recipes.decode([carriers.PRODUCT, *self.operands], self.recipe)
+        recipe = recipes.decode([fused.PRODUCT, *self.operands], self.recipe)
         return recipes.with_rounding(recipe, self.layout.dtype)
 
     def constants(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class _Gemm:
     def twin(self, rows: int) -> "_Gemm":
         """The same call on a static number of rows, in buffers that only the autotuner fills."""
         twin = partial(ranges.twin, leading=self.layout.size[:-1], rows=rows)
-        recipe = ranges.without_joins(recipes.decode([carriers.PRODUCT, *self.operands], self.recipe))
+        recipe = ranges.without_joins(recipes.decode([fused.PRODUCT, *self.operands], self.recipe))
         (_, *operands), text = recipes.encode(recipe)
         return replace(
             self,
@@ -108,7 +108,7 @@ class _Gemm:
         )
 
 
-@_torch.register_lowering(carriers.scaled_mm, type_promotion_kind=None)
+@_torch.register_lowering(fused.scaled_mm, type_promotion_kind=None)
 def scaled_mm(
     x: Any,
     w: Any,
@@ -134,7 +134,7 @@ def scaled_mm(
         n,
         Packing.parse(packing).width if packing else k,
         dtype,
-        promoted=bool(extras) or carriers.promotes_sums(w.get_dtype(), fast_accum),
+        promoted=bool(extras) or fused.promotes_sums(w.get_dtype(), fast_accum),
         residual_bytes=residual_bytes,
         x_bytes=x.get_dtype().itemsize,
         blocks=bool(extras) and not packing,
@@ -163,7 +163,7 @@ def scaled_mm(
 
 def lay_out_operands(operands: list[Any], recipe: str) -> tuple[list[Any], int]:
     """The operands of a product's recipe, and the size of the largest element after those of ``rescale``."""
-    rescaling = len(_given(recipes.rescale_operands(recipes.decode([carriers.PRODUCT, *operands], recipe))))
+    rescaling = len(_given(recipes.rescale_operands(recipes.decode([fused.PRODUCT, *operands], recipe))))
     scales, later = [*map(dense, operands[:rescaling])], [*map(in_memory, operands[rescaling:])]
     return scales + later, max((operand.get_dtype().itemsize for operand in later), default=0)
 
@@ -213,7 +213,7 @@ def _candidates(call: _Gemm, makes_result: bool = True) -> Candidates:
         return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
     suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
     cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
-    if cuda and any(step.step is steps.gelu for step in recipes.calls(call.rounding_recipe)):
+    if cuda and any(step.step is prims.gelu for step in recipes.calls(call.rounding_recipe)):
         return cuda  # NVRTC's `erf` and Triton's differ in their last bits
     theirs = _library(call) if _may_race(call, _library_call(call), makes_result) else {}
     if call.is_int8:
@@ -240,7 +240,7 @@ def _templates(call: _Gemm) -> Candidates:
             RECIPE=repr(recipes.encode(call.rounding_recipe)[1]),
             K=call.problem.k,
             ACC_TYPE="tl.int32" if call.is_int8 else "tl.float32",
-            FAST_ACCUM=call.problem.blocks or not carriers.promotes_sums(call.x.get_dtype(), call.fast_accum),
+            FAST_ACCUM=call.problem.blocks or not fused.promotes_sums(call.x.get_dtype(), call.fast_accum),
             WEIGHT_ONLY=call.weight_only,
             EXTRAS=repr(" ".join(call.extras)),
             PACKING=repr(astuple(Packing.parse(call.packing))) if call.packing else None,
@@ -285,11 +285,11 @@ def _library_call(call: _Gemm) -> _LibraryCall | None:
 
 def _may_race(call: _Gemm, found: _LibraryCall | None, makes_result: bool) -> bool:
     """Whether a library rounds where the templates do, and needs little more memory."""
-    if found is None or found.rest is carriers.PRODUCT:
+    if found is None or found.rest is fused.PRODUCT:
         return found is not None
     if not makes_result:
         return False  # its product would be allocated for the higher ranges' rows too
-    adds_bias_late = not call.is_int8 and any(c.step is steps.rescale for c in recipes.calls(found.rest))
+    adds_bias_late = not call.is_int8 and any(c.step is prims.rescale for c in recipes.calls(found.rest))
     return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= _SPARE_BYTES
 
 
@@ -298,7 +298,7 @@ def _library(call: _Gemm) -> Candidates:
     if found is None:
         return {}
     (_, *operands), text = recipes.encode(found.rest)
-    finished = found.rest is carriers.PRODUCT and found.dtype == call.layout.dtype
+    finished = found.rest is fused.PRODUCT and found.dtype == call.layout.dtype
 
     def make_pass(product: Any) -> Any:
         constants = {"RECIPE": repr(text), **call.constants(), **gemm.EPILOGUE_TILE}

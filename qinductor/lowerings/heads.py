@@ -14,9 +14,9 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true, sym_eq
 
 from qinductor import _torch, hardware
-from qinductor.cuda import gemm
+from qinductor.cuda.sm90 import gemm
 from qinductor.lowerings import views
-from qinductor.ops import attention, carriers, steps
+from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.heads import HEAD, Plan, Result, scaled_mm_heads
 from qinductor.ops.recipe import Call
@@ -45,7 +45,7 @@ class _Use(NamedTuple):
         if self.reader.target is attention.pool and recipe is self.head:
             return Result(index, "sums")
         factor = 1.0
-        if isinstance(recipe, Call) and recipe.step is steps.times:
+        if isinstance(recipe, Call) and recipe.step is prims.times:
             recipe, factor = recipe.args[0], recipe.constants["factor"]
         if self.reader.target is attention.quantize_blocks and recipe is self.head:
             return Result(index, "transposed" if call["transposed"] else "codes", factor)
@@ -83,7 +83,7 @@ def _section_behind(node: Node, order: Sequence[int] = (0, 1, 2, 3)) -> _Section
         alike = len(parts) == len(arguments[0]) and len({(part.heads, part.number) for part in parts}) == 1
         return parts[0]._replace(gemms=tuple(x for part in parts for x in part.gemms)) if alike else None
     source = views.base(node)
-    return _section_of(source, traced, order) if source.target is carriers.scaled_mm else None
+    return _section_of(source, traced, order) if source.target is fused.scaled_mm else None
 
 
 def _section_of(source: Node, view: Tensor, order: Sequence[int]) -> _Section | None:
@@ -116,7 +116,7 @@ def _accepts(gemms: Sequence[Node]) -> bool:
 def _runs_on_cuda(
     x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, dtype: torch.dtype, **rest: Any
 ) -> bool:
-    promoted = rest["w_blocks"] is not None or carriers.promotes_sums(w.dtype, rest["fast_accum"])
+    promoted = rest["w_blocks"] is not None or fused.promotes_sums(w.dtype, rest["fast_accum"])
     if promoted or rest["packing"] or dtype.itemsize != 2:  # a block in float32 would not fit the registers
         return False
     return not (
@@ -134,7 +134,7 @@ def _are_the_only(uses: Sequence[_Use], way: set[Node]) -> bool:
 def _way_to(node: Node) -> Iterator[Node]:
     """A node, and those between it and the GEMMs."""
     yield node
-    if node.target is not carriers.scaled_mm:
+    if node.target is not fused.scaled_mm:
         for source in node.all_input_nodes if node.target is aten.cat.default else node.all_input_nodes[:1]:
             yield from _way_to(source)
 
@@ -147,10 +147,10 @@ def _fuse(gemms: Sequence[Node], uses: Sequence[_Use]) -> None:
 
     emit = partial(_emit, graph)
     with graph.inserting_before(max(gemms)), _torch.tracing(gemms[0].meta["val"]):
-        fused = emit(
+        merged = emit(
             scaled_mm_heads, xs, ws, operands, calls[0]["recipe"], calls[0]["dtype"], plan.text(), sites
         )
-        tensors = iter([emit(operator.getitem, fused, at) for at in range(plan.tensors)])
+        tensors = iter([emit(operator.getitem, merged, at) for at in range(plan.tensors)])
     made = {result: [next(tensors) for _ in range(1 + result.has_scales)] for result in plan.results}
     for use, result in [(use, use.result) for use in uses]:
         if result.kind == "floats":
@@ -166,7 +166,7 @@ def _fuse(gemms: Sequence[Node], uses: Sequence[_Use]) -> None:
 def _read_from_inputs(size: Node) -> None:
     """A dynamic graph reads the batch or the tokens of a head. The GEMMs' inputs can tell both."""
     way: Any = _way_to(size.all_input_nodes[0])
-    xs, emit = [node.args[0] for node in way if node.target is carriers.scaled_mm], partial(_emit, size.graph)
+    xs, emit = [node.args[0] for node in way if node.target is fused.scaled_mm], partial(_emit, size.graph)
     for dim, summed in ((0, xs[:1]), (1, xs)):
         lengths = [x.meta["val"].size(dim) for x in summed]
         if _equal(sum(lengths), size.meta["val"]):

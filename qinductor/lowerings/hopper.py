@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from qinductor import _torch, hardware
-from qinductor.cuda import attention, gemm, launch, nvrtc
+from qinductor.cuda import nvrtc
+from qinductor.cuda.sm90 import attention, gemm, launch
 from qinductor.lowerings import choices
 from qinductor.lowerings.library import LibraryChoice
 from qinductor.lowerings.select import (
@@ -20,7 +21,7 @@ from qinductor.lowerings.select import (
     sealed,
     select,
 )
-from qinductor.ops import carriers, heads, strips
+from qinductor.ops import fused, heads, scale_groups
 
 # Cached code calls these by name, so they must exist even when no lowering runs.
 _MULTIPLY = _torch.ExternKernelChoice(launch.multiply, name="qinductor_cuda_mm")
@@ -78,12 +79,12 @@ def attention_candidates(inputs: Sequence[Any], layout: Any) -> Candidates:
     return {"cuda 128x128": make_choice}
 
 
-@_torch.register_lowering(carriers.scaled_mm_quantize, type_promotion_kind=None)
+@_torch.register_lowering(fused.scaled_mm_quantize, type_promotion_kind=None)
 def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before: Any, site: int) -> Any:
     own = [dense(x), dense(w), *map(aligned, operands)]
     floats = [] if before is None else [aligned(before)]
     leading, width = x.get_size()[:-1], w.get_size()[0] + sum(part.get_size()[-1] for part in floats)
-    layout = contiguous_layout(x.get_device(), strips.CODES, [*leading, width])
+    layout = contiguous_layout(x.get_device(), scale_groups.CODES, [*leading, width])
     scales = scratch(contiguous_layout(layout.device, torch.float32, [*leading, 1]))
     inputs = [scales, *own, *floats]
     bind = partial(_MULTIPLY_AND_QUANTIZE.bind, inputs, layout)

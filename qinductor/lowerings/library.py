@@ -11,7 +11,7 @@ from qinductor import _torch
 from qinductor._torch import ir
 from qinductor.hardware import Target
 from qinductor.lowerings.select import hint, scratch, sealed
-from qinductor.ops import carriers
+from qinductor.ops import fused
 
 _INT_MM_FEWEST_ROWS = 17
 
@@ -66,7 +66,7 @@ def int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> None:
 @_as_candidate
 def decoded_mm(x: Tensor, w: Tensor, *operands: Tensor, scaled: bool, out: Tensor) -> None:
     """The operands are the weight's scales if it is ``scaled``, then the bias if there is one."""
-    weight = carriers.decode(w, operands[0] if scaled else None, x.dtype).t()
+    weight = fused.decode(w, operands[0] if scaled else None, x.dtype).t()
     if len(operands) > scaled:
         torch.addmm(operands[-1], x, weight, out=out)
     else:

@@ -11,12 +11,12 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import adjoin, choices, heads, library
-from qinductor.ops import attention, carriers, steps
+from qinductor.lowerings import choices, heads, library, zero_copy
+from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, Rule
 from qinductor.templates import gemm, rows
-from qinductor.tiles import Pins
+from qinductor.templates.tiles import Pins
 
 
 class PrepareOps(_torch.CustomGraphPass):
@@ -34,7 +34,7 @@ class PrepareOps(_torch.CustomGraphPass):
         return hashlib.sha256(repr((source_hash(), self.pins, self.cuda_ops, theirs)).encode()).hexdigest()
 
     def __call__(self, graph: Graph) -> None:
-        for op, definition in carriers.DEFINITIONS.items():
+        for op, definition in fused.DEFINITIONS.items():
             for node in graph.find_nodes(op="call_function", target=op):
                 arguments = _torch.named_arguments(node)
                 if declined := _why_no_kernel(node, arguments):
@@ -51,7 +51,7 @@ class PrepareOps(_torch.CustomGraphPass):
             run(graph)
         if self.cuda_ops and self.pins == Pins():
             heads.fuse_into_gemms(graph)
-        adjoin.mark_concatenations(graph)
+        zero_copy.mark_concatenations(graph)
 
 
 def current() -> PrepareOps:
@@ -84,16 +84,16 @@ def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | 
         return "no rows", False
     if not target.is_gpu and _torch.inductor_config.cpu_backend != "triton":
         return f"on {target.name}", False
-    if node.target is carriers.scaled_mm:
+    if node.target is fused.scaled_mm:
         return _why_no_gemm(target, **arguments)
-    if node.target in (carriers.scaled_conv, carriers.scaled_mm_quantize, *attention.CARRIERS):
+    if node.target in (fused.scaled_conv, fused.scaled_mm_quantize, *attention.CARRIERS):
         return None  # the pass has asked the target
     recipe = recipes.decode(arguments["operands"], arguments["recipe"])
     rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
     if rows.held_columns(recipe, rule, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:
         return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True
     if any(
-        c.step is steps.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(recipe)
+        c.step is prims.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(recipe)
     ):
         return f"the kernels rotate at most {rows.MAX_ROTATION} columns", True
     reason = target.why_no_templates

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from qinductor._torch import V
 from qinductor.lowerings.select import contiguous_layout, hint, scratch
-from qinductor.ops import steps
+from qinductor.ops import prims
 from qinductor.ops.recipe import Call, Recipe
 
 
@@ -52,4 +52,4 @@ def without_joins(recipe: Recipe) -> Recipe:
     if not isinstance(recipe, Call):
         return recipe
     args = tuple(map(without_joins, recipe.args))
-    return args[0] if recipe.step is steps.join else Call(recipe.step, args, recipe.constants)
+    return args[0] if recipe.step is prims.join else Call(recipe.step, args, recipe.constants)

@@ -11,13 +11,13 @@ from qinductor import _torch, hardware
 from qinductor._torch import ir
 from qinductor.lowerings import choices
 from qinductor.lowerings.select import contiguous_layout, hint, in_memory, scratch, select
-from qinductor.ops import carriers
+from qinductor.ops import fused
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule
 from qinductor.templates import rows
 
 
-@_torch.register_lowering([carriers.quantize, carriers.quantize_and_keep], type_promotion_kind=None)
+@_torch.register_lowering([fused.quantize, fused.quantize_and_keep], type_promotion_kind=None)
 def quantize(
     operands: list[Any],
     recipe: str,
@@ -38,7 +38,7 @@ def quantize(
     return codes if layout.dtype == dtype else _torch.bitcast(codes, dtype), *map(ir.TensorBox, written)
 
 
-@_torch.register_lowering(carriers.map_rows, type_promotion_kind=None)
+@_torch.register_lowering(fused.map_rows, type_promotion_kind=None)
 def map_rows(operands: list[Any], recipe: str, dtype: torch.dtype, order: list[int], site: int) -> Any:
     operands = [in_memory(x) for x in operands]
     sizes = _sizes(operands, recipe)

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qinductor.ops import carriers, codes, steps
+from qinductor.ops import codes, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import Rule
 from qinductor.ops.recipe import Call
 
-ACTIVATIONS = {"silu": steps.silu, "gelu": steps.gelu, "gelu_tanh": steps.gelu_tanh_precise}
+ACTIVATIONS = {"silu": prims.silu, "gelu": prims.gelu, "gelu_tanh": prims.gelu_tanh_precise}
 MX_GROUP = 32
 
 # "Even" scales: the largest magnitude lands in [3.5, 7), and from 6 on it saturates.
@@ -47,8 +47,8 @@ def _op(schema: str) -> Callable[[Callable[..., CarrierCall]], Any]:
 @_op("(Tensor a, Tensor b, ScalarType dtype) -> Tensor")
 def silu_mul(site: int, a: Tensor, b: Tensor, dtype: torch.dtype) -> CarrierCall:
     """On matrices of ``dtype``. Rounds twice, as eager ``silu(a) * b`` does."""
-    activated = Call(steps.rounded, (Call(steps.silu, (a,)),), {"mantissa": steps.MANTISSAS[dtype]})
-    return carriers.map_rows, (*recipes.encode(Call(steps.multiply, (activated, b))), dtype, [0, 1], site)
+    activated = Call(prims.rounded, (Call(prims.silu, (a,)),), {"mantissa": prims.MANTISSAS[dtype]})
+    return fused.map_rows, (*recipes.encode(Call(prims.multiply, (activated, b))), dtype, [0, 1], site)
 
 
 @_op("(Tensor a, Tensor b, str activation, ScalarType dtype, int group) -> (Tensor, Tensor)")
@@ -58,5 +58,5 @@ def act_mul_quantize(
     """Nothing is rounded but the codes. FP4 means MXFP4."""
     floor = _SMALLEST_AMAX / codes.largest_code(dtype)
     rule = _MXFP4 if dtype == codes.FP4 else Rule.filling(dtype, group=group, floor=floor)
-    product = Call(steps.multiply, (Call(ACTIVATIONS[activation], (a,)), b))
-    return carriers.quantize, (*recipes.encode(product), dtype, site, rule.text)
+    product = Call(prims.multiply, (Call(ACTIVATIONS[activation], (a,)), b))
+    return fused.quantize, (*recipes.encode(product), dtype, site, rule.text)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from qinductor.ops import codes
 from qinductor.ops import recipe as recipes
-from qinductor.ops.carriers import composite, define
 from qinductor.ops.codes import Rule
+from qinductor.ops.fused import composite, define
 
 TOKENS = 128
 HEADS = (32, 64, 128)

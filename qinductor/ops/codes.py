@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qinductor.ops import steps
+from qinductor.ops import prims
 from qinductor.ops.packing import spread
 
 # An all-zero row gets this scale, whose reciprocal is still finite.
@@ -131,7 +131,7 @@ def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     if rule.mantissa == 3:
         scales = (amax / rule.divisor).clamp(rule.floor, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         return scales, scales.view(torch.float8_e4m3fn).float().reciprocal()
-    scales = steps.rounded(amax / rule.divisor + rule.offset, mantissa=rule.mantissa).clamp(min=rule.floor)
+    scales = prims.rounded(amax / rule.divisor + rule.offset, mantissa=rule.mantissa).clamp(min=rule.floor)
     return scales, scales.clamp(min=SMALLEST_NORMAL).reciprocal()
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qinductor.ops.carriers import composite
+from qinductor.ops.fused import composite
 
 # SiLU falls up to here, and rises from here on.
 _SILU_DIP = -1.2784645

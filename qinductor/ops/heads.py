@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qinductor.ops import attention, carriers
+from qinductor.ops import attention, fused
 
 HEAD = 128
 
@@ -69,7 +69,7 @@ def _fake(xs: list[Tensor], ws: list[Tensor], _: Any, recipe: str, dtype: Any, p
     return Plan.parse(plan).apply(xs[0].new_empty(shape, dtype=dtype))
 
 
-@carriers.define(_fake)
+@fused.define(_fake)
 def scaled_mm_heads(
     xs: list[Tensor],
     ws: list[Tensor],
@@ -84,5 +84,5 @@ def scaled_mm_heads(
     All streams run one recipe, and ``operands`` has theirs in turn. Each but the last fills whole blocks.
     """
     streams = by_stream(xs, ws, operands)
-    products = [carriers.scaled_mm(x, w, own, recipe, dtype, True, 0) for x, w, *own in streams]
+    products = [fused.scaled_mm(x, w, own, recipe, dtype, True, 0) for x, w, *own in streams]
     return Plan.parse(plan).apply(torch.cat(products, 1))

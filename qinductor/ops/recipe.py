@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from qinductor.ops import steps
-from qinductor.ops.steps import Step
+from qinductor.ops import prims
+from qinductor.ops.prims import Step
 
 Recipe: TypeAlias = Any  # a Call, an operand, or None for an operand that is left out
 
@@ -60,7 +60,7 @@ def _parse(text: str) -> Recipe:
         match node:
             case ast.Call(ast.Name(name), args, keywords):
                 constants = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
-                return Call(steps.STEPS[name], tuple(map(build, args)), constants)
+                return Call(prims.STEPS[name], tuple(map(build, args)), constants)
             case ast.Name(name):
                 return int(name.removeprefix("t"))
             case ast.Constant(None):
@@ -96,18 +96,18 @@ def rescale_operands(recipe: Call) -> tuple[Any, ...]:
 def without_scales(recipe: Call, bias: Any = None) -> Recipe:
     """What is left of a GEMM's recipe for a product that is scaled already, and lacks only ``bias``."""
     first, *others = recipe.args
-    if recipe.step is steps.rescale:
-        return first if bias is None else Call(steps.rescale, (first, None, None, bias))
+    if recipe.step is prims.rescale:
+        return first if bias is None else Call(prims.rescale, (first, None, None, bias))
     return Call(recipe.step, (without_scales(first, bias), *others), recipe.constants)
 
 
 def with_rounding(recipe: Call, dtype: Any) -> Call:
     """A GEMM's recipe whose later steps, if it has any, get the layer's output rounded to ``dtype``."""
-    if recipe.step is steps.rescale:
+    if recipe.step is prims.rescale:
         return recipe
     first, *others = recipe.args
-    if first.step is steps.rescale:
-        first = Call(steps.rounded, (first,), {"mantissa": steps.MANTISSAS.get(dtype, 23)})
+    if first.step is prims.rescale:
+        first = Call(prims.rounded, (first,), {"mantissa": prims.MANTISSAS.get(dtype, 23)})
     else:
         first = with_rounding(first, dtype)
     return Call(recipe.step, (first, *others), recipe.constants)
@@ -116,7 +116,7 @@ def with_rounding(recipe: Call, dtype: Any) -> Call:
 def evaluate(recipe: Recipe) -> Any:
     """The value of a recipe over tensors, in float32."""
     if isinstance(recipe, Call):
-        args = recipe.args if recipe.step is steps.unpack else map(evaluate, recipe.args)
+        args = recipe.args if recipe.step is prims.unpack else map(evaluate, recipe.args)
         return recipe.step(*args, **recipe.constants)
     return None if recipe is None else recipe.float()
 
@@ -125,9 +125,9 @@ def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size
     if not isinstance(recipe, Call):
         return list(shape_of(recipe))
     result = shape(recipe.args[0], shape_of)
-    if recipe.step in (steps.concat, steps.join):
+    if recipe.step in (prims.concat, prims.join):
         dim = int(recipe.constants.get("dim", -1))
         result[dim] = sum(shape(part, shape_of)[dim] for part in recipe.args)
-    if recipe.step is steps.unpack:
+    if recipe.step is prims.unpack:
         result[-1] = recipe.constants["width"]
     return result

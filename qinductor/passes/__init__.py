@@ -8,32 +8,33 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qinductor import _torch
-from qinductor.candidates import Referee
 from qinductor.layouts import Layout
-from qinductor.ops import carriers
+from qinductor.ops import fused
+from qinductor.ops.registry import Referee
 from qinductor.options import Options
-from qinductor.passes import forks, nodes
-from qinductor.passes.adapters import arrange_adapters
-from qinductor.passes.attention import mark_self_attention, rewrite_attention
-from qinductor.passes.canonicalize import canonicalize
+from qinductor.passes.analysis import nodes
+from qinductor.passes.analysis.names import name_inputs
+from qinductor.passes.attention import variants
+from qinductor.passes.attention.sdpa import mark_self_attention, rewrite_attention
 from qinductor.passes.context import Context, Weight
-from qinductor.passes.exemptions import find_exemptions
-from qinductor.passes.fuse import (
+from qinductor.passes.fusion.block_ops import offer_halves
+from qinductor.passes.fusion.fuse import (
     absorb_consumers,
     absorb_producers,
     expand_public_ops,
     fuse_head_norm_and_rope,
 )
-from qinductor.passes.halves import offer_halves
-from qinductor.passes.names import name_inputs
-from qinductor.passes.offers import offer_carriers
-from qinductor.passes.quantize_convolutions import quantize_convolutions
-from qinductor.passes.quantize_linears import quantize_linears
-from qinductor.passes.rotations import respell_rotations
-from qinductor.passes.shards import open_sharded_linears
-from qinductor.passes.written.gemm import recognise_products
-from qinductor.passes.written.quantize import recognise_quantizing
-from qinductor.passes.written.subclasses import open_subclasses
+from qinductor.passes.fusion.substitution import offer_carriers
+from qinductor.passes.normalize.adapters import arrange_adapters
+from qinductor.passes.normalize.canonicalize import canonicalize
+from qinductor.passes.normalize.rope import respell_rotations
+from qinductor.passes.normalize.shards import open_sharded_linears
+from qinductor.passes.prequantized.gemm import recognise_products
+from qinductor.passes.prequantized.quantize import recognise_quantizing
+from qinductor.passes.prequantized.subclasses import open_subclasses
+from qinductor.passes.quantize.convolutions import quantize_convolutions
+from qinductor.passes.quantize.exemptions import find_exemptions
+from qinductor.passes.quantize.linears import quantize_linears
 from qinductor.weights.inputs import Inputs
 from qinductor.weights.packs import Pack, Source
 
@@ -60,13 +61,13 @@ class Rewritten:
     parts: list[Tensor]  # fake tensors like the quantized parts, which are the last inputs
     context: Context
     has_self_attention: bool
-    forks: forks.Forks | None  # with these, `gm` is the dense fork
+    forks: variants.Forks | None  # with these, `gm` is the dense fork
 
     @property
     def has_carriers(self) -> bool:
         """Or ops that stand in for them, or forks."""
         return bool(self.context.kernels or self.forks) or any(
-            node.target in carriers.DEFINITIONS for node in self.gm.graph.nodes
+            node.target in fused.DEFINITIONS for node in self.gm.graph.nodes
         )
 
 
@@ -104,8 +105,8 @@ def rewrite(
         gm.graph.erase_node(node)
 
     mark_self_attention(gm.graph, guards=scheduled)
-    has_self_attention = bool(forks.self_attention(gm.graph))
-    forked = forks.fork(gm, context) if scheduled else None
+    has_self_attention = bool(variants.self_attention(gm.graph))
+    forked = variants.fork(gm, context) if scheduled else None
     rewrite_attention(gm.graph, context)
     gm.graph.lint()
     gm.recompile()

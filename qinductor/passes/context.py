@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from torch.fx import Node
 
 from qinductor import _torch
-from qinductor.candidates import Referee
 from qinductor.layouts import Layout
 from qinductor.ops import recipe as recipes
+from qinductor.ops.registry import Referee
 from qinductor.options import Options
 from qinductor.reporting import Kernel, Layer
 

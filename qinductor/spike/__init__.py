@@ -1,1 +1,1 @@
-"""Spike attention and the step cache over a run of steps. The graphs come from ``passes/forks.py``."""
+"""Spike attention and the step cache over a run of steps. The graphs come from ``passes/attention``."""

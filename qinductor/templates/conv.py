@@ -11,7 +11,7 @@ from qinductor.ops.packing import round_up
 from qinductor.ops.window import Window
 from qinductor.templates import gemm
 from qinductor.templates.template import Template
-from qinductor.tiles import Tile
+from qinductor.templates.tiles import Tile
 
 GATHERING = Template("conv", gemm.a_program_a_tile)
 BOXED = Template("conv_tma", gemm.resident_programs)

@@ -15,10 +15,10 @@ import torch
 
 from qinductor import reporting
 from qinductor.hardware import Target
-from qinductor.ops.carriers import BLOCK, FEW_ROWS, MICROSCALED_DEPTH
+from qinductor.ops.fused import BLOCK, FEW_ROWS, MICROSCALED_DEPTH
 from qinductor.reporting import QinductorError
 from qinductor.templates.template import Template
-from qinductor.tiles import Pin, Tile
+from qinductor.templates.tiles import Pin, Tile
 
 # Up to this many rows, the tiles are flat and many, to keep every processor reading weights.
 FLAT_ROWS = 64

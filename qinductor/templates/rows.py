@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from qinductor.hardware import Target
+from qinductor.ops import prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops import steps
 from qinductor.ops.codes import Rule
 from qinductor.ops.packing import ELEMENTS
 from qinductor.ops.recipe import Recipe
@@ -18,7 +18,7 @@ MAX_WIDTH = 32768
 
 # `rotate` works on squares of 16 × 16 columns, which must not hold parts of two rows.
 MAX_ROTATION = 256
-_NARROWEST = {steps.rotate: MAX_ROTATION, steps.unpack: 8}
+_NARROWEST = {prims.rotate: MAX_ROTATION, prims.unpack: 8}
 
 
 def a_program_a_stretch(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
@@ -93,7 +93,7 @@ def held_columns(recipe: Recipe, rule: Rule | None, width: int) -> int:
 
 def has_sums(recipe: Recipe) -> bool:
     """Whether it adds up its rows, in an order that follows from how they are spread over the threads."""
-    return any(call.step in (steps.layer_norm, steps.rms_norm) for call in recipes.calls(recipe))
+    return any(call.step in (prims.layer_norm, prims.rms_norm) for call in recipes.calls(recipe))
 
 
 def candidates(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:

@@ -12,7 +12,7 @@ import jinja2
 import sympy
 
 from qinductor import _torch
-from qinductor.templates.splice import Array, Splice
+from qinductor.templates.codegen import Array, Splice
 
 _FOLDER = Path(__file__).parent
 _JINJA = jinja2.Environment(

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qinductor.templates.device.steps import rounded, split_pairs
+from qinductor.templates.device.prims import rounded, split_pairs
 
 
 @triton.jit

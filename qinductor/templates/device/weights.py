@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from qinductor.templates.device.codes import float_scale, largest_in_row, to_codes
-from qinductor.templates.device.steps import hadamard
+from qinductor.templates.device.prims import hadamard
 
 
 @triton.jit

@@ -1,0 +1,69 @@
+"""Random arguments to try a registered op on, and what is wrong with its results."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qinductor import _torch
+from qinductor.ops import fused
+from qinductor.ops import recipe as recipes
+from qinductor.ops.registry import Arguments
+
+# Two right results differ at most by two independent roundings to FP8, which leave 28 dB.
+_LEAST_DECIBELS = 20
+_CODE_DEVIATION = 32
+_FACTORS = ("x_scales", "w_scales", "up_scales", "w_blocks", "x_groups", "tables")
+
+
+def examples(calls: Sequence[Arguments]) -> list[dict[str, Any]]:
+    """The calls with noise in their tensors. Products, biases and residuals come out alike in size."""
+    generator = torch.Generator(_torch.tensors_in(calls)[0].device).manual_seed(0)
+    scales = {id(x): _scale(call) for call in calls for x in _factors(call)}
+    return _torch.tree_map_only(
+        Tensor, lambda x: _noise(x, generator, scales.get(id(x))), [*map(dict, calls)]
+    )
+
+
+def _factors(call: Arguments) -> list[Tensor]:
+    """The float32 tensors that a product is multiplied by."""
+    found = [call.get(name) for name in _FACTORS]
+    if "x" in call and "recipe" in call:  # the recipe of a product
+        recipe = recipes.decode([fused.PRODUCT, *call["operands"]], call["recipe"])
+        found += recipes.rescale_operands(recipe)[:2]
+    return [x for x in _torch.tensors_in(found) if x.dtype == torch.float32]
+
+
+def _scale(call: Arguments) -> float:
+    """A power of two whose square brings a sum of products of codes to a little under 1."""
+    depth = _torch.hint(call["w"].numel()) / _torch.hint(call["w"].shape[0])
+    return 2.0 ** -round(math.log2(2 * _CODE_DEVIATION * depth**0.25))
+
+
+def _noise(like: Tensor, generator: torch.Generator, scale: float | None) -> Tensor:
+    sizes, strides = [*map(_torch.hint, like.shape)], [*map(_torch.hint, like.stride())]
+    length = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+    noise = torch.randn(length, generator=generator, device=like.device, dtype=torch.bfloat16)
+    if scale:
+        noise = (1 + noise.abs() / 2) * scale
+    elif like.dtype.itemsize == 1:
+        noise = (_CODE_DEVIATION * noise).clamp(-127 * like.dtype.is_signed, 127)
+    return noise.to(like.dtype).as_strided(sizes, strides)
+
+
+def fault(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
+    given, wanted = ([(tuple(x.shape), x.dtype, x.device) for x in results] for results in (actual, expected))
+    if given != wanted:
+        return f"it returns {given}, not {wanted}"
+    for result, right in zip(actual, expected, strict=True):
+        known = right.float().isfinite()
+        if not result.float().where(known, 0).isfinite().all():
+            return "its result is not finite where qinductor's is"
+        signal, noise = (
+            x.where(known, 0).norm().item() for x in (right.float(), result.float() - right.float())
+        )
+        if not noise <= signal * 10 ** (-_LEAST_DECIBELS / 20):
+            return f"its result differs from qinductor's by {noise / (signal or math.nan):.0%}"
+    return None

@@ -1,0 +1,157 @@
+"""Decide which op runs a call, before the graph that holds the call is compiled.
+
+A built-in op rounds otherwise than the templates, so no clock has a say: it runs whatever it accepts. A
+user's op is checked and raced against what would run without it. A half is several kernels, and an op may
+have several results, so each contestant is compiled as a small graph of its own.
+"""
+
+import operator
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule
+
+from qinductor import _torch, hardware, lowerings, reporting
+from qinductor.autotune import check
+from qinductor.cuda import cudnn  # noqa: F401
+from qinductor.cuda.sm90 import block_ops as _built_in  # noqa: F401  (importing registers them)
+from qinductor.cuda.sm90 import gemm
+from qinductor.ops import block_ops, registry
+from qinductor.ops.registry import Arguments, Candidate
+from qinductor.options import Options
+from qinductor.templates.tiles import Pins
+
+_RUNS, _HELD_CYCLES = 16, 50_000_000
+
+
+class _Wrong(Exception):
+    """Holds a candidate and its fault."""
+
+
+class Race:
+    """The referee for one graph. Where it takes a candidate, None stands for the templates."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._timings: dict[Any, dict[Candidate | None, float]] = {}
+
+    def winner(self, target: Any, calls: Sequence[Arguments], notes: list[str]) -> Candidate | None:
+        if any(_torch.hint(x.numel()) is None for x in _torch.tensors_in(calls)):
+            return None  # a size that depends on data can be neither compared nor raced at
+        name, accepting = registry.name_of(target), []
+        for candidate in registry.registered(target):
+            refusals = [
+                verdict
+                for call in calls
+                if isinstance(verdict := candidate.verdict(call), str) or not verdict
+            ]
+            notes += [f"{candidate.name} declined {name}: {why}" for why in refusals if why]
+            accepting += [] if refusals else [candidate]
+        own = next((op for op in accepting if op.is_built_in), None)
+        running = [op for op in accepting if not op.is_built_in]
+        while running:
+            key = (
+                repr(_torch.tree_map_only(Tensor, _geometry, [*map(_without_sites, calls)])),
+                own,
+                *running,
+            )
+            try:
+                if key not in self._timings:
+                    self._timings[key] = self._measure(target, calls, own, running)
+            except _Wrong as error:
+                wrong, fault = error.args
+                reporting.warn(
+                    f"{wrong.name} is left out as a candidate for {name}: {fault}",
+                    strict=self._options.strict,
+                )
+                running.remove(wrong)
+                continue
+            best = min(self._timings[key], key=self._timings[key].__getitem__)
+            to = best.name if best else "the templates"
+            notes += [f"{other.name} lost {name} to {to}" for other in running if other is not best]
+            return best
+        return own
+
+    def _measure(
+        self, target: Any, calls: Sequence[Arguments], own: Candidate | None, running: Sequence[Candidate]
+    ) -> dict[Candidate | None, float]:
+        with _torch.apart_from_this_graph():
+            examples = check.examples(calls)
+            runs = {own: self._compile(target, own, examples)}
+            expected = runs[own]()
+            for op in running:
+                try:
+                    runs[op] = self._compile(target, op, examples)
+                    actual = runs[op]()
+                except Exception as error:
+                    raise _Wrong(op, f"on random arguments it raised {error!r}") from error
+                if fault := check.fault(actual, expected):
+                    raise _Wrong(op, fault)
+            return {op: _milliseconds(run, expected[0].device) for op, run in runs.items()}
+
+    def _compile(
+        self, target: Any, candidate: Candidate | None, calls: Sequence[Arguments]
+    ) -> Callable[[], Any]:
+        graph, tensors = Graph(), _torch.tensors_in(calls)
+        inputs = {id(x): graph.placeholder(f"x{at}") for at, x in enumerate(tensors)}
+        results, count = [], _torch.count_results(target)
+        for call in _torch.tree_map_only(Tensor, lambda x: inputs[id(x)], calls):
+            function = candidate.op if candidate else block_ops.DEFINITIONS.get(target, target)
+            result = graph.call_function(function, (), candidate.takes(call) if candidate else dict(call))
+            parts = [graph.call_function(operator.getitem, (result, at)) for at in range(count) if count > 1]
+            results += parts or [result]
+        graph.output(tuple(results))
+        config = {**self._options.inductor, "triton.cudagraphs": False}
+        compiled, _ = lowerings.compile_graph(GraphModule({}, graph), tensors, config, Pins())
+        return partial(compiled, *tensors)
+
+
+def _milliseconds(run: Callable[[], Any], device: torch.device) -> float:
+    """The GPU is held up until all runs are queued. In a model, too, earlier work hides their launches."""
+    if device.type != "cuda":
+        return _torch.benchmarker.benchmark(run, device=device)
+    with torch.cuda.device(device):
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(_RUNS)]
+        _torch.hold_gpu(_HELD_CYCLES)
+        for event in events:
+            run()
+            event.record()
+        torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(stop) for start, stop in pairwise(events))
+
+
+def _without_sites(call: Arguments) -> dict[str, Any]:
+    return {name: value for name, value in call.items() if name not in ("site", "sites")}
+
+
+def _geometry(x: Tensor) -> str:
+    return f"{x.dtype} {x.device.type} {[*map(_torch.hint, x.shape)]} {[*map(_torch.hint, x.stride())]}"
+
+
+def referee(options: Options) -> Race | None:
+    """None if the options leave registered ops out. Then nothing is offered."""
+    return None if _why_off(options) else Race(options)
+
+
+def _why_off(options: Options) -> str | None:
+    if not options.cuda_ops:
+        return "the option `cuda_ops` is off"
+    return "a tile is pinned" if options.pins != Pins() else None
+
+
+def why_no_cuda_ops(
+    options: Options, inputs: Sequence[Any], kernels: Iterable[reporting.Kernel]
+) -> list[str]:
+    """Notes for the report: on the users' ops, and on the CUDA GEMM if the graph has a GEMM on a GPU."""
+    off = _why_off(options)
+    notes = [f"{op.name} is offered nothing: {off}" for op in registry.of_users() if off]
+    if not any(kernel.op.startswith("scaled_mm") for kernel in kernels):
+        return notes
+    targets = dict.fromkeys(hardware.target_of(x.device) for x in inputs if isinstance(x, Tensor))
+    reasons = (off or gemm.why_unavailable(target) for target in targets if target.is_gpu)
+    return notes + [f"the templates and libraries run without CUDA ops: {why}" for why in reasons if why]

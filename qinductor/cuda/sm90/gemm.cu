@@ -1,0 +1,244 @@
+// out = EPILOGUE(x @ w.T) for 8-bit x[m, k] and w[n, k], on sm_90a.
+//
+// A block stays on its SM and walks over tiles. One thread loads their operands into a ring of stages.
+// Two warpgroups take the tiles in turn, so that one's epilogue runs while the other multiplies.
+// Or all warpgroups form one team and share a larger tile, which loads less: that suits long sums.
+// The blocks of a cluster have neighbouring tiles, and each loads its share of a common operand for all.
+//
+// With a HEAD_COUNT, that of a section in ops/heads.py, a tile is one block of one head and goes to attention.
+// Each sample then starts a new tile, and `m` counts the rows that this skips.
+#include "codes.cuh"
+#include "heads.cuh"
+#include "hopper.cuh"
+#include "prims.cuh"
+
+struct Arguments {
+  TensorMap x, w;
+  Operand operands[OPERANDS];
+  int m, n, k, inner_size, band;
+  int first_token, tokens;  // with HEAD_COUNT: where this stream starts, and the length of all
+};
+
+// Of the recipe: the operands of `rescale`, and `finish`, which runs the later steps and stores the result.
+// With HEAD_COUNT it keeps the result for `write_results`.
+EPILOGUE
+
+constexpr int DEPTH = 128;  // of a stage: the longest row that TMA can swizzle
+constexpr int X_BYTES = ROWS * DEPTH, W_BYTES = COLUMNS * DEPTH, STAGE_BYTES = X_BYTES + W_BYTES;
+constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLUMNS;
+constexpr int TEAMS = GROUPS / TEAM, OWN_ROWS = ROWS / TEAM;
+constexpr int SLABS = OWN_ROWS / 64;  // a wgmma takes 64 rows
+constexpr int LOADER = 128 * GROUPS, LOADER_REGISTERS = 24, OWN_REGISTERS = (512 - LOADER_REGISTERS) / GROUPS / 8 * 8;
+
+using Sums = Sum[SLABS][COLUMNS / 2];
+using Ring = RingOf<STAGES, STAGE_BYTES>;  // a stage has x, then w
+
+// Clusters go down a band of tiles before they go right, so those at work share much in L2.
+struct Walk {
+  int down, across, band;  // in clusters
+
+  Walk(const Arguments& a)
+      : down((a.m + ROWS * CLUSTER_ROWS - 1) / (ROWS * CLUSTER_ROWS)),
+        across((a.n + COLUMNS * CLUSTER_COLUMNS - 1) / (COLUMNS * CLUSTER_COLUMNS)),
+        band(a.band) {}
+
+  static int first() { return blockIdx.x / CLUSTER; }
+  static int stride() { return gridDim.x / CLUSTER; }
+  static int row_in_cluster() { return blockIdx.x % CLUSTER_ROWS; }
+  static int column_in_cluster() { return blockIdx.x % CLUSTER / CLUSTER_ROWS; }
+  int count() const { return down * across; }
+
+  // The first row and column of this block's tile.
+  int2 origin(int index) const {
+    const int top = index / (band * across) * band, height = min(band, down - top), within = index - top * across;
+    return {((top + within % height) * CLUSTER_ROWS + row_in_cluster()) * ROWS,
+            (within / height * CLUSTER_COLUMNS + column_in_cluster()) * COLUMNS};
+  }
+};
+
+inline int count_blocks(int tokens) { return (tokens + SIDE - 1) / SIDE; }
+
+// With HEAD_COUNT: the sample of a tile, and its first token.
+int2 start_of(const Arguments& a, int top) {
+  const unsigned padded = count_blocks(a.inner_size) * SIDE, sample = BATCHED ? top / padded : 0;
+  return {static_cast<int>(sample), static_cast<int>(top - sample * padded)};
+}
+
+void load_tiles(const Arguments& a, Ring ring) {
+  const Walk walk(a);
+  const int x_share = walk.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
+  const int w_share = walk.row_in_cluster() * (COLUMNS / CLUSTER_ROWS);
+  const int same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_ROWS) - 1) << walk.row_in_cluster();
+  const int same_columns = ((1 << CLUSTER_ROWS) - 1) << walk.column_in_cluster() * CLUSTER_ROWS;
+  for (int index = walk.first(); index < walk.count(); index += walk.stride()) {
+    const auto [top, column] = walk.origin(index);
+    const auto [sample, token] = start_of(a, top);
+    const int row = HEAD_COUNT ? sample * a.inner_size + token : top;
+    for (int k = 0; k < a.k; k += DEPTH, ring.advance()) {
+      ring.emptied().wait(ring.lap ^ 1);
+      ring.filled().expect(STAGE_BYTES);
+      load_box<2, (CLUSTER_COLUMNS > 1)>(ring.start() + x_share * DEPTH, a.x, k, row + x_share, ring.filled(), same_rows);
+      load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + w_share * DEPTH, a.w, k, (column + w_share) / PIECE, ring.filled(), same_columns);
+    }
+  }
+}
+
+void pin_all(Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < SLABS * COLUMNS / 2; ++i) pin(sums[i / (COLUMNS / 2)][i % (COLUMNS / 2)]);
+}
+
+// Each warp tells each block that may load into the stage.
+void release(Barrier emptied) {
+  if (threadIdx.x % 32 < CLUSTER) emptied.arrive_in(threadIdx.x % 32);
+}
+
+// Returns the last stage, whose products are still under way.
+Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
+  Barrier previous;
+  __builtin_assume(steps > 0);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.filled().wait(ring.lap);
+    const auto x = describe_rows(ring.start() + first_row * DEPTH), w = describe_rows(ring.start() + X_BYTES);
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < DEPTH; k += 32)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; ++slab) wgmma(sums[slab], x + (slab * 64 * DEPTH + k) / 16, w + k / 16);
+    commit_products();
+    wait_for_products<1>();
+    if (step) release(previous);
+    previous = ring.emptied();
+  }
+  return previous;
+}
+
+constexpr int LINES = 2 * SLABS;
+
+Place place_of(const Arguments& a, int line, int top, int start) {
+  if (HEAD_COUNT) {
+    const auto [sample, token] = start_of(a, top);
+    return {sample, min(row_of(line, token), a.inner_size - 1), start, a.n, row_of(line, token) < a.inner_size};
+  }
+  const int wanted = row_of(line, top);
+  const unsigned index = min(wanted, a.m - 1), outer = BATCHED ? index / a.inner_size : 0;
+  return {static_cast<int>(outer), static_cast<int>(index - outer * a.inner_size), start, a.n, wanted < a.m};
+}
+
+// A warp's operands of `rescale`. They arrive under the products, when no register can be spared for them.
+struct Scales {
+  Packed<float> columns[COLUMNS / 8], biases[COLUMNS / 8];
+  float rows[LINES][8];
+};
+
+void fetch_scales(const Arguments& a, Scales& scales, int top, int left) {
+  const int lane = threadIdx.x % 32;
+  const Place corner{0, 0, left, a.n};
+  __syncwarp();
+  if (lane < COLUMNS / 8) {
+    scales.columns[lane] = pack<float>(column_scale(a, corner)[lane / 4]);
+    scales.biases[lane] = pack<float>(bias(a, corner)[lane / 4]);
+  }
+#pragma unroll
+  for (int line = 0; line < LINES; ++line) scales.rows[line][lane / 4] = row_scale(a, place_of(a, line, top, left))[0][0];
+  __syncwarp();
+}
+
+template <int COUNT>
+void finish_block(const Arguments& a, const auto& lines, Exchange& exchange, int top, int left) {
+  if constexpr (COUNT > 0) {
+    const auto [sample, token] = start_of(a, top);
+    const long long head = sample * COUNT + left / SIDE % COUNT;
+    const int first = a.first_token + token;
+    const long long index = head * count_blocks(a.tokens) + first / SIDE, first_row = head * a.tokens + first;
+    write_results(a, left / SIDE / COUNT, Block<Product>{lines, exchange, a.inner_size - token, index, first_row});
+  }
+}
+
+// In a line, wgmma gives a thread two columns out of every eight. The map of `w` orders the weights so that four
+// such pairs are neighbours in the output, which can then be written 16 bytes at a time.
+void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Exchange& exchange, int top, int left) {
+  // `rescale` rounds as a layer's output is rounded, which frees half the registers for the later steps.
+  Packed<Product> products[LINES][COLUMNS / PIECE];
+#pragma unroll
+  for (int piece = 0; piece < COLUMNS / PIECE; ++piece) {
+    const int own = piece * 4 + threadIdx.x % 4;
+    const Eight columns = unpack(scales.columns[own]), biases = unpack(scales.biases[own]);
+#pragma unroll
+    for (int line = 0; line < LINES; ++line) {
+      const float row = scales.rows[line][threadIdx.x % 32 / 4];
+      Eight values;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        values[i] = fmaf(sums[line / 2][piece * 16 + i / 2 * 4 + line % 2 * 2 + i % 2] * row, columns[i], biases[i]);
+      products[line][piece] = pack<Product>(values);
+      for (unsigned& word : products[line][piece].words) pin(word);
+    }
+  }
+
+#pragma unroll
+  for (int line = 0; line < LINES; ++line) {
+    // The branch also keeps the compiler from starting on a line while earlier work still needs the registers.
+    if (line % 2 == 0 && top + line / 2 * 64 >= a.m) return;
+#pragma unroll
+    for (int first = 0; first < COLUMNS / PIECE; first += PIECES)
+      finish(a, place_of(a, line, top, left + first * PIECE), products[line] + first);
+  }
+  finish_block<HEAD_COUNT>(a, products, exchange, top, left);
+}
+
+struct Spare {  // the shared memory behind the ring
+  Scales scales[4 * GROUPS];
+  Exchange exchanges[GROUPS];  // only with HEAD_COUNT
+};
+
+void compute_tiles(const Arguments& a, Ring ring, Spare& spare, int group) {
+  Scales& scales = spare.scales[threadIdx.x / 32];
+  const Walk walk(a);
+  const int steps = (a.k + DEPTH - 1) / DEPTH;
+  const int team = TEAMS > 1 ? group : 0, first_row = TEAMS > 1 ? 0 : group * OWN_ROWS;
+  ring.skip(team * steps);
+  for (int index = walk.first() + team * walk.stride(); index < walk.count(); index += TEAMS * walk.stride()) {
+    const auto [top, left] = walk.origin(index);
+    fetch_scales(a, scales, top + first_row, left);
+    Sums sums = {};
+    pin_all(sums);
+    if (TEAMS > 1 && index != walk.first()) wait_for_turn(1 + group);
+    const Barrier last = start_products(sums, ring, first_row, steps);
+    if (TEAMS > 1 && index + walk.stride() < walk.count()) give_turn(2 - group);
+    wait_for_products<0>();
+    release(last);
+    pin_all(sums);
+
+    run_epilogue(a, sums, scales, spare.exchanges[group], top + first_row, left);
+    ring.skip((TEAMS - 1) * steps);
+  }
+}
+
+extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(LOADER + 128, 1)
+    qinductor_gemm(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) char shared[];
+  const Ring ring{static_cast<unsigned>(__cvta_generic_to_shared(shared))};
+  if (threadIdx.x < STAGES) {
+    const Ring own{ring.base, threadIdx.x};
+    own.filled().init(1);
+    own.emptied().init(4 * TEAM * CLUSTER);
+    publish_barriers();
+  }
+  if (threadIdx.x == LOADER) prefetch(a.x), prefetch(a.w);
+  sync_cluster();
+  follow_previous_kernel();
+
+  // The shuffle shows the compiler that the whole warp goes one way.
+  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (group == GROUPS) {
+    shrink_registers<LOADER_REGISTERS>();
+    if (threadIdx.x == LOADER) load_tiles(a, ring);
+  } else {
+    grow_registers<OWN_REGISTERS>();
+    compute_tiles(a, ring, *reinterpret_cast<Spare*>(shared + STAGES * (STAGE_BYTES + 16)), group);
+  }
+  // A block's shared memory must outlast what the others do to it.
+  sync_cluster();
+}

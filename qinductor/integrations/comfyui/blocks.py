@@ -1,0 +1,132 @@
+"""Run a ComfyUI model's blocks compiled.
+
+Clones of a model share its modules, so nothing here changes one for longer than a call.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qinductor import _torch, hardware
+from qinductor.backend import backend
+from qinductor.checkpoints.comfy import FP8_FORMATS
+from qinductor.integrations.comfyui import linears, memory
+
+# In `transformer_options`, which ComfyUI copies to each clone and hands to each call.
+TILE_KEY = "qinductor_tile"
+# The key of ComfyUI's own compile node, so that the later of the two nodes replaces the earlier.
+_KEY = "torch.compile"
+_CONTAINERS = (nn.Sequential, nn.ModuleList)
+
+
+class CompiledBlocks:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = dict(options)
+        self._stand_ins = linears.StandIns(strict=bool(options.get("strict")))
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+
+    def attach(self, patcher: Any) -> None:
+        from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+        wrappers = {WrappersMP.APPLY_MODEL: self._apply_model, WrappersMP.PREPARE_SAMPLING: self._make_room}
+        set_wrappers(patcher, _KEY, wrappers)
+        for kind in (CallbacksMP.ON_CLEANUP, CallbacksMP.ON_DETACH):
+            patcher.remove_callbacks_with_key(kind, _KEY)
+            patcher.add_callback_with_key(kind, _KEY, self._let_go)
+
+    def _let_go(self, *_: Any) -> None:
+        """After a run, so that ComfyUI can unload the model and have its memory back."""
+        self._stand_ins.clear()
+        self._compiled.clear()
+
+    def _make_room(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI decides how much of the model to load by what it thinks that a step will need."""
+        model = patcher.model
+        more = memory.make_way(patcher, blocks_of(model.diffusion_model), self._options)
+        estimate = model.memory_required
+        with _replacing(vars(model), "memory_required", lambda *a, **k: estimate(*a, **k) + more):
+            return executor(patcher, *args, **kwargs)
+
+    def _apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        model, transformer_options = executor.class_obj, args[4]
+        like = torch.empty(0, device=x.device, dtype=model.get_dtype_inference())
+        with ExitStack() as stack:
+            # The clones of a workflow, and blocks in unlike formats, all count against one limit.
+            stack.enter_context(_torch.room_for_graphs(256))
+            for block in blocks_of(model.diffusion_model):
+                forward = self._compile(block.forward, transformer_options.get(TILE_KEY))
+                stack.enter_context(
+                    _replacing(vars(block), "forward", partial(self._call, block, forward, like))
+                )
+            return executor(x, *args, **kwargs)
+
+    def _compile(self, forward: Callable[..., Any], tile: Any) -> Callable[..., Any]:
+        if (forward, tile) not in self._compiled:
+            options = self._options | ({"tile": tile} if tile else {})
+            self._compiled[forward, tile] = torch.compile(forward, backend=backend, options=options)
+        return self._compiled[forward, tile]
+
+    def _call(self, block: nn.Module, forward: Any, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for siblings, name, layer in list(linears.find(block)):
+                if stand_in := self._stand_ins.of(layer, like):
+                    stack.enter_context(_replacing(siblings, name, stand_in))
+            for parameters, name in list(_unreadable(block, like.device)):
+                decoded = nn.Parameter(parameters[name].to(like.dtype), requires_grad=False)
+                stack.enter_context(_replacing(parameters, name, decoded))
+            return forward(*args, **_without_place(kwargs))
+
+
+def set_wrappers(patcher: Any, key: str, wrappers: Mapping[str, Callable[..., Any]]) -> None:
+    """In place of those that an earlier node left under the key."""
+    for kind, wrapper in wrappers.items():
+        patcher.remove_wrappers_with_key(kind, key)
+        patcher.add_wrapper_with_key(kind, key, wrapper)
+
+
+def _unreadable(block: nn.Module, device: torch.device) -> Iterator[tuple[dict[str, Any], str]]:
+    """Biases and norms in FP8, as ``weight_dtype`` leaves them, on a card where Triton lacks the type."""
+    target = hardware.target_of(device)
+    lacking = [dtype for dtype in FP8_FORMATS if not target.multiplies(dtype)]
+    for module in block.modules() if lacking else ():
+        for name, parameter in module._parameters.items():
+            if parameter is not None and parameter.dtype in lacking:
+                yield module._parameters, name
+
+
+def _without_place(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A UNet's block looks its own place up among the patches, which would give each place a graph."""
+    given = kwargs.get("transformer_options") or {}
+    if "block" not in given or any(
+        map(given.get, ("patches", "patches_replace", "optimized_attention_override"))
+    ):
+        return kwargs
+    return kwargs | {"transformer_options": given | {"block": None, "block_index": 0}}
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """The outermost members of module lists that have linear layers, or else the model itself."""
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            is_member = isinstance(parent, nn.ModuleList) and not isinstance(child, _CONTAINERS)
+            if is_member and any(hasattr(inner, "in_features") for inner in [*child.modules()][1:]):
+                yield child
+            else:
+                yield from search(child)
+
+    return list(dict.fromkeys(search(model))) or [model]
+
+
+@contextmanager
+def _replacing(values: MutableMapping[str, Any], key: str, value: Any) -> Iterator[None]:
+    before = {key: values[key]} if key in values else {}
+    values[key] = value
+    try:
+        yield
+    finally:
+        values.update(before) if before else values.pop(key)

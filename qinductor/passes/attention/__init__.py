@@ -1,0 +1,1 @@
+"""Passes for FP8, sparse and cached attention."""

@@ -1,0 +1,114 @@
+"""Fork a graph for the kinds of step in a spike schedule: dense, sparse, and reusing the last attention.
+
+Each fork takes the graph's inputs and returns its results. The sparse one also takes a ``Selection``. It and
+the dense one also return the outputs of self-attention, ``[B, S, H, D]``, which the third takes instead.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from qinductor import _torch
+from qinductor.ops import fused, prims
+from qinductor.ops.attention import Selection
+from qinductor.passes.analysis import effects, nodes
+from qinductor.passes.attention.sdpa import Attention, rewrite_attention
+from qinductor.passes.context import Context
+from qinductor.passes.fusion.columns import Product
+
+
+@dataclass(frozen=True)
+class Forks:
+    """The two forks beside the dense one, and fake tensors like their last inputs."""
+
+    sparse: GraphModule | None  # None if no kernel takes any of the calls
+    selection: Tensor
+    reusing: GraphModule
+    outputs: list[Tensor]
+    sizes: list[int]  # the positions of the inputs that the shapes of the outputs depend on
+
+
+def self_attention(graph: Graph) -> list[Node]:
+    return [call.node for call in Attention.all_in(graph) if call.is_self_attention]
+
+
+def fork(gm: GraphModule, context: Context) -> Forks | None:
+    """The given graph, whose attention is not rewritten yet, becomes the dense fork."""
+    if not self_attention(gm.graph):
+        reasons = (call.why_untouched() or "its keys are other tokens" for call in Attention.all_in(gm.graph))
+        context.notes += [f"attention is left out of the spike schedule: {why}" for why in reasons]
+        return None
+    sparse, reusing = _torch.copy_graph(gm), _torch.copy_graph(gm)
+    # The dense fork tells the report of all that is left in the reusing one.
+    unreported = replace(context, layers=[], fusions=Counter(), notes=[], warnings=[])
+    outputs = _take_outputs(reusing.graph)
+    _narrow_products(reusing.graph, unreported)
+    rewrite_attention(reusing.graph, unreported)
+    for each in (gm, sparse):
+        _return_outputs(each.graph)
+    with _torch.tracing(outputs):
+        selection = outputs[0].new_empty(len(Selection._fields), dtype=torch.float32)
+    rewrite_attention(sparse.graph, context, _add_input(sparse.graph, "selection", selection))
+    for each in (sparse, reusing):
+        each.graph.lint()
+        each.recompile()
+
+    context.fusions["cached attention"] += len(outputs)
+    symbols = free_symbols(outputs)
+    inputs = map(nodes.value, gm.graph.find_nodes(op="placeholder"))
+    sizes = [at for at, x in enumerate(inputs) if isinstance(x, torch.SymInt) and free_symbols(x) & symbols]
+    return Forks(sparse if "spike attention" in context.fusions else None, selection, reusing, outputs, sizes)
+
+
+def _add_input(graph: Graph, name: str, traced: Tensor) -> Node:
+    with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+        node = graph.placeholder(name)
+    node.target, node.meta["example_value"] = node.name, traced
+    _torch.mark_sourceless(node)
+    return node
+
+
+def _return_outputs(graph: Graph) -> None:
+    """Inductor drops the copies, unless the model goes on to write what they are made of."""
+    copies = []
+    for node in self_attention(graph):
+        by_token = nodes.emit(at := node.next, "transpose", node, 1, 2)
+        copies.append(nodes.emit(at, "clone", by_token, memory_format=torch.contiguous_format))
+    end: Any = graph.output_node()
+    end.args = ((*end.args[0], *copies),)
+
+
+def _take_outputs(graph: Graph) -> list[Tensor]:
+    outputs = []
+    for node in self_attention(graph):
+        with _torch.tracing(traced := nodes.value(node)):
+            outputs.append(traced.new_empty(traced.transpose(1, 2).shape))
+        given = _add_input(graph, "attended", outputs[-1])
+        effects.substitute(node, nodes.emit(node, "transpose", nodes.emit(node, "clone", given), 1, 2))
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output") or effects.has_effect(node))
+    return outputs
+
+
+def _narrow_products(graph: Graph, context: Context) -> None:
+    """Where q, k and v were a part of a larger GEMM, compute the rest alone."""
+    for product in filter(
+        None, map(Product.at, graph.find_nodes(op="call_function", target=fused.scaled_mm))
+    ):
+        if product.recipe.step is not prims.rescale or not product.views:
+            continue
+        read = product.views.values()
+        unread = (
+            (0, min(columns.start for columns in read)),
+            (max(columns.stop for columns in read), product.width),
+        )
+        start, stop = max(unread, key=lambda ends: ends[1] - ends[0])
+        if start < stop and product.splits_at(start, stop):
+            product.keep_all_but(
+                start, stop, product.node, (product.x, product.x_scales), product.site, context
+            )
+            product.erase()

@@ -1,0 +1,1 @@
+"""What the report and the warnings say about a rewritten graph."""

@@ -1,0 +1,1 @@
+"""Passes that move the work around a layer into its fused ops, or hand those to registered ops."""

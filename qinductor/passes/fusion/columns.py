@@ -1,0 +1,216 @@
+"""Find which columns of a GEMM's output each reader sees, and give some of them to another op."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from qinductor import _torch
+from qinductor.ops import block_ops, fused, prims
+from qinductor.ops import recipe as recipes
+from qinductor.passes.analysis import effects, nodes
+from qinductor.passes.context import Context
+
+_VIEWS = {"narrow", "getitem", "split", "chunk", "unbind", "unflatten", "reshape", "view", "rearrange"}
+_VIEWS |= {"permute", "transpose", "flatten", "to"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A range of a product's columns, perhaps split into heads, which then may come before the tokens."""
+
+    start: int
+    width: int
+    head: int = 0
+    heads_first: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.width
+
+    def within(self, start: int, stop: int) -> bool:
+        return start <= self.start and self.stop <= stop
+
+    def calls(self, first: int) -> Iterator[tuple[Any, ...]]:
+        """The methods that take them from a tensor that begins at column ``first``."""
+        yield "narrow", -1, self.start - first, self.width
+        if self.head:
+            yield "unflatten", -1, (-1, self.head)
+        if self.heads_first:
+            yield "transpose", -2, -3
+
+    def emit(self, at: Node, source: Node, first: int) -> Node:
+        for method, *arguments in self.calls(first):
+            source = nodes.emit(at, method, source, *arguments)
+        return source
+
+
+@dataclass(frozen=True)
+class Product:
+    """A ``scaled_mm`` of codes that are scaled by row, and the operands of its ``rescale``."""
+
+    node: Node
+    recipe: recipes.Call
+    x: Node
+    x_scales: Node
+    w: Node
+    w_scales: Node
+    bias: Node | None
+    dtype: Any
+    fast_accum: bool
+    site: int
+
+    @classmethod
+    def at(cls, node: Node) -> "Product | None":
+        arguments: Any = node.args
+        if node.target is not fused.scaled_mm or len(arguments) != 7 or nodes.is_float(arguments[0]):
+            return None
+        x, w, operands, text, *rest = arguments
+        recipe = recipes.decode([fused.PRODUCT, *operands], text)
+        x_scales, w_scales, bias = recipes.rescale_operands(recipe)
+        columns, rows = nodes.value(w).shape[:1], [*nodes.value(x).shape[:-1], 1]
+        shapes = ((x_scales, rows), (w_scales, columns), (bias or w_scales, columns))
+        fits = all(operand and nodes.equal(nodes.value(operand).shape, shape) for operand, shape in shapes)
+        return cls(node, recipe, x, x_scales, w, w_scales, bias, *rest) if fits else None
+
+    @classmethod
+    def behind(cls, view: Node) -> "Product | None":
+        """The product, with no step after ``rescale``, of which a node is one of the ``views``."""
+        node = view
+        while nodes.name_of(node) in _VIEWS and node.args and isinstance(node.args[0], Node):
+            node = node.args[0]
+        product = cls.at(node)
+        return product if product and product.recipe.step is prims.rescale and view in product.views else None
+
+    @property
+    def width(self) -> int:
+        return int(nodes.value(self.w).shape[0])
+
+    @cached_property
+    def views(self) -> dict[Node, Columns]:
+        """The views whose values are read. Empty if any is written, or is not a range of columns."""
+        whole = nodes.value(self.node)
+        with _torch.tracing(whole):
+            whole = whole.new_empty(whole.shape)
+            found = {node: _columns(traced, whole) for node, traced in _read_views(self.node, whole)}
+        sound = all(found.values()) and not any(map(effects.may_be_written, found))
+        return {node: columns for node, columns in found.items() if columns and sound}
+
+    def splits_at(self, start: int, stop: int) -> bool:
+        ranges = ((0, start), (start, stop), (stop, self.width))
+        whole = all(any(columns.within(*range_) for range_ in ranges) for columns in self.views.values())
+        # What is left must be aligned, as attention kernels and TMA need.
+        return whole and stop <= self.width and start % 16 == 0 and (stop % 16 == 0 or stop == self.width)
+
+    def weights(self, at: Node, start: int, stop: int) -> list[Node | None]:
+        """The codes, scales and bias of some columns."""
+        parts = (self.w, self.w_scales, self.bias)
+        if stop - start == self.width:
+            return list(parts)
+        return [part and nodes.emit(at, "narrow", part, 0, start, stop - start) for part in parts]
+
+    def keep_all_but(
+        self, start: int, stop: int, at: Node, x: tuple[Node, Node], site: int, context: Context
+    ) -> None:
+        """Give the columns on either side of a range GEMMs of their own. Its layers now run at ``site``."""
+        sites = {start: site}
+        for first, last in ((0, start), (stop, self.width)):
+            views = {node: columns for node, columns in self.views.items() if columns.within(first, last)}
+            if views:
+                w, *rest = self.weights(at, first, last)
+                (_, *operands), text = recipes.encode(block_ops.rescaled(x[1], *rest))
+                sites[first] = next(context.sites)
+                settings = (self.dtype, self.fast_accum, sites[first])
+                gemm = nodes.emit(at, fused.scaled_mm, x[0], w, operands, text, *settings)
+                for node, columns in views.items():
+                    redirect(node, columns.emit(at, gemm, first))
+        move_layers(self.site, sites, context)
+
+    def erase(self) -> None:
+        """With its views and its codes, once nothing reads them."""
+        nodes.erase_unused(_with_views(self.node))
+        nodes.erase_with_inputs([self.x, self.x_scales])
+
+
+def move_layers(old: int, sites: Mapping[int, int], context: Context) -> None:
+    """Give each layer of a shared GEMM the site of the range in which it begins."""
+    column = 0
+    for row, (layer, site) in enumerate(context.layers):
+        if site == old:
+            context.layers[row] = (
+                layer,
+                sites[max((first for first in sites if first <= column), default=min(sites))],
+            )
+            column += layer.out_features
+
+
+def value_readers(view: Node) -> list[Node]:
+    """The users that read a view's values, and are no views themselves."""
+    return [user for user in nodes.readers(view) if not _is_view(user, view) and _is_needed(user)]
+
+
+def _is_needed(node: Node) -> bool:
+    """A fusion leaves a step behind if its size is read. Inductor drops it."""
+    return node.op == "output" or effects.has_effect(node) or any(nodes.readers(node))
+
+
+def redirect(view: Node, new: Node) -> None:
+    """Have the ``value_readers`` of a view read another node. They come after it."""
+    if effects.strides_matter(view):
+        new = nodes.emit_like(new.next, new, nodes.value(view))
+    for reader in value_readers(view):
+        reader.replace_input_with(view, new)
+
+
+def _is_view(node: Node, of: Node) -> bool:
+    if nodes.name_of(node) not in _VIEWS or not node.args or node.args[0] is not of:
+        return False
+    alike = all(x.dtype == nodes.tensors(of)[0].dtype for x in nodes.tensors(node))
+    return alike and not any(nodes.tensors(other) for other in node.all_input_nodes[1:])
+
+
+def _with_views(node: Node) -> Iterator[Node]:
+    yield node
+    for user in node.users:
+        if _is_view(user, node):
+            yield from _with_views(user)
+
+
+def _read_views(node: Node, traced: Any) -> Iterator[tuple[Node, Any]]:
+    """The views are traced again: those behind a shared GEMM still show the strides of their own layer."""
+    if value_readers(node):
+        yield node, traced
+    for user in node.users:
+        if _is_view(user, node):
+            function: Any = getattr(Tensor, user.target) if isinstance(user.target, str) else user.target
+            (_, *args), kwargs = map_arg((user.args, user.kwargs), nodes.value)
+            yield from _read_views(user, function(traced, *args, **kwargs))
+
+
+def _columns(view: Any, whole: Tensor) -> Columns | None:
+    if (
+        not isinstance(view, Tensor)
+        or view.untyped_storage() is not whole.untyped_storage()
+        or not view.dim()
+    ):
+        return None
+    start, *sizes = map(nodes.static_size, (view.storage_offset(), 1, 1, *view.shape))
+    forms = [Columns(start, sizes[-1])]
+    if view.dim() == whole.dim() + 1 > 2:
+        forms = [Columns(start, sizes[-1] * sizes[-2 - first], sizes[-1], first) for first in (False, True)]
+    for form in (
+        form for form in forms if min(form.width, sizes[-1]) > 0 and form.within(0, int(whole.shape[-1]))
+    ):
+        taken = whole
+        for method, *arguments in form.calls(0):
+            taken = getattr(taken, method)(*arguments)
+        if nodes.equal(taken.shape, view.shape) and nodes.equal(_steps(taken), _steps(view)):
+            return form
+    return None
+
+
+def _steps(x: Tensor) -> list[Any]:
+    return [stride for size, stride in zip(x.shape, x.stride(), strict=True) if nodes.static_size(size) != 1]

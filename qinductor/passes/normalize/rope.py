@@ -1,0 +1,103 @@
+"""Respell RoPEs that no pattern can match as they stand. All become that of 2 × 2 matrices."""
+
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from qinductor import _torch
+from qinductor.passes.analysis import effects, nodes
+from qinductor.passes.analysis.matcher import Found, Lane, MergedPairs, Op, Operand
+from qinductor.passes.context import Context
+from qinductor.passes.fusion.patterns import NEW_LAST_DIM
+
+_X, _COS, _SIN = Operand("x"), Operand("cos"), Operand("sin")
+_EVEN, _ODD = Lane(_X, 0), Lane(_X, 1)
+_LANES = [Op("sub", input=_EVEN * _COS, other=_ODD * _SIN), _EVEN * _SIN + _ODD * _COS]
+_BY_LANES = MergedPairs(Op("stack", tensors=_LANES, dim=NEW_LAST_DIM))
+
+
+def respell_rotations(graph: Graph, context: Context) -> None:
+    for node in list(graph.nodes):
+        if nodes.name_of(node) == "view_as_real":
+            _from_complex(node)
+        elif (op := _torch.describe_op(node.target)) and op[0] == "comfy_kitchen":
+            _from_kitchen(node, op[1])
+        elif nodes.name_of(node) in ("flatten", "reshape") and nodes.is_inference(node):
+            _from_lanes(node)
+
+
+def _from_complex(node: Node) -> None:
+    """``view_as_real(view_as_complex(pairs) * turns)``, as in Qwen-Image."""
+    (product,) = node.all_input_nodes
+    found = nodes.name_of(product) == "mul" and nodes.arguments(product, "input", "other")
+    for numbers, turns in (found, found[::-1]) if found and nodes.is_inference(node) else ():
+        if nodes.name_of(numbers) == "view_as_complex" and isinstance(nodes.value(turns), torch.Tensor):
+            (pairs,) = numbers.all_input_nodes
+            fits = nodes.value(turns).dtype == torch.complex64 and not nodes.value(turns).is_conj()
+            if (
+                fits
+                and len(product.users) == 1
+                and effects.same_segment(product, node)
+                and nodes.same_shape(pairs, node)
+            ):
+                table = nodes.emit(node, torch.view_as_real, turns)
+                cos, sin = (nodes.emit(node, "select", table, -1, lane) for lane in (0, 1))
+                effects.substitute(node, _turn(node, pairs, table, _stack_second_column(node, cos, sin)))
+                nodes.erase_unused([node, product, numbers])
+                return
+
+
+def _from_lanes(node: Node) -> None:
+    """``even * cos - odd * sin`` and ``even * sin + odd * cos``, interleaved again, as in Wan."""
+    for found in _BY_LANES.match(node, Found(node)):
+        x, cos, sin = map(found.bound.__getitem__, ("x", "cos", "sin"))
+        alone = all(len(part.users) == 1 for part in found.computed)
+        if alone and nodes.same_shape(x, node) and nodes.same_shape(cos, sin) and nodes.value(cos).dim():
+            wide = [nodes.emit(node, "float", table) for table in (cos, sin)]
+            first = nodes.emit(node, torch.stack, wide, -1)
+            _replace_rows(node, x, first, _stack_second_column(node, *wide))
+            nodes.erase_unused([node, *found.computed, *found.passed])
+            return
+
+
+def _from_kitchen(node: Node, name: str) -> None:
+    """comfy-kitchen's custom ops, which ComfyUI calls. A table longer than the tokens is left to them."""
+    if name not in ("apply_rope", "apply_rope1") or node.kwargs:
+        return
+    arguments: Any = node.args
+    *inputs, matrices = arguments
+    results: dict[Node, Any] = {node: 0} if len(inputs) == 1 else {user: user.args[-1] for user in node.users}
+    unpacked = len(inputs) == 1 or all(nodes.name_of(user) == "getitem" for user in results)
+    if not unpacked or not all(effects.same_segment(result, node) for result in results):
+        return
+    if all(map(nodes.is_inference, arguments)) and all(_has_a_matrix_a_pair(x, matrices) for x in inputs):
+        for result, index in results.items():
+            columns = (nodes.emit(result, "select", matrices, -1, column) for column in (0, 1))
+            _replace_rows(result, inputs[index], *columns)
+        nodes.erase_unused([node, *results])
+
+
+def _has_a_matrix_a_pair(x: Node, matrices: Node) -> bool:
+    (*rows, width), table = nodes.value(x).shape, nodes.value(matrices).shape
+    sizes = zip(table[-4::-1], rows[::-1], strict=False)
+    spreads = all(nodes.equal([own], [1]) or nodes.equal([own], [size]) for own, size in sizes)
+    return spreads and len(table) <= len(rows) + 3 and nodes.equal(table[-3:], [width // 2, 2, 2])
+
+
+def _stack_second_column(at: Node, cos: Node, sin: Node) -> Node:
+    return nodes.emit(at, torch.stack, [nodes.emit(at, operator.neg, sin), cos], -1)
+
+
+def _turn(at: Node, pairs: Node, on_even: Node, on_odd: Node) -> Node:
+    emit = partial(nodes.emit, at)
+    even, odd = (emit("narrow", pairs, -1, lane, 1) for lane in (0, 1))
+    return emit(operator.add, emit(operator.mul, on_even, even), emit(operator.mul, on_odd, odd))
+
+
+def _replace_rows(old: Node, x: Node, on_even: Node, on_odd: Node) -> None:
+    emit = partial(nodes.emit, old)
+    turned = _turn(old, emit("unflatten", emit("float", x), -1, (-1, 2)), on_even, on_odd)
+    effects.substitute(old, emit("to", emit("flatten", turned, -2), nodes.value(old).dtype))

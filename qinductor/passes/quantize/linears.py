@@ -1,0 +1,165 @@
+"""Turn linear layers into ``quantize`` and ``scaled_mm``. Layers that read one input share both.
+
+A weight-only layer has ``map_rows`` in place of ``quantize``.
+"""
+
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from qinductor.layouts import Layout
+from qinductor.ops import fused, prims
+from qinductor.ops import recipe as recipes
+from qinductor.ops.recipe import Call
+from qinductor.passes.analysis import effects, matcher, nodes
+from qinductor.passes.analysis.linears import Linear, find_linears, name_for, stored_weight
+from qinductor.passes.analysis.matrices import find_other_matrices
+from qinductor.passes.context import Context
+from qinductor.passes.quantize import eligibility, operands
+from qinductor.passes.quantize.operands import Operand
+from qinductor.passes.quantize.plans import Route, Weights
+from qinductor.reporting import QinductorError
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    linear: Linear
+    layout: Layout
+    route: Route
+    row: int  # in the report
+
+    @property
+    def stored_parts(self) -> dict[str, Any]:
+        return dict(self.linear.stored.parts) if self.linear.stored else {}
+
+
+def quantize_linears(graph: Graph, context: Context) -> None:
+    others = find_other_matrices(graph, context)
+    linears = list(find_linears(graph))
+    facts = eligibility.GraphFacts(graph, has_stored_weights=any(map(stored_weight, graph.nodes)))
+    context.was_quantized |= facts.has_stored_weights
+    for node in filter(effects.is_surely_written, filter(stored_weight, graph.nodes)):
+        raise QinductorError(
+            f"qinductor: compiled code writes to the quantized weight of {name_for(node, node)}, and the "
+            "write would be lost. Make it outside the compiled code."
+        )
+    by_input: dict[Hashable, list[_Chosen]] = {}
+    for linear in linears:
+        try:
+            layout, route = eligibility.choose(linear, context, facts)
+        except eligibility.Declined as declined:
+            context.layers.append((linear.for_report(reason=str(declined)), None))
+            continue
+        chosen = _Chosen(linear, layout, route, len(context.layers))
+        key = (
+            _input(linear)[0],
+            linear.node.meta["segment"],
+            route.input,
+            chosen.stored_parts.get("smoothing"),
+            "input_scale" in chosen.stored_parts,
+        )
+        by_input.setdefault(key, []).append(chosen)
+        context.layers.append((linear.for_report(scheme=layout.name, rotation=route.input.rotation), None))
+    context.layers += [(layer, None) for layer in others]
+
+    replaced: list[Node] = []
+    for group in by_input.values():
+        for chosen in group:
+            replaced += [chosen.linear.node, *chosen.linear.path, *_input(chosen.linear)[1]]
+        _rewrite(group, context)
+    nodes.erase_unused(replaced)
+
+
+def _input(linear: Linear) -> tuple[Node, list[Node]]:
+    return matcher.unwrap(linear.x, linear.node, may_round=False)
+
+
+def _rewrite(group: list[_Chosen], context: Context) -> None:
+    first, stored = group[0].linear, [chosen.stored_parts for chosen in group]
+    x = operands.prepare_input(
+        _input(first)[0], first.node, group[0].route.input, stored, next(context.sites)
+    )
+    stacks: dict[Hashable, list[_Chosen]] = {}
+    for chosen in group:
+        stacks.setdefault(_stack_key(chosen, first.node), []).append(chosen)
+    for stack in stacks.values():
+        _multiply(stack, x, context)
+    if len(group) > 1:
+        context.fusions["shared quantize"] += 1
+
+
+def _stack_key(chosen: _Chosen, first: Node) -> Hashable:
+    """Layers with equal keys become one GEMM. Stored weights lie apart, and copying them would cost more."""
+    linear, bias = chosen.linear, chosen.linear.bias
+    bias_ready = bias is None or (_is_row(bias, linear) and _bias_source(bias, first) < first)
+    # Attention kernels need the 16-byte alignment that a layer's own output has, and a block one layer.
+    multiple = max(8, chosen.layout.rows_together)
+    if linear.stored or not bias_ready or int(linear.out_features) % multiple:
+        return linear.node
+    return nodes.value(linear.node).dtype, chosen.layout, chosen.route
+
+
+def _bias_source(bias: Node, at: Node) -> Node:
+    return matcher.unwrap(bias, at, may_round=True)[0]
+
+
+def _is_row(bias: Node, linear: Linear) -> bool:
+    return nodes.equal(nodes.value(bias).shape, [linear.out_features])
+
+
+def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
+    first, linears = stack[0], [chosen.linear for chosen in stack]
+    at = first.linear.node
+    dtype = nodes.value(at).dtype
+    width = int(first.linear.in_features)
+    parts = first.stored_parts or operands.new_parts(linears, first.layout, width, context)
+    w = operands.prepare_weight(parts, at, first.layout, width, first.route, context.sites)
+    bias = _bias(linears, parts["scales"])
+    if first.route.weights is Weights.DECODED:
+        site, product = w.site, nodes.emit(at, torch.nn.functional.linear, x.values, w.values, bias)
+    else:
+        (_, *scales), text = recipes.encode(Call(prims.rescale, (fused.PRODUCT, x.after, w.after, bias)))
+        site = next(context.sites)
+        within = (w.within, x.within, *w.packing) if w.within or w.packing else ()
+        arguments = (x.values, w.values, scales, text, dtype, context.options.fast_accum, site, *within)
+        product = nodes.emit(at, fused.scaled_mm, *arguments)
+    if "up" in parts:
+        term = operands.low_rank_term(first.linear.x, at, parts, first.layout, context.sites)
+        product = nodes.emit(at, operator.add, product, term)
+    stops = accumulate(int(linear.out_features) for linear in linears)
+    for linear, stop in zip(linears, stops, strict=True):
+        y = product
+        if len(linears) > 1:
+            y = nodes.emit(
+                linear.node, "narrow", y, -1, stop - int(linear.out_features), int(linear.out_features)
+            )
+            if effects.strides_matter(linear.node):
+                y = nodes.emit(linear.node, "clone", y, memory_format=torch.contiguous_format)
+        if linear.bias is not None and not _is_row(linear.bias, linear):
+            y = nodes.emit(linear.node, operator.add, y, nodes.emit(linear.node, "to", linear.bias, dtype))
+        linear.node.replace_all_uses_with(y)
+    for chosen in stack:
+        context.layers[chosen.row] = (context.layers[chosen.row][0], site)
+    if len(linears) > 1:
+        context.fusions["shared gemm"] += 1
+
+
+def _bias(linears: list[Linear], like: Node) -> Node | None:
+    """The biases of a stack, end to end and in the type of its output."""
+    at = linears[0].node
+    dtype = nodes.value(at).dtype
+    biases = [linear.bias if linear.bias and _is_row(linear.bias, linear) else None for linear in linears]
+    if not any(biases):
+        return None
+    parts = []
+    for linear, bias in zip(linears, biases, strict=True):
+        if bias is None:
+            parts.append(nodes.emit(at, "new_zeros", like, int(linear.out_features), dtype=dtype))
+        else:
+            parts.append(nodes.emit(at, "to", _bias_source(bias, at), dtype))
+    return parts[0] if len(parts) == 1 else nodes.emit(at, torch.cat, parts)
