@@ -19,16 +19,14 @@ PACKAGE = Path(qinductor.__file__).parent
 # A module imports from its own part of the package and from the rows below its own.
 LAYERS = [
     {"__main__"},
-    {"cli", "comfyui"},
-    {"backend", "activations", "tuning"},
-    {"racing", "recompiles"},
-    {"trials"},
+    {"cli", "integrations"},
+    {"backend", "functional"},
+    {"autotune", "recompiles"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
     {"options", "weights", "modules", "spike"},
     {"templates", "layouts", "cuda"},
-    {"candidates"},
-    {"ops", "tiles", "hardware"},
+    {"ops", "hardware"},
     {"reporting"},
     {"_torch"},
 ]
@@ -70,7 +68,9 @@ def test_private_torch_names_pass_through_one_module():
 
 
 def test_each_step_has_a_twin():
-    in_cuda = re.findall(r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "prims.cuh").read_text(encoding="utf-8"))
+    in_cuda = re.findall(
+        r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "sm90" / "prims.cuh").read_text(encoding="utf-8")
+    )
     not_in_triton = set(prims.STEPS) - set(template._device_functions(ptx=True))
     assert not_in_triton - set(in_cuda) == {"concat", "join", "keep"}
     assert not_in_triton & set(in_cuda) == {"head_norm", "head_rope", "head_rope_matrix"}

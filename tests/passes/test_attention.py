@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_inputs import heads, select
 from candidates import EachCandidate
 from helpers import (
     DEVICE,
@@ -24,24 +25,10 @@ from qinductor import hardware
 from qinductor.cuda.sm90 import attention as cuda_attention
 from qinductor.cuda.sm90 import gemm
 from qinductor.ops import attention
-from qinductor.ops.attention import LOG2_E, Selection
+from qinductor.ops.attention import LOG2_E
 
 FP8 = torch.float8_e4m3fn
 sdpa = F.scaled_dot_product_attention
-
-
-def heads(tokens, width=32, batch=1, count=2, dtype=torch.float32, device="cpu"):
-    """Lying in memory as a layer writes them. Each block has a size of its own."""
-    sizes = 2 ** torch.randint(-1, 2, (batch, tokens // 128 + 1, count, 1)).float().repeat_interleave(128, 1)
-    return (
-        (torch.randn(batch, tokens, count, width) * sizes[:, :tokens] / 2).to(device, dtype).transpose(1, 2)
-    )
-
-
-def select(q, k, tau=0.05, cap_pct=0.45, text=(0, 0)):
-    sums = (attention.pool([x], "t0", 0) for x in (q, k))
-    selection = torch.tensor(Selection(tau, cap_pct, *text), dtype=torch.float32, device=q.device)
-    return attention.SELECT_BLOCKS(*sums, q.shape[2], q.shape[3] ** -0.5, selection)
 
 
 def wanted_blocks(q, k, tau, cap_pct, text):

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
+from gemms import BF16, FP8, INT8, check_gemm, gemm_operands, noise
 from helpers import compiled, sqnr
-from test_kernels import BF16, FP8, INT8, check_gemm, gemm_operands, noise
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 import qinductor

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from block_definitions import Definitions
 from diffusers.models.embeddings import apply_rotary_emb
 from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned, compiled, sqnr
 from models import Reference, SingleBlock, flux_block, randomize
@@ -12,17 +13,9 @@ import qinductor
 from qinductor.autotune import selector
 from qinductor.lowerings import zero_copy
 from qinductor.ops import block_ops, fused
-from qinductor.ops.registry import Candidate
 from qinductor.passes.analysis import nodes
 
 COUNT = {"single": 1, "double": 2}
-
-
-class Definitions:
-    """A referee that gives each half to its own op."""
-
-    def winner(self, target, calls, notes):
-        return Candidate(target, target, None) if target in block_ops.DEFINITIONS else None
 
 
 def offered(fusions):

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.ranks
 
 
 def on_two_ranks(folder, *cases):
-    command = [sys.executable, Path(__file__).with_name("ranks.py"), folder, *cases]
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "ranks.py", folder, *cases]
     subprocess.run(command, check=True, timeout=600)
     ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
     return [[rank[case] for rank in ranks] for case in cases]

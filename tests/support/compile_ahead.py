@@ -1,6 +1,6 @@
 """Compile every candidate kernel of a full-sized block for a GPU that need not be present.
 
-    python tests/compile_ahead.py sm_90 flux:fp8 language:int8 stored:nvfp4,mxfp8
+    python tests/support/compile_ahead.py sm_90 flux:fp8 language:int8 stored:nvfp4,mxfp8
 
 Prints a line of JSON for each kernel. It is a script because Triton cannot both interpret and compile in
 one process.

@@ -5,10 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda_problem import BF16, FP8, FP16, INT8, Problem
 from functorch.compile import aot_module_simplified, make_boxed_func
 from helpers import assert_block_agrees, assert_ran_on_kernels, cloned, compiled, compiler_log, sqnr
 from models import flux_block, randomize
-from test_cuda_gemm import BF16, FP8, FP16, INT8, Problem
 
 import qinductor
 from qinductor import lowerings

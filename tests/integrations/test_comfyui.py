@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif("COMFYUI_HOME" not in os.environ, reason="needs 
 def test_the_nodes():
     """In a process of its own, because importing ComfyUI changes torch's settings."""
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("comfyui_nodes.py")], check=True
+        [sys.executable, "-m", "pytest", "-q", Path(__file__).parents[1] / "support" / "comfyui_nodes.py"],
+        check=True,
     )
 
 
@@ -59,7 +60,7 @@ def test_comfyui_loads_what_save_and_convert_write(tmp_path):
         qinductor.save(qinductor.quantize_(flux(), scheme=scheme, min_features=0), file)
         files[file] = "int8_tensorwise" if scheme == "int8" else scheme
 
-    script = Path(__file__).with_name("comfyui.py")
+    script = Path(__file__).parents[1] / "support" / "comfyui.py"
     subprocess.run(
         [sys.executable, script, os.environ["COMFYUI_HOME"], tmp_path / "inputs.sft", *files],
         env=without_interpreter(),

@@ -7,11 +7,11 @@ import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_inputs import heads, select
+from block_definitions import Definitions
 from families import BLOCKS, block_of, generate, sdxl, tiny_pipeline
 from helpers import DEVICE, assert_ran_on_kernels, cloned, compiled, fusions, sqnr
 from models import flux_block
-from test_attention import heads, select
-from test_halves import Definitions
 
 import qinductor
 from qinductor import SpikeSchedule, backend, lowerings

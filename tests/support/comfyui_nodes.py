@@ -34,7 +34,7 @@ import comfy.sd  # noqa: E402
 import execution  # noqa: E402
 import nodes  # noqa: E402
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 assert asyncio.run(nodes.load_custom_node(str(ROOT)))
 
 

@@ -18,7 +18,7 @@ PINNED = {"scheme": "int8", "environ": {"QINDUCTOR_BLOCK_M": "32", "QINDUCTOR_NU
 def in_new_process(folder, *jobs):
     environ = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
     environ["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
-    command = [sys.executable, Path(__file__).with_name("warm_start.py"), json.dumps(jobs)]
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "warm_start.py", json.dumps(jobs)]
     return json.loads(subprocess.check_output(command, env=environ, text=True).splitlines()[-1])
 
 

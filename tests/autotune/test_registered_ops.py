@@ -16,7 +16,7 @@ from qinductor.autotune import check, selector
 from qinductor.cuda import nvrtc
 from qinductor.ops import block_ops, fused, registry
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "registered_op.py"))
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "registered_op.py"))
 NAME = "example::int8_linear"
 
 

@@ -12,7 +12,7 @@ from helpers import without_interpreter
 
 def compile_ahead(*arguments, **variables):
     environ = without_interpreter(CUDA_VISIBLE_DEVICES="", **variables)
-    command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), *arguments]
+    command = [sys.executable, Path(__file__).parents[1] / "support" / "compile_ahead.py", *arguments]
     output = subprocess.check_output(command, env=environ, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     # Triton reuses a barrier's memory once it is dead, which is sound only if it was invalidated.
