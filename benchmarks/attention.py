@@ -51,7 +51,7 @@ def compiled(qkv: torch.Tensor, sparse: bool, by_cudnn: bool = False, **options:
         return selector.cudnn.attend_cudnn if by_cudnn else None
 
     call = step if sparse else lambda: run(qkv)
-    with mock.patch.object(selector.Race, "winner", winner):
+    with mock.patch.object(selector.Autotuner, "winner", winner):
         call()
     return call
 

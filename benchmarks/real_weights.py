@@ -205,7 +205,7 @@ def gelu_in_strips(args: argparse.Namespace) -> None:
 
 
 def by_row(x: torch.Tensor) -> torch.Tensor:
-    rounded, scales = codes.quantize(x, scale_groups.CODES, codes.Rule.filling(scale_groups.CODES))
+    rounded, scales = codes.quantize(x, scale_groups.CODES, codes.QuantSpec.filling(scale_groups.CODES))
     return rounded.float() * scales
 
 

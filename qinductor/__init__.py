@@ -2,22 +2,8 @@
 
     model = torch.compile(model, backend="qinductor")
 
-The names exported here are the public interface. Everything else is internal; from the top down:
-
-    cli/, comfyui/               the command line and the ComfyUI nodes
-    backend, activations, tuning what they and the user call
-    racing, trials               pick the built-in ops, and time and check the users'
-    passes/                      rewrite Dynamo's graph into qinductor ops
-    lowerings/                   offer each op's kernels to Inductor's autotuner
-    checkpoints/, inplace        read and write files, and quantize a model in place
-    modules/                     hold a quantized weight in place of a float one
-    weights/                     cache quantized copies, in step with the model's float weights
-    spike/                       the schedule of spike attention, and the step cache
-    templates/, cuda/            the Triton kernels, and the CUDA ones
-    candidates                   the registered ops
-    layouts/                     how a quantized weight is stored
-    ops/                         each op's PyTorch definition
-    options, tiles, hardware, recompiles, reporting, _torch
+The names exported here are the public interface. Everything else is internal, and
+``docs/internals/architecture.md`` has a map of it.
 """
 
 import importlib

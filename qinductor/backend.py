@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from qinductor import _torch, lowerings, passes, reporting
-from qinductor.autotune.selector import referee, why_no_cuda_ops
+from qinductor.autotune.selector import selector, why_no_cuda_ops
 from qinductor.lowerings.choices import Chosen
 from qinductor.options import Options
 from qinductor.passes.diagnostics import audit, outcome
@@ -42,13 +42,13 @@ class Backend:
             return _torch.compile_fx(gm, example_inputs, config_patches=config)
 
         scheduled = steps.current() is not None
-        rewritten = passes.rewrite(gm, example_inputs, settings, referee(settings), scheduled)
+        rewritten = passes.rewrite(gm, example_inputs, settings, selector(settings), scheduled)
         if rewritten.has_self_attention:
             description = f"qinductor: called {'in' if scheduled else 'outside'} a step of a spike schedule"
             _torch.guard(lambda: (steps.current() is not None) == scheduled, description)
         for message in outcome.warnings_for(rewritten.context):
             reporting.warn(message, strict=settings.strict)
-        if not rewritten.has_carriers:
+        if not rewritten.has_fused_ops:
             compiled = _torch.compile_fx(gm, example_inputs, config_patches=_torch.REPEATABLE | config)
             outcome.add_to_report(rewritten.context, {})
             compiled = audit.audited(compiled, rewritten.context, {})
@@ -77,7 +77,7 @@ class Backend:
 def _compile(
     rewritten: passes.Rewritten, kept: Sequence[Any], settings: Options
 ) -> tuple[Callable[..., Any], Chosen]:
-    """All forks are compiled at once, so that no later step waits for the compiler."""
+    """All variants are compiled at once, so that no later step waits for the compiler."""
     chosen, config = Chosen(), dict(settings.inductor)
     replays = _torch.setting("triton.cudagraphs", config)
     ticket = None if replays or not rewritten.parts else fetching.new_ticket(rewritten.parts[0].device)
@@ -92,11 +92,17 @@ def _compile(
         return compiled
 
     compiled = compile_with(rewritten.gm)
-    if forks := rewritten.forks:
-        sparse = compile_with(forks.sparse, forks.selection) if forks.sparse else None
-        reusing = compile_with(forks.reusing, *forks.outputs)
+    if variants := rewritten.variants:
+        sparse = compile_with(variants.sparse, variants.selection) if variants.sparse else None
+        reusing = compile_with(variants.reusing, *variants.outputs)
         compiled = steps.Graphs(
-            compiled, sparse, reusing, len(forks.outputs), forks.sizes, forks.selection.device, replays
+            compiled,
+            sparse,
+            reusing,
+            len(variants.outputs),
+            variants.sizes,
+            variants.selection.device,
+            replays,
         )
     inputs = rewritten.inputs
     return inputs.adapt(compiled) if ticket is None else inputs.adapt_fetching(compiled, ticket), chosen

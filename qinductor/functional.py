@@ -109,8 +109,8 @@ def _launch(op: Any, a: Tensor, b: Tensor, *constants: Hashable) -> Any:
     """Run an op on its tuned kernel, outside any graph of the backend's."""
     rows, width = a.shape
     if not rows:
-        carrier, arguments = act_mul.EXPANSIONS[op](0, a, b, *constants)
-        return carrier(*arguments)
+        fused_op, arguments = act_mul.EXPANSIONS[op](0, a, b, *constants)
+        return fused_op(*arguments)
     kernel = _compiled(op, constants, (a.dtype, a.device, width, a.stride(), b.stride(), rows > _MANY_ROWS))
     with _torch.as_at_top_level():
         return kernel(_torch.with_dynamic_rows(a), _torch.with_dynamic_rows(b))
@@ -119,10 +119,10 @@ def _launch(op: Any, a: Tensor, b: Tensor, *constants: Hashable) -> Any:
 @cache
 def _compiled(op: Any, constants: tuple[Hashable, ...], problem: Hashable) -> Any:
     """Each problem is compiled and tuned apart."""
-    carrier, (_, *arguments) = act_mul.EXPANSIONS[op](0, "a", "b", *constants)
+    fused_op, (_, *arguments) = act_mul.EXPANSIONS[op](0, "a", "b", *constants)
 
     def call(a: Tensor, b: Tensor) -> Any:
-        return carrier([a, b], *arguments)
+        return fused_op([a, b], *arguments)
 
     return torch.compile(_torch.with_own_cache(call), backend=_kernels_only, dynamic=False, fullgraph=True)
 

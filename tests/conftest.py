@@ -73,7 +73,7 @@ def kernels(pretend, monkeypatch):
     pretend(replace(Interpreted("cpu"), processors=3, shared_memory=232448, triton=hardware.triton_version()))
     # Nothing is timed here, so dynamic rows get two ranges, which are tried on the rows at hand.
     monkeypatch.setattr("qinductor.templates.gemm.row_limits", lambda *_: [64])
-    monkeypatch.setattr("qinductor.lowerings.gemm._TWIN_BYTES", 0)
+    monkeypatch.setattr("qinductor.lowerings.gemm._PROXY_BYTES", 0)
     with torch._inductor.config.patch(cpu_backend="triton", compile_threads=1):
         yield torch.device("cpu")
 

@@ -14,7 +14,7 @@ from safetensors import safe_open
 import qinductor
 from qinductor import functional, ops
 from qinductor.ops import act_mul, codes, fused
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 
 
 def vectors(name):
@@ -134,7 +134,7 @@ RULES = [
 @pytest.mark.parametrize("seed", range(len(RULES)))
 def test_every_kernel_follows_the_rule(kernels, tile_kernels, seed):
     pick, (dtype, changes) = random.Random(seed).choice, RULES[seed]
-    rule = Rule.filling(dtype, **changes)
+    rule = QuantSpec.filling(dtype, **changes)
     width = 4400 if rule.group == 4096 else pick([200, 384, 2110])
     # Few bits make many ties, and the sizes reach down to the smallest codes.
     x = torch.randn(5, width, device=kernels).to(torch.float8_e4m3fn).float()

@@ -67,11 +67,11 @@ def test_private_torch_names_pass_through_one_module():
     assert {part for part, tree in modules() if any(map(is_private, names_used(tree)))} == {"_torch"}
 
 
-def test_each_step_has_a_twin():
+def test_each_primitive_has_a_device_function():
     in_cuda = re.findall(
-        r"Strip (\w+)\(Strip", (PACKAGE / "cuda" / "sm90" / "prims.cuh").read_text(encoding="utf-8")
+        r"Fragment (\w+)\(Fragment", (PACKAGE / "cuda" / "sm90" / "prims.cuh").read_text(encoding="utf-8")
     )
-    not_in_triton = set(prims.STEPS) - set(template._device_functions(ptx=True))
+    not_in_triton = set(prims.PRIMS) - set(template._device_functions(ptx=True))
     assert not_in_triton - set(in_cuda) == {"concat", "join", "keep"}
     assert not_in_triton & set(in_cuda) == {"head_norm", "head_rope", "head_rope_matrix"}
 

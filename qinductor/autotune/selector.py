@@ -1,8 +1,8 @@
 """Decide which op runs a call, before the graph that holds the call is compiled.
 
 A built-in op rounds otherwise than the templates, so no clock has a say: it runs whatever it accepts. A
-user's op is checked and raced against what would run without it. A half is several kernels, and an op may
-have several results, so each contestant is compiled as a small graph of its own.
+user's op is checked and timed against what would run without it. A block op is several kernels, and an op
+may have several results, so each candidate is compiled as a small graph of its own.
 """
 
 import operator
@@ -33,8 +33,8 @@ class _Wrong(Exception):
     """Holds a candidate and its fault."""
 
 
-class Race:
-    """The referee for one graph. Where it takes a candidate, None stands for the templates."""
+class Autotuner:
+    """The selector for one graph. Where it takes a candidate, None stands for the templates."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -42,7 +42,7 @@ class Race:
 
     def winner(self, target: Any, calls: Sequence[Arguments], notes: list[str]) -> Candidate | None:
         if any(_torch.hint(x.numel()) is None for x in _torch.tensors_in(calls)):
-            return None  # a size that depends on data can be neither compared nor raced at
+            return None  # a size that depends on data can be neither compared nor timed at
         name, accepting = registry.name_of(target), []
         for candidate in registry.registered(target):
             refusals = [
@@ -133,9 +133,9 @@ def _geometry(x: Tensor) -> str:
     return f"{x.dtype} {x.device.type} {[*map(_torch.hint, x.shape)]} {[*map(_torch.hint, x.stride())]}"
 
 
-def referee(options: Options) -> Race | None:
+def selector(options: Options) -> Autotuner | None:
     """None if the options leave registered ops out. Then nothing is offered."""
-    return None if _why_off(options) else Race(options)
+    return None if _why_off(options) else Autotuner(options)
 
 
 def _why_off(options: Options) -> str | None:

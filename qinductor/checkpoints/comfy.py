@@ -9,8 +9,8 @@ from torch import Tensor
 
 from qinductor import layouts
 from qinductor.checkpoints.container import Entry, parse_object
-from qinductor.layouts import Unfit
-from qinductor.layouts.serialized import FLOATS, Filed
+from qinductor.layouts import UnsupportedLayout
+from qinductor.layouts.serialized import FLOATS, SerializedLayer
 from qinductor.layouts.swizzle import swizzled_shape
 from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, text_as_tensor
 from qinductor.ops.packing import round_up
@@ -69,12 +69,12 @@ def _endings(name: str) -> list[str]:
 
 def read_marker(entry: Entry) -> Any:
     if entry.dtype != torch.uint8 or entry.nbytes > _MAX_MARKER_BYTES:
-        raise Unfit(f"its {MARKER} is not a short JSON text")
+        raise UnsupportedLayout(f"its {MARKER} is not a short JSON text")
     text = bytes(entry.load().flatten().tolist())
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
-        raise Unfit(f"its {MARKER} is not valid JSON") from None
+        raise UnsupportedLayout(f"its {MARKER} is not valid JSON") from None
 
 
 def is_ours(description: Any) -> bool:
@@ -118,12 +118,14 @@ def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None)
             scale.shape == swizzled_shape(n, groups) and n == round_up(n, 16),
         )
         if modelopt and comfy:
-            raise Unfit(
+            raise UnsupportedLayout(
                 "it is nvfp4 without a description, and its shapes fit both ComfyUI's layout and ModelOpt's"
             )
         return {"format": "nvfp4", "modelopt": modelopt}
     others = ", ".join(name for name in entries if name != "weight") or "no scale"
-    raise Unfit(f"it has no description, and a weight of {weight.dtype} with {others} tells no format")
+    raise UnsupportedLayout(
+        f"it has no description, and a weight of {weight.dtype} with {others} tells no format"
+    )
 
 
 def unscaled_description(dtype: torch.dtype, *, has_input_scale: bool) -> dict[str, Any]:
@@ -131,46 +133,48 @@ def unscaled_description(dtype: torch.dtype, *, has_input_scale: bool) -> dict[s
     return {"format": FP8_FORMATS[dtype], "unscaled": True, _RECALCULATED: not has_input_scale}
 
 
-def read(filed: Filed) -> QuantizedWeight:
-    name = filed.description.get("format")
+def read(saved: SerializedLayer) -> QuantizedWeight:
+    name = saved.description.get("format")
     if name == OWN_FORMAT:
-        return _read_own(filed)
+        return _read_own(saved)
     if name not in FORMATS:
-        raise Unfit(f"its format {name!r} is unknown. The formats are {', '.join(FORMATS)}")
+        raise UnsupportedLayout(f"its format {name!r} is unknown. The formats are {', '.join(FORMATS)}")
     if name in FP8_FORMATS.values():  # ComfyUI calls every legacy layer e4m3, and may have saved it so
-        name = FP8_FORMATS.get(filed.tensors["weight"].dtype, name)
-    if "num_experts" in filed.description:
-        raise Unfit("banks of experts are not supported")
-    layout, shape, parts = layouts.named(name).read(filed)
+        name = FP8_FORMATS.get(saved.tensors["weight"].dtype, name)
+    if "num_experts" in saved.description:
+        raise UnsupportedLayout("banks of experts are not supported")
+    layout, shape, parts = layouts.named(name).read(saved)
     activations = (
-        "static" if name in FP8_FORMATS.values() and not filed.setting(_RECALCULATED, False) else "dynamic"
+        "static" if name in FP8_FORMATS.values() and not saved.setting(_RECALCULATED, False) else "dynamic"
     )
     return QuantizedWeight(
-        layout, shape, parts, activations="float" if filed.setting(WEIGHT_ONLY, False) else activations
+        layout, shape, parts, activations="float" if saved.setting(WEIGHT_ONLY, False) else activations
     )
 
 
-def _read_own(filed: Filed) -> QuantizedWeight:
-    form = filed.description
+def _read_own(saved: SerializedLayer) -> QuantizedWeight:
+    form = saved.description
     if type(version := form.get("version")) is int and version > OWN_VERSION:
-        raise Unfit(f"it was saved by a newer qinductor, in format version {version}")
+        raise UnsupportedLayout(f"it was saved by a newer qinductor, in format version {version}")
     try:
         weight = QuantizedWeight.parse(json.dumps(form), [None] * len(form["parts"]))
         fault = _fault_of(weight) if version == OWN_VERSION else f"the version is {version!r}"
     except (KeyError, TypeError, IndexError, ValueError, OverflowError) as error:
         fault = repr(error)
     if fault:
-        raise Unfit(f"its description is damaged ({fault})")
+        raise UnsupportedLayout(f"its description is damaged ({fault})")
     n, k = weight.matrix_shape
-    if filed.shape not in (None, weight.shape):
-        raise Unfit(f"its weight has the shape {list(weight.shape)}, and must have {list(filed.shape or ())}")
-    rank = filed.tensors["weight_up"].numel() // n if "weight_up" in filed.tensors else 0
+    if saved.shape not in (None, weight.shape):
+        raise UnsupportedLayout(
+            f"its weight has the shape {list(weight.shape)}, and must have {list(saved.shape or ())}"
+        )
+    rank = saved.tensors["weight_up"].numel() // n if "weight_up" in saved.tensors else 0
     optional = {"input_scale": [1], "smoothing": [k], "up": [n, rank], "down": [rank, k]}
     types: dict[str, Any] = {
         name: (shape, [dtype]) for name, (shape, dtype) in weight.layout.part_types(n, k).items()
     }
     types |= {name: (shape, FLOATS) for name, shape in optional.items() if name in weight.parts}
-    parts = {name: filed.take(_own_name(name), dtypes, shape) for name, (shape, dtypes) in types.items()}
+    parts = {name: saved.take(_own_name(name), dtypes, shape) for name, (shape, dtypes) in types.items()}
     return QuantizedWeight(weight.layout, weight.shape, parts, weight.order, weight.activations)
 
 

@@ -17,7 +17,7 @@ from qinductor.checkpoints.matching import NEIGHBOURS
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.save import Item
 from qinductor.inplace.quantizer import Quantizer, layer_of
-from qinductor.layouts import Layout, Unfit
+from qinductor.layouts import Layout, UnsupportedLayout
 from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules import precision
@@ -67,8 +67,8 @@ def convert(
         layers.append(layer_of(name))
         try:
             layout = _layout_for(checkpoint, name, like, quantizer, device, kept)
-        except Unfit as unfit:
-            reasons[str(unfit)] += 1
+        except UnsupportedLayout as error:
+            reasons[str(error)] += 1
             continue
         n, k = like.shape
         planned = QuantizedWeight(
@@ -133,26 +133,26 @@ def _layout_for(
     kept: set[str],
 ) -> Layout:
     if layer_of(name) == name:
-        raise Unfit("not named `weight`, as a bank of experts or a table")
+        raise UnsupportedLayout("not named `weight`, as a bank of experts or a table")
     if isinstance(like, Tensor) and like.dtype not in FLOATS:
-        raise Unfit(f"of the type {like.dtype}")
+        raise UnsupportedLayout(f"of the type {like.dtype}")
     if len(like.shape) > 2:
-        raise Unfit("not a matrix: for convolutions, use load_ or quantize_ with conv=True")
+        raise UnsupportedLayout("not a matrix: for convolutions, use load_ or quantize_ with conv=True")
     layer, (n, k) = layer_of(name), like.shape
     if any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
-        raise Unfit("named like an embedding")
+        raise UnsupportedLayout("named like an embedding")
     if _is_neighbour(layer):
-        raise Unfit("part of a VAE or a text encoder")
+        raise UnsupportedLayout("part of a VAE or a text encoder")
     if name in kept:
-        raise Unfit("kept in float32 by the model, or float32 among 16-bit weights")
+        raise UnsupportedLayout("kept in float32 by the model, or float32 among 16-bit weights")
     layout = quantizer.layout_for(layer, n, k, device)
     if isinstance(like, QuantizedWeight):
         if like.order != (0, 1):
-            raise Unfit("quantized along its other dimension")
+            raise UnsupportedLayout("quantized along its other dimension")
         if replace(like.layout, name=layout.name) == layout:
-            raise Unfit(f"already in {layout.name}")
+            raise UnsupportedLayout(f"already in {layout.name}")
         if like.layout.name in _PADDED and _ends_in_zeros(checkpoint.read(name)):
-            raise Unfit("it may be padded, and only the model knows its size")
+            raise UnsupportedLayout("it may be padded, and only the model knows its size")
     return layout
 
 

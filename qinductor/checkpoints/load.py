@@ -57,7 +57,7 @@ def load_(
     with torch.inference_mode(False), torch.no_grad():
         types, computed = dtypes.choose(model, slots, checkpoint, in_file, dtype)
         source_of = {name: source for source, names in match.sources.items() for name in names}
-        tied = ties.settle(
+        tied = ties.requantize(
             slots,
             in_file,
             lambda name: dict(match.read(checkpoint, source_of[name], slots, "cpu"))[name],

@@ -11,7 +11,7 @@ from qinductor import reporting
 from qinductor.checkpoints import flux, folders, libraries
 from qinductor.checkpoints.folders import some
 from qinductor.checkpoints.reader import Checkpoint
-from qinductor.layouts import Unfit
+from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.weight import Value, rows_of, with_halves_swapped
 from qinductor.modules.slots import Slot, plain_name
 from qinductor.options import matches
@@ -55,8 +55,8 @@ class Match:
             else:
                 is_swapped = self.naming.is_bfl and flux.has_swapped_halves(source)
                 yield names[0], with_halves_swapped(value) if is_swapped else value
-        except Unfit as unfit:
-            raise checkpoint.error(source, unfit) from None
+        except UnsupportedLayout as error:
+            raise checkpoint.error(source, error) from None
 
 
 def best_match(

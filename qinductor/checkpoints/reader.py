@@ -10,9 +10,9 @@ from torch import Tensor
 from qinductor.checkpoints import comfy, folders, grouping, scales, sdnq
 from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.notes import Notes
-from qinductor.layouts import Unfit
+from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts import sdnq as sdnq_layout
-from qinductor.layouts.serialized import Filed
+from qinductor.layouts.serialized import SerializedLayer
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules.precision import prefixes_of
 from qinductor.reporting import CheckpointError
@@ -43,8 +43,8 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
             if comfy.MARKER in tensors and f"{stem}weight" not in self._descriptions:
                 try:
                     self._descriptions[f"{stem}weight"] = _checked(comfy.read_marker(tensors[comfy.MARKER]))
-                except Unfit as unfit:
-                    self._descriptions[f"{stem}weight"] = unfit
+                except UnsupportedLayout as error:
+                    self._descriptions[f"{stem}weight"] = error
         self.group({})
 
     def group(self, in_model: Mapping[str, torch.dtype]) -> None:
@@ -109,13 +109,15 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         entry = self.entries[name]
         try:
             if entry.foreign:
-                raise Unfit(f"torch has no type for {entry.foreign[0]} {list(entry.foreign[1])}")
+                raise UnsupportedLayout(f"torch has no type for {entry.foreign[0]} {list(entry.foreign[1])}")
             if name in self.layers:
                 return self._read_layer(name, shape, device)
             if shape not in (None, entry.shape):
-                raise Unfit(f"it has the shape {list(entry.shape)}, and the model's has {list(shape or ())}")
-        except Unfit as unfit:
-            raise self.error(name, unfit) from None
+                raise UnsupportedLayout(
+                    f"it has the shape {list(entry.shape)}, and the model's has {list(shape or ())}"
+                )
+        except UnsupportedLayout as error:
+            raise self.error(name, error) from None
         return entry.load(device)
 
     def error(self, name: str, cause: object) -> CheckpointError:
@@ -126,7 +128,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         entries = dict(self.layers[name])
         entries.pop(comfy.MARKER, None)
         description = self._descriptions.get(name)
-        if isinstance(description, Unfit):
+        if isinstance(description, UnsupportedLayout):
             raise description
         if description is None and {"scale", f"{sdnq.OLD_PREFIX}scale"} & entries.keys():
             description = {"sdnq": sdnq.describe(name, entries, self._sdnq)}
@@ -137,7 +139,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         if description is not None:
             return description, entries
         if len(entries) > 1 and self._lost:
-            raise Unfit(
+            raise UnsupportedLayout(
                 f"it has no description, and the header describes {self._lost}, which is not in the file"
             )
         flags = self._legacy_flags
@@ -149,29 +151,35 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     ) -> QuantizedWeight:
         description, entries = self.describe(name)
         if 0 in entries["weight"].shape:
-            raise Unfit("its weight is empty")
+            raise UnsupportedLayout("its weight is empty")
         only_checks = torch.device(device).type == "meta"
         tensors = {
             own: entry.load("cpu" if only_checks and own != "weight" else device)
             for own, entry in entries.items()
         }
-        filed = Filed(description.get("sdnq", description), tensors, shape or _recorded_shape(description))
+        saved = SerializedLayer(
+            description.get("sdnq", description), tensors, shape or _recorded_shape(description)
+        )
         if "sdnq" in description:
-            layout, shape, order, parts = sdnq_layout.read(filed)
+            layout, shape, order, parts = sdnq_layout.read(saved)
             weight = QuantizedWeight(
-                layout, shape, parts, order, "float" if filed.setting("weight_only", False) else "dynamic"
+                layout,
+                shape,
+                parts,
+                order,
+                "float" if saved.setting("weight_only", False) else "dynamic",
             )
         else:
-            weight = comfy.read(filed)
+            weight = comfy.read(saved)
         if tensors:
-            raise Unfit(f"{weight.layout.name} has no use for its {', '.join(tensors)}")
+            raise UnsupportedLayout(f"{weight.layout.name} has no use for its {', '.join(tensors)}")
         scales.check(weight)
         return weight.to(device)
 
 
-def _checked(description: Any) -> dict[str, Any] | Unfit:
+def _checked(description: Any) -> dict[str, Any] | UnsupportedLayout:
     if not isinstance(description, dict):
-        return Unfit("its description is not a JSON object")
+        return UnsupportedLayout("its description is not a JSON object")
     return {key: value for key, value in description.items() if key != "sdnq"}
 
 
@@ -189,8 +197,8 @@ def read_checkpoint(path: folders.Spelled) -> Mapping[str, Tensor | QuantizedWei
     for name in checkpoint.layers:
         try:
             is_sdnq = "sdnq" in checkpoint.describe(name)[0]
-        except Unfit as unfit:
-            raise checkpoint.error(name, unfit) from None
+        except UnsupportedLayout as error:
+            raise checkpoint.error(name, error) from None
         if not is_sdnq:
             checkpoint.read(name, device="meta")
     return checkpoint

@@ -12,7 +12,7 @@ from qinductor import reporting
 from qinductor.checkpoints import comfy, container, flux, folders, grouping, libraries, scales
 from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.notes import Notes
-from qinductor.layouts import Unfit
+from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.base import BY_ROW
 from qinductor.layouts.weight import QuantizedWeight, Value, with_halves_swapped
 from qinductor.modules import precision
@@ -72,9 +72,9 @@ def write(
 def _check(name: str, weight: QuantizedWeight) -> None:
     try:
         scales.check(weight)
-    except Unfit as unfit:
+    except UnsupportedLayout as error:
         raise reporting.CheckpointError(
-            f"qinductor: cannot write {name}: {unfit}, which no reader takes. A float weight with a NaN or "
+            f"qinductor: cannot write {name}: {error}, which no reader takes. A float weight with a NaN or "
             "an infinity gives such scales. Nothing was written."
         ) from None
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qinductor.layouts import Unfit
+from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight
 
 # These may be zero, as for a row of zeros. The other parts, such as offsets and `smoothing`, have a sign.
@@ -19,7 +19,7 @@ _NOUNS = {
 
 
 def check(weight: QuantizedWeight) -> None:
-    """Raise ``Unfit`` for a value that no quantizer gives a finite weight. Codes are not looked at."""
+    """Raise ``UnsupportedLayout`` for a value that no quantizer gives a finite weight. Codes are not read."""
     for name, part in weight.parts.items():
         if name == "codes" or part.is_meta or not part.numel():
             continue
@@ -27,7 +27,7 @@ def check(weight: QuantizedWeight) -> None:
         lowest = 0 if name in _MAGNITUDES else -torch.inf
         if not (lowest <= least and -torch.inf < least and most < torch.inf):
             kind = "NaN" if least != least else "infinite" if torch.inf in (-least, most) else "negative"
-            raise Unfit(f"one of its {_NOUNS.get(name, 'low-rank factor')} values is {kind}")
+            raise UnsupportedLayout(f"one of its {_NOUNS.get(name, 'low-rank factor')} values is {kind}")
 
 
 def _values(weight: QuantizedWeight, name: str) -> Tensor:

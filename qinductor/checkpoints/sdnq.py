@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qinductor.checkpoints.folders import read_json
-from qinductor.layouts import Unfit
+from qinductor.layouts import UnsupportedLayout
 
 OLD_PREFIX = "sdnq_dequantizer."
 TENSORS = ("scale", "zero_point", "svd_up", "svd_down")
@@ -79,7 +79,7 @@ def describe(weight: str, tensors: Iterable[str], config: Config | None) -> dict
     """The settings for the weight of this name. Whatever has no specification is refused."""
     old = f"{OLD_PREFIX}scale" in tensors
     if config is None and not old:
-        raise Unfit(
+        raise UnsupportedLayout(
             "it looks like SDNQ's, but no quantization_config.json is beside the file. Without that, a "
             "rotated or minifloat weight cannot be told from a plain one"
         )
@@ -88,7 +88,7 @@ def describe(weight: str, tensors: Iterable[str], config: Config | None) -> dict
     try:
         return {"old": old, **_settings(weight, tensors, config)}
     except (AttributeError, TypeError, re.error) as error:
-        raise Unfit(f"SDNQ's config is damaged ({error})") from None
+        raise UnsupportedLayout(f"SDNQ's config is damaged ({error})") from None
 
 
 def _settings(weight: str, tensors: Iterable[str], config: Config) -> dict[str, Any]:
@@ -97,9 +97,9 @@ def _settings(weight: str, tensors: Iterable[str], config: Config) -> dict[str, 
         *filter(settings.get, ("use_codebook", "use_codebook_scale")),
         *set(tensors) & {*QUANTIZED_SCALES},
     ):
-        raise Unfit(f"SDNQ's {name} is not supported")
+        raise UnsupportedLayout(f"SDNQ's {name} is not supported")
     if (matmul := settings.get("quantized_matmul_dtype")) not in _MATMULS:
-        raise Unfit(f"SDNQ's quantized_matmul_dtype {matmul!r} is not supported")
+        raise UnsupportedLayout(f"SDNQ's quantized_matmul_dtype {matmul!r} is not supported")
 
     dtype = settings.get("weights_dtype", "int8")
     own = config.dtypes.get(weight, dtype).lower()
@@ -107,7 +107,7 @@ def _settings(weight: str, tensors: Iterable[str], config: Config) -> dict[str, 
         # A layer that is raised to the bound has integers, and its tensors tell which.
         own = dtype if _bits(dtype) >= _bits(own) else ""
     if own and own not in _FLOAT_ELEMENTS and not re.fullmatch("int[2-8]|uint[1-8]", own):
-        raise Unfit(f"SDNQ's weights_dtype {own!r} is not supported")
+        raise UnsupportedLayout(f"SDNQ's weights_dtype {own!r} is not supported")
     return {
         "element": _FLOAT_ELEMENTS.get(own, own),
         "hadamard": settings.get("hadamard_group_size", 256) if settings.get("use_hadamard") else 0,

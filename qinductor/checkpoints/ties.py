@@ -21,7 +21,7 @@ class Tie:
     is_split_off: bool = False  # whether they share their memory with slots that get another value
 
 
-def settle(
+def requantize(
     slots: Mapping[str, Slot], in_file: Mapping[str, Value], read: Callable[[str], Value], *, strict: bool
 ) -> list[Tie]:
     """Tied slots stay tied, unless the file has different values for them. A float value goes first."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from qinductor import reporting
 from qinductor.inplace.quantizer import Convolution, Quantizer, layer_of, weight_order
-from qinductor.layouts import Layout, Unfit
+from qinductor.layouts import Layout, UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight, Value
 from qinductor.modules import precision
 from qinductor.modules.slots import Slot, by_tie
@@ -122,8 +122,8 @@ def _decide(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Lay
     conv = slot.module if isinstance(slot.module, Convolution) else None
     try:
         layout = quantizer.layout_for(layer_of(name), n, k, slot.device, conv)
-    except Unfit as unfit:
-        return str(unfit)
+    except UnsupportedLayout as error:
+        return str(error)
     return _why_not_held(slot, layout.part_types(n, k)) or layout
 
 

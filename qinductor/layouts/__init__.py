@@ -6,9 +6,9 @@ from typing import Any
 
 from qinductor.layouts import blocks, float8, int8, mxfp4, mxfp8, nvfp4, sdnq, w4a4, w4a8
 from qinductor.layouts.base import Layout
-from qinductor.layouts.serialized import Unfit
+from qinductor.layouts.serialized import UnsupportedLayout
 
-__all__ = ["Layout", "Unfit", "described", "description", "named", "names", "register_layout"]
+__all__ = ["Layout", "UnsupportedLayout", "described", "description", "named", "names", "register_layout"]
 
 _registry: dict[str, Layout] = {}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qinductor.hardware import Target
 from qinductor.layouts.rounding import Rounding, step_at
-from qinductor.layouts.serialized import Filed, Unfit
+from qinductor.layouts.serialized import SerializedLayer, UnsupportedLayout
 from qinductor.layouts.slices import Matrix, row_slices
 from qinductor.ops import fused, packing, prims
 from qinductor.ops.codes import SMALLEST_NORMAL, SMALLEST_SCALE
@@ -82,9 +82,9 @@ class Layout:
             (list(self.levels) == sorted(set(self.levels)), "levels must ascend"),
         ):
             if not holds:
-                raise Unfit(f"layout {self.name!r}: {demand}")
+                raise UnsupportedLayout(f"layout {self.name!r}: {demand}")
         if self.levels and len(self.levels) != 2**self.codes.bits:
-            raise Unfit(f"layout {self.name!r}: {self.element} needs {2**self.codes.bits} levels")
+            raise UnsupportedLayout(f"layout {self.name!r}: {self.element} needs {2**self.codes.bits} levels")
 
     @property
     def codes(self) -> Element:
@@ -101,7 +101,7 @@ class Layout:
         return fused.BLOCK if self.blocks else 1
 
     def fitted(self, in_features: int, target: Target, *, rotate: bool) -> "Layout":
-        """The variant for one layer. Raises ``Unfit`` if there is none."""
+        """The variant for one layer. Raises ``UnsupportedLayout`` if there is none."""
         return replace(self, rotation=rotation_for(in_features, self.rotation) if rotate else 1)
 
     def packing(self, width: int) -> Packing:
@@ -220,12 +220,12 @@ class Layout:
         """``decode``, with the further roundings of the format's own tools."""
         return self.decode(parts, width, dtype)
 
-    def read(self, filed: Filed) -> tuple["Layout", tuple[int, int], Parts]:
+    def read(self, saved: SerializedLayer) -> tuple["Layout", tuple[int, int], Parts]:
         """The variant, shape and parts of a layer in the ComfyUI format of this name.
 
         This and ``write`` look at no values, so that they can be tried on the ``meta`` device first.
         """
-        raise Unfit(f"{self.name!r} is not one of ComfyUI's formats")
+        raise UnsupportedLayout(f"{self.name!r} is not one of ComfyUI's formats")
 
     def write(self, parts: Parts, n: int, k: int) -> Written | None:
         """The layer in one of ComfyUI's formats, if one can hold it."""

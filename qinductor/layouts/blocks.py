@@ -9,7 +9,7 @@ from torch import Tensor
 from qinductor.layouts.base import Parts
 from qinductor.layouts.float8 import DeviceFloat8
 from qinductor.layouts.rounding import Rounding
-from qinductor.layouts.serialized import Unfit
+from qinductor.layouts.serialized import UnsupportedLayout
 from qinductor.ops.fused import BLOCK
 
 
@@ -24,7 +24,7 @@ class Blocks(DeviceFloat8):
 
     def rows(self, parts: Parts, rows: slice) -> dict[str, Tensor]:
         if rows.start % BLOCK:
-            raise Unfit(f"its rows cannot be split at {rows.start}, within a block")
+            raise UnsupportedLayout(f"its rows cannot be split at {rows.start}, within a block")
         scales = parts["scales"][rows.start // BLOCK : -(-rows.stop // BLOCK)]
         return {"codes": parts["codes"][rows], "scales": scales}
 

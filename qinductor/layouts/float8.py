@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qinductor.hardware import Target
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import Filed
+from qinductor.layouts.serialized import SerializedLayer
 from qinductor.ops.packing import ELEMENTS
 from qinductor.reporting import QinductorError
 
@@ -33,16 +33,16 @@ class Float8(Layout):
         scales = parts["scales"].to(dtype).float() if self.per_tensor else parts["scales"]
         return self.decode({**parts, "scales": scales}, width, dtype)
 
-    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
-        n, k = filed.matrix_shape()
-        codes = filed.take("weight", [self.codes.dtype], [n, k])
-        if filed.setting("unscaled", False):
-            filed.tensors["weight_scale"] = torch.ones((), device=codes.device)
-        scales, per_tensor = filed.take_row_scales("weight_scale", n)
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape()
+        codes = saved.take("weight", [self.codes.dtype], [n, k])
+        if saved.setting("unscaled", False):
+            saved.tensors["weight_scale"] = torch.ones((), device=codes.device)
+        scales, per_tensor = saved.take_row_scales("weight_scale", n)
         return (
             replace(self, per_tensor=per_tensor),
             (n, k),
-            {"codes": codes, "scales": scales, **filed.take_input_scale()},
+            {"codes": codes, "scales": scales, **saved.take_input_scale()},
         )
 
     def write(self, parts: Parts, n: int, k: int) -> Written | None:

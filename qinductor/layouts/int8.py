@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import Filed
+from qinductor.layouts.serialized import SerializedLayer
 
 
 @dataclass(frozen=True)
 class Int8(Layout):
-    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
-        n, k = filed.matrix_shape()
-        codes = filed.take("weight", [torch.int8], [n, k])
-        scales, per_tensor = filed.take_row_scales("weight_scale", n)
-        rotation = filed.rotation(k) if filed.setting("convrot", False) else 1
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape()
+        codes = saved.take("weight", [torch.int8], [n, k])
+        scales, per_tensor = saved.take_row_scales("weight_scale", n)
+        rotation = saved.rotation(k) if saved.setting("convrot", False) else 1
         layout = replace(self, per_tensor=per_tensor and rotation == 1, rotation=rotation)
         return layout, (n, k), {"codes": codes, "scales": scales}
 

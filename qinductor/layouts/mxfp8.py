@@ -5,19 +5,19 @@ from dataclasses import dataclass
 import torch
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import Filed, resized
+from qinductor.layouts.serialized import SerializedLayer, resized
 from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
 from qinductor.ops.packing import round_up
 
 
 @dataclass(frozen=True)
 class Mxfp8(Layout):
-    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
-        n, k = filed.matrix_shape()
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape()
         groups = -(-k // 32)
-        codes = filed.take("weight", [torch.float8_e4m3fn], [round_up(n, 32), round_up(k, 32)])
-        scales = filed.take("weight_scale", [torch.uint8, torch.float8_e8m0fnu], swizzled_shape(n, groups))
-        filed.take_input_scale()  # ComfyUI accepts one, and the format has no place for it
+        codes = saved.take("weight", [torch.float8_e4m3fn], [round_up(n, 32), round_up(k, 32)])
+        scales = saved.take("weight_scale", [torch.uint8, torch.float8_e8m0fnu], swizzled_shape(n, groups))
+        saved.take_input_scale()  # ComfyUI accepts one, and the format has no place for it
         parts = {
             "codes": resized(codes, n, k),
             "scales": torch.ones(n, dtype=torch.float32, device=codes.device),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import FLOATS, Filed, resized
+from qinductor.layouts.serialized import FLOATS, SerializedLayer, resized
 from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
 from qinductor.ops.packing import round_up, row_bytes, spread
 
@@ -22,26 +22,26 @@ class Nvfp4(Layout):
         scales = parts["scales"][:, None].to(dtype) * packing.scales(parts["group_scales"]).to(dtype)
         return packing.levels(parts["codes"]).to(dtype) * spread(scales, 16, width)
 
-    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
-        n, k = filed.matrix_shape(per_byte=2)
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape(per_byte=2)
         groups = -(-k // 16)
-        if filed.setting("modelopt", False):
-            codes = filed.take("weight", [torch.uint8], [n, groups * 8])
-            group_scales = filed.take("weight_scale", _SCALE_TYPES, [n, groups]).view(torch.uint8)
+        if saved.setting("modelopt", False):
+            codes = saved.take("weight", [torch.uint8], [n, groups * 8])
+            group_scales = saved.take("weight_scale", _SCALE_TYPES, [n, groups]).view(torch.uint8)
         else:
-            codes = _swap_nibbles(filed.take("weight", [torch.uint8], [round_up(n, 16), groups * 8]))
-            stored = filed.take("weight_scale", _SCALE_TYPES, swizzled_shape(n, groups))
+            codes = _swap_nibbles(saved.take("weight", [torch.uint8], [round_up(n, 16), groups * 8]))
+            stored = saved.take("weight_scale", _SCALE_TYPES, swizzled_shape(n, groups))
             group_scales = unswizzle(stored.view(torch.uint8), n, groups)
         parts = {
             "codes": resized(codes, n, row_bytes(k, 4)),
-            "scales": filed.take_number("weight_scale_2").expand(n).contiguous(),
+            "scales": saved.take_number("weight_scale_2").expand(n).contiguous(),
             "group_scales": group_scales,
-            **filed.take_input_scale(),
+            **saved.take_input_scale(),
         }
-        if "pre_quant_scale" in filed.tensors:
+        if "pre_quant_scale" in saved.tensors:
             # Without a module, only this tensor tells how much of a row is padding.
-            widths = [k] if filed.shape else range(k - 15, k + 1)
-            parts["smoothing"] = filed.take("pre_quant_scale", FLOATS, *([width] for width in widths))
+            widths = [k] if saved.shape else range(k - 15, k + 1)
+            parts["smoothing"] = saved.take("pre_quant_scale", FLOATS, *([width] for width in widths))
             k = len(parts["smoothing"])
         return self, (n, k), parts
 

@@ -30,7 +30,7 @@ class Rounding:
             below = (values / step).floor()
             values = (below + self._goes_up(values / step - below)) * step
         if element.mantissa or element.dtype == torch.int8:
-            return codes.round_to_codes(values, element.dtype, codes.Rule.filling(element.dtype))
+            return codes.round_to_codes(values, element.dtype, codes.QuantSpec.filling(element.dtype))
         return (values.round().clamp(-element.bias, element.largest) + element.bias).to(torch.uint8)
 
     def to_indices(self, values: Tensor, levels: Tensor) -> Tensor:

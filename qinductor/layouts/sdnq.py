@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qinductor.layouts.base import Layout, Parts
-from qinductor.layouts.serialized import FLOATS, Filed, Unfit, resized
+from qinductor.layouts.serialized import FLOATS, SerializedLayer, UnsupportedLayout, resized
 from qinductor.ops import packing, prims
 from qinductor.ops.packing import ELEMENTS
 
@@ -36,26 +36,28 @@ class Sdnq(Layout):
         return prims.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
 
 
-def read(filed: Filed) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]:
+def read(saved: SerializedLayer) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]:
     """The layout, the weight's shape, the order of its dimensions in the matrix, and the parts.
 
     The description has ``element`` if it is known, ``hadamard`` (the largest group, or 0) and ``old``.
     """
-    stored, scale = filed.tensors.pop("weight"), filed.take("scale", FLOATS)
-    zero = filed.take("zero_point", FLOATS, scale.shape) if "zero_point" in filed.tensors else None
-    element = _element(filed, stored, unsigned=zero is not None)
+    stored, scale = saved.tensors.pop("weight"), saved.take("scale", FLOATS)
+    zero = saved.take("zero_point", FLOATS, scale.shape) if "zero_point" in saved.tensors else None
+    element = _element(saved, stored, unsigned=zero is not None)
     bits = ELEMENTS[element].bits
     count = stored.numel() if bits == 8 or stored.dtype == torch.bool else stored.numel() * 8 // bits
-    shape = filed.shape or _shape(stored, scale, count, bits)
+    shape = saved.shape or _shape(stored, scale, count, bits)
     if count != math.prod(shape):
-        raise Unfit(f"its weight holds {count} codes, and {list(shape)} has {math.prod(shape)}")
+        raise UnsupportedLayout(f"its weight holds {count} codes, and {list(shape)} has {math.prod(shape)}")
 
     for_matmul = scale.dim() == 2 and scale.shape[0] == 1 < scale.shape[1]
     order, groups = _arrangement(shape, scale, for_matmul)
     n = shape[order[0]]
     k = count // n
     if bits == 8 and stored.dim() == 2 and stored.shape != ((k, n) if for_matmul else (n, k)):
-        raise Unfit(f"its weight has the shape {list(stored.shape)}, which is not one for {list(shape)}")
+        raise UnsupportedLayout(
+            f"its weight has the shape {list(stored.shape)}, which is not one for {list(shape)}"
+        )
 
     def by_group(values: Tensor) -> Tensor:
         if len(shape) == 2 or values.dim() == 2:
@@ -66,7 +68,7 @@ def read(filed: Filed) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]
     if bits in (2, 4) and len(shape) == 2 and k * bits % 8 == 0:
         codes = resized(stored.view(n, -1), n, packing.row_bytes(k, bits))
     else:
-        fields = _unpacked(stored, bits, filed.setting("old", False))
+        fields = _unpacked(stored, bits, saved.setting("old", False))
         fields = (
             fields.t() if for_matmul and bits == 8 else fields.reshape(shape).permute(order).reshape(n, k)
         )
@@ -79,34 +81,34 @@ def read(filed: Filed) -> tuple[Layout, tuple[int, ...], tuple[int, ...], Parts]
         parts = {"codes": codes, "scales": scales.new_ones(n, dtype=torch.float32), "group_scales": scales}
     if zero is not None:
         parts["offsets"] = by_group(zero).to(scales.dtype)
-    parts |= _low_rank(filed, shape)
+    parts |= _low_rank(saved, shape)
     layout = Sdnq(
         PREFIX + element,
         element,
         group=group,
         group_scale=str(scale.dtype if group else torch.float32).removeprefix("torch."),
         offsets=zero is not None,
-        rotation=_rotation(filed.setting("hadamard", 0), shape),
+        rotation=_rotation(saved.setting("hadamard", 0), shape),
     )
     return layout, shape, order, parts
 
 
-def _element(filed: Filed, stored: Tensor, *, unsigned: bool) -> str:
+def _element(saved: SerializedLayer, stored: Tensor, *, unsigned: bool) -> str:
     """The type of the codes, which the tensors must bear out if the config names it."""
-    named, sign = filed.setting("element", ""), "u" * unsigned
+    named, sign = saved.setting("element", ""), "u" * unsigned
     if stored.dtype not in (torch.uint8, torch.int64, torch.bool):
         found = [name for name, element in ELEMENTS.items() if element.dtype == stored.dtype and not unsigned]
     elif stored.dtype != torch.uint8:
         found = [f"{sign}int1"]
     else:
-        sizes = [bits for bits in range(1, 9) if _may_hold(stored, bits, filed.shape)]
+        sizes = [bits for bits in range(1, 9) if _may_hold(stored, bits, saved.shape)]
         found = [f"{sign}int{bits}" for bits in sizes]
     found = [name for name in found if ELEMENTS.get(name) and (named or name) == name]
     if not found:
-        wanted = f"{named or 'any type'}{f' for a weight {list(filed.shape)}' if filed.shape else ''}"
-        raise Unfit(f"its weight, {stored.dtype} {list(stored.shape)}, is not {wanted}")
+        wanted = f"{named or 'any type'}{f' for a weight {list(saved.shape)}' if saved.shape else ''}"
+        raise UnsupportedLayout(f"its weight, {stored.dtype} {list(stored.shape)}, is not {wanted}")
     if len(found) > 1:
-        raise Unfit(
+        raise UnsupportedLayout(
             f"only the model or a quantization_config.json can tell whether it is {' or '.join(found)}"
         )
     return found[0]
@@ -130,7 +132,7 @@ def _shape(stored: Tensor, scale: Tensor, count: int, bits: int) -> tuple[int, .
         return tuple(stored.shape)
     n = scale.shape[1] if scale.dim() == 2 and len(scale) == 1 else len(scale) if scale.dim() else 1
     if scale.numel() == 1 or scale.shape[2:] not in ((), (1,)) or count % n:
-        raise Unfit("only the model can tell the shape of its weight")
+        raise UnsupportedLayout("only the model can tell the shape of its weight")
     return n, count // n
 
 
@@ -148,7 +150,7 @@ def _arrangement(shape: tuple[int, ...], scale: Tensor, for_matmul: bool) -> tup
     groups = math.prod(sizes[:1])
     if taps and sizes in ([1, second, *taps], [groups, 1, second, *taps]) and first % groups == 0:
         return (1, *natural[2:], 0), groups
-    raise Unfit(f"its scale has the shape {sizes}, which is not one for a weight {list(shape)}")
+    raise UnsupportedLayout(f"its scale has the shape {sizes}, which is not one for a weight {list(shape)}")
 
 
 def _unpacked(stored: Tensor, bits: int, old: bool) -> Tensor:
@@ -165,16 +167,18 @@ def _unpacked(stored: Tensor, bits: int, old: bool) -> Tensor:
     return torch.stack(codes, dim=1)
 
 
-def _low_rank(filed: Filed, shape: tuple[int, ...]) -> dict[str, Tensor]:
-    if "svd_up" not in filed.tensors:
+def _low_rank(saved: SerializedLayer, shape: tuple[int, ...]) -> dict[str, Tensor]:
+    if "svd_up" not in saved.tensors:
         return {}
     if len(shape) != 2:
-        raise Unfit("SDNQ's use_svd is not supported on convolutions")
-    (n, k), rank = shape, filed.tensors["svd_up"].numel() // shape[0]
-    up = filed.take("svd_up", FLOATS, [n, rank], [rank, n])
-    down = filed.take("svd_down", FLOATS, [rank, k], [k, rank])
+        raise UnsupportedLayout("SDNQ's use_svd is not supported on convolutions")
+    (n, k), rank = shape, saved.tensors["svd_up"].numel() // shape[0]
+    up = saved.take("svd_up", FLOATS, [n, rank], [rank, n])
+    down = saved.take("svd_down", FLOATS, [rank, k], [k, rank])
     if rank == n == k:
-        raise Unfit("its SVD has full rank, so it cannot be told whether the factors are transposed")
+        raise UnsupportedLayout(
+            "its SVD has full rank, so it cannot be told whether the factors are transposed"
+        )
     if (up.shape, down.shape) != ((n, rank), (rank, k)):
         up, down = up.t(), down.t()
     return {"up": up.contiguous(), "down": down.contiguous()}
@@ -182,6 +186,6 @@ def _low_rank(filed: Filed, shape: tuple[int, ...]) -> dict[str, Tensor]:
 
 def _rotation(largest: int, shape: tuple[int, ...]) -> int:
     if largest and len(shape) != 2:
-        raise Unfit("SDNQ's use_hadamard is not supported on convolutions")
+        raise UnsupportedLayout("SDNQ's use_hadamard is not supported on convolutions")
     group = math.gcd(1 << (min(shape[1], largest) - 1).bit_length(), shape[1]) if largest else 1
     return group if group >= 4 else 1

@@ -11,12 +11,12 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Unfit(ValueError):
+class UnsupportedLayout(ValueError):
     """A layer does not suit a layout. Whoever knows the layer's name adds it."""
 
 
 @dataclass
-class Filed:
+class SerializedLayer:
     """``tensors`` are named as they follow the layer's name, and are removed as they are taken."""
 
     description: Mapping[str, Any]
@@ -27,14 +27,14 @@ class Filed:
         nested = self.description.get("params")
         value = self.description.get(name, nested.get(name, default) if isinstance(nested, dict) else default)
         if type(value) is not type(default):
-            raise Unfit(f"{name} is {value!r}, and must be like {default!r}")
+            raise UnsupportedLayout(f"{name} is {value!r}, and must be like {default!r}")
         return value
 
     def matrix_shape(self, per_byte: int = 1) -> tuple[int, int]:
         """``[N, K]``. Without a module, it may include the padding."""
         stored = self.tensors["weight"].shape
         if len(stored) != 2 or len(self.shape or stored) != 2:
-            raise Unfit(
+            raise UnsupportedLayout(
                 f"only matrices can be in this format, and its weight is {list(self.shape or stored)}"
             )
         n, k = self.shape or (stored[0], stored[1] * per_byte)
@@ -43,18 +43,22 @@ class Filed:
     def rotation(self, width: int) -> int:
         group = self.setting("convrot_groupsize", 256)
         if group not in [4**power for power in range(8)] or width % group:
-            raise Unfit(f"convrot_groupsize {group} is not a power of 4 that divides {width} inputs")
+            raise UnsupportedLayout(
+                f"convrot_groupsize {group} is not a power of 4 that divides {width} inputs"
+            )
         return int(group)
 
     def take(self, name: str, dtypes: Sequence[torch.dtype], *shapes: Sequence[int]) -> Tensor:
         if name not in self.tensors:
-            raise Unfit(f"its {name} is missing")
+            raise UnsupportedLayout(f"its {name} is missing")
         tensor = self.tensors.pop(name)
         if tensor.dtype not in dtypes:
-            raise Unfit(f"its {name} is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}")
+            raise UnsupportedLayout(
+                f"its {name} is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}"
+            )
         if shapes and list(tensor.shape) not in map(list, shapes):
             wanted = " or ".join(str(list(shape)) for shape in shapes)
-            raise Unfit(f"its {name} has the shape {list(tensor.shape)}, and must have {wanted}")
+            raise UnsupportedLayout(f"its {name} has the shape {list(tensor.shape)}, and must have {wanted}")
         return tensor
 
     def take_number(self, name: str) -> Tensor:

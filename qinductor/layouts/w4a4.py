@@ -6,7 +6,7 @@ import torch
 
 from qinductor.hardware import Target
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import Filed, Unfit, resized
+from qinductor.layouts.serialized import SerializedLayer, UnsupportedLayout, resized
 from qinductor.ops.packing import row_bytes
 
 # The file's nibbles are in two's complement, and ours have a bias of 8.
@@ -19,18 +19,18 @@ class W4A4(Layout):
 
     def fitted(self, in_features: int, target: Target, *, rotate: bool) -> Layout:
         if in_features % 64:
-            raise Unfit(f"{self.name} needs a multiple of 64 inputs")
+            raise UnsupportedLayout(f"{self.name} needs a multiple of 64 inputs")
         return super().fitted(in_features, target, rotate=True)
 
-    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
-        n, k = filed.matrix_shape(per_byte=2)
-        codes = filed.take("weight", [torch.int8], [n, k // 2]).view(torch.uint8) ^ _SIGNS
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape(per_byte=2)
+        codes = saved.take("weight", [torch.int8], [n, k // 2]).view(torch.uint8) ^ _SIGNS
         parts = {
             "codes": resized(codes, n, row_bytes(k, 4)),
-            "scales": filed.take_row_scales("weight_scale", n)[0],
+            "scales": saved.take_row_scales("weight_scale", n)[0],
         }
         return (
-            replace(self, rotation=filed.rotation(k), linear_dtype=filed.setting("linear_dtype", "int4")),
+            replace(self, rotation=saved.rotation(k), linear_dtype=saved.setting("linear_dtype", "int4")),
             (n, k),
             parts,
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 from qinductor.hardware import Target
 from qinductor.layouts.base import Layout, Parts, Written
 from qinductor.layouts.rounding import Rounding
-from qinductor.layouts.serialized import FLOATS, Filed, Unfit, resized
+from qinductor.layouts.serialized import FLOATS, SerializedLayer, UnsupportedLayout, resized
 from qinductor.ops import packing, prims
 from qinductor.ops.codes import SMALLEST_SCALE
 
@@ -28,7 +28,7 @@ class W4A8(Layout):
 
     def fitted(self, in_features: int, target: Target, *, rotate: bool) -> Layout:
         if in_features % self.group:
-            raise Unfit(f"{self.name} needs a multiple of {self.group} inputs")
+            raise UnsupportedLayout(f"{self.name} needs a multiple of {self.group} inputs")
         return super().fitted(in_features, target, rotate=True)
 
     def encode(self, rows: Tensor, amax: Tensor | None, rounding: Rounding) -> dict[str, Tensor]:
@@ -51,30 +51,30 @@ class W4A8(Layout):
     def decode_as_its_tools(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
         return prims.rotate(self.decode_rotated(parts, width, dtype), group=self.rotation)
 
-    def read(self, filed: Filed) -> tuple[Layout, tuple[int, int], Parts]:
-        n, k = filed.matrix_shape()
-        group = filed.setting("group_size", 16)
-        relative = filed.take("weight_s_rel", [torch.float8_e4m3fn, torch.uint8, torch.float32])
-        if not filed.shape and relative.dim() == 2:
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape()
+        group = saved.setting("group_size", 16)
+        relative = saved.take("weight_s_rel", [torch.float8_e4m3fn, torch.uint8, torch.float32])
+        if not saved.shape and relative.dim() == 2:
             k = relative.shape[1] * group
         if group < 1 or k % max(group, 16) or relative.shape != (n, k // group):
-            raise Unfit(
+            raise UnsupportedLayout(
                 f"its weight_s_rel is {list(relative.shape)}, which is not for {n} x {k} in groups of {group}"
             )
-        codes = filed.take("weight", [torch.int8], [n, k // 2], [n, k * 3 // 4]).view(torch.uint8)
+        codes = saved.take("weight", [torch.int8], [n, k // 2], [n, k * 3 // 4]).view(torch.uint8)
         bits = codes.shape[1] * 8 // k
         is_float = relative.dtype == torch.float32
         parts = {
             "codes": packing.pack(packing.unpack(codes, bits, k), bits)
             if k % packing.ROW_MULTIPLE
             else codes,
-            "scales": filed.take_row_scales("weight_s_channel", n)[0],
+            "scales": saved.take_row_scales("weight_s_channel", n)[0],
             "group_scales": relative if is_float else relative.view(torch.uint8),
         }
-        if bits == 4 and "weight_codebook" in filed.tensors:
-            parts["table"] = filed.take("weight_codebook", FLOATS, [16]).float()
-        if "weight_correction" in filed.tensors:
-            correction = filed.take("weight_correction", FLOATS, [k // group, n])
+        if bits == 4 and "weight_codebook" in saved.tensors:
+            parts["table"] = saved.take("weight_codebook", FLOATS, [16]).float()
+        if "weight_correction" in saved.tensors:
+            correction = saved.take("weight_correction", FLOATS, [k // group, n])
             parts["offsets"] = (
                 correction.t().float() / parts["scales"][:, None].clamp(min=SMALLEST_SCALE)
             ).contiguous()
@@ -85,7 +85,7 @@ class W4A8(Layout):
             group=group,
             group_scale="float32" if is_float else "e4m3",
             offsets="offsets" in parts,
-            rotation=filed.rotation(k),
+            rotation=saved.rotation(k),
         )
         return layout, (n, k), parts
 

@@ -28,10 +28,10 @@ def pool(operands: list[Any], recipe: str, site: int) -> Any:
 
 @_torch.register_lowering(attention.quantize_blocks, type_promotion_kind=None)
 def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, transposed: bool, site: int) -> Any:
-    device, rule = operands[0].get_device(), attention.block_rule(dtype)
+    device, spec = operands[0].get_device(), attention.block_spec(dtype)
     layout = contiguous_layout(device, dtype, _torch.traced_sizes(0))
     scales = scratch(contiguous_layout(device, torch.float32, _torch.traced_sizes(1)))
-    constants = {"EXPONENT_SHIFT": rule.exponent_shift, "LEAST_EXPONENT": rule.least_exponent}
+    constants = {"EXPONENT_SHIFT": spec.exponent_shift, "LEAST_EXPONENT": spec.least_exponent}
     constants["TRANSPOSED"] = transposed
     codes = _pass_over_blocks(
         "quantize_blocks", templates.QUANTIZE_BLOCKS, [scales], operands, recipe, layout, site, **constants

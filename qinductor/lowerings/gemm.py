@@ -30,8 +30,8 @@ from qinductor.templates.tiles import Pin
 
 # What the kernel for any number of rows is chosen for, unless the graph is compiled at more.
 _TYPICAL_ROWS = 4096
-# The most memory for the rows of a static twin. Those of a very wide layer fill the card long before.
-_TWIN_BYTES = 128 << 20
+# The most memory for the rows of a static proxy. Those of a very wide layer fill the card long before.
+_PROXY_BYTES = 128 << 20
 # The most memory that a library's product may take beside the result, where a template needs none.
 _SPARE_BYTES = 128 << 20
 
@@ -93,16 +93,16 @@ class _Gemm:
     def select(self, candidates: Candidates, name: str = "scaled_mm") -> tuple[Any, str]:
         return select(name, self.variant, candidates, self.inputs, self.layout)
 
-    def twin(self, rows: int) -> "_Gemm":
+    def proxy(self, rows: int) -> "_Gemm":
         """The same call on a static number of rows, in buffers that only the autotuner fills."""
-        twin = partial(ranges.twin, leading=self.layout.size[:-1], rows=rows)
+        proxy = partial(ranges.proxy, leading=self.layout.size[:-1], rows=rows)
         recipe = ranges.without_joins(recipes.decode([fused.PRODUCT, *self.operands], self.recipe))
         (_, *operands), text = recipes.encode(recipe)
         return replace(
             self,
-            x=twin(self.x),
-            extras={name: twin(x) if name == "X_GROUPS" else x for name, x in self.extras.items()},
-            operands=[*map(twin, operands)],
+            x=proxy(self.x),
+            extras={name: proxy(x) if name == "X_GROUPS" else x for name, x in self.extras.items()},
+            operands=[*map(proxy, operands)],
             recipe=text,
             layout=contiguous_layout(self.layout.device, self.layout.dtype, [rows, self.problem.n]),
         )
@@ -143,7 +143,7 @@ def scaled_mm(
     call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
-    if recipes.has_heads(recipe):  # only in a half that the CUDA GEMM accepted: Triton has no such steps
+    if recipes.has_heads(recipe):  # only in a block op that the CUDA GEMM accepted: Triton cannot run it
         call = replace(call, operands=[*map(aligned, operands)])
         output, winner = call.select(_cuda(call))
     elif declined:
@@ -196,12 +196,12 @@ def _winner(call: _Gemm, running: list[str], compiled: int) -> str:
     """The fastest of some candidates on ``call.problem.m`` rows, in a graph that is compiled at others."""
     problem = call.problem
     row_bytes = problem.k * problem.x_bytes + problem.n * (problem.output.itemsize + problem.residual_bytes)
-    rows = min(problem.m, max(_TWIN_BYTES // row_bytes, compiled, 2))
+    rows = min(problem.m, max(_PROXY_BYTES // row_bytes, compiled, 2))
 
     def find_winner() -> str:
-        twin = call.twin(rows)
-        offered = _candidates(twin)
-        return twin.select({name: offered[name] for name in running}, f"scaled_mm_at_{problem.m}")[1]
+        proxy = call.proxy(rows)
+        offered = _candidates(proxy)
+        return proxy.select({name: offered[name] for name in running}, f"scaled_mm_at_{problem.m}")[1]
 
     kinds = (call.variant, call.layout.device, *(x.get_dtype() for x in call.inputs))
     return remembered((problem, rows, kinds, *running), find_winner) if running[1:] else running[0]
@@ -210,15 +210,15 @@ def _winner(call: _Gemm, running: list[str], compiled: int) -> str:
 def _candidates(call: _Gemm, makes_result: bool = True) -> Candidates:
     """The likeliest winner comes first. A kernel for a lower range of rows writes another's result."""
     if call.weight_only:
-        return _templates(call) if call.problem.m <= gemm.FLAT_ROWS else _library(call)
-    suits = call.problem.m > gemm.FLAT_ROWS and not call.problem.promoted and prepare.current().cuda_ops
+        return _templates(call) if call.problem.m <= gemm.SMALL_M else _library(call)
+    suits = call.problem.m > gemm.SMALL_M and not call.problem.promoted and prepare.current().cuda_ops
     cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
-    if cuda and any(step.step is prims.gelu for step in recipes.calls(call.rounding_recipe)):
+    if cuda and any(prim.prim is prims.gelu for prim in recipes.calls(call.rounding_recipe)):
         return cuda  # NVRTC's `erf` and Triton's differ in their last bits
     theirs = _library(call) if _may_race(call, _library_call(call), makes_result) else {}
     if call.is_int8:
         return cuda | _templates(call) | theirs
-    # cuBLAS picks a tile for each size, but needs a pass for any step after `rescale`.
+    # cuBLAS picks a tile for each size, but needs a pass for any primitive after `rescale`.
     first = cuda | theirs if call.problem.residual_bytes else theirs | cuda
     return first | _templates(call)
 
@@ -256,7 +256,7 @@ class _LibraryCall(NamedTuple):
     function: Any
     inputs: list[Any]
     dtype: torch.dtype  # of its product
-    rest: recipes.Recipe  # the steps that are left for a pass over the product
+    rest: recipes.Recipe  # the primitives that are left for a pass over the product
     settings: Mapping[str, Any] = {}
 
 
@@ -289,7 +289,7 @@ def _may_race(call: _Gemm, found: _LibraryCall | None, makes_result: bool) -> bo
         return found is not None
     if not makes_result:
         return False  # its product would be allocated for the higher ranges' rows too
-    adds_bias_late = not call.is_int8 and any(c.step is prims.rescale for c in recipes.calls(found.rest))
+    adds_bias_late = not call.is_int8 and any(c.prim is prims.rescale for c in recipes.calls(found.rest))
     return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= _SPARE_BYTES
 
 

@@ -1,6 +1,6 @@
 """Move the passes between a GEMM and attention into the CUDA GEMM's epilogue.
 
-This runs on Inductor's graph, where a half that the CUDA GEMM has taken is a ``scaled_mm`` like any other.
+This runs on Inductor's graph, where a block op that the CUDA GEMM has taken is a plain ``scaled_mm``.
 """
 
 import operator
@@ -45,7 +45,7 @@ class _Use(NamedTuple):
         if self.reader.target is attention.pool and recipe is self.head:
             return Result(index, "sums")
         factor = 1.0
-        if isinstance(recipe, Call) and recipe.step is prims.times:
+        if isinstance(recipe, Call) and recipe.prim is prims.times:
             recipe, factor = recipe.args[0], recipe.constants["factor"]
         if self.reader.target is attention.quantize_blocks and recipe is self.head:
             return Result(index, "transposed" if call["transposed"] else "codes", factor)
@@ -54,7 +54,7 @@ class _Use(NamedTuple):
 
 def fuse_into_gemms(graph: Graph) -> None:
     uses: dict[tuple[Node, ...], list[_Use]] = {}
-    for reader in (node for node in graph.nodes if node.target in attention.CARRIERS):
+    for reader in (node for node in graph.nodes if node.target in attention.FUSED_OPS):
         for head in reader.all_input_nodes:
             if section := _section_behind(head):
                 uses.setdefault(section.gemms, []).append(_Use(reader, head, section))

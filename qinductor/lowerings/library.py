@@ -1,4 +1,4 @@
-"""Library GEMMs as candidates, each followed by one pass for the steps that the library cannot do."""
+"""Library GEMMs as candidates, each followed by one pass for the primitives that the library cannot do."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -14,7 +14,7 @@ from qinductor import _torch, hardware
 from qinductor.lowerings import choices, heads, library, zero_copy
 from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import EIGHT_BIT, Rule
+from qinductor.ops.codes import EIGHT_BIT, QuantSpec
 from qinductor.templates import gemm, rows
 from qinductor.templates.tiles import Pins
 
@@ -86,14 +86,14 @@ def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | 
         return f"on {target.name}", False
     if node.target is fused.scaled_mm:
         return _why_no_gemm(target, **arguments)
-    if node.target in (fused.scaled_conv, fused.scaled_mm_quantize, *attention.CARRIERS):
+    if node.target in (fused.scaled_conv, fused.scaled_mm_quantize, *attention.FUSED_OPS):
         return None  # the pass has asked the target
     recipe = recipes.decode(arguments["operands"], arguments["recipe"])
-    rule = Rule.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
-    if rows.held_columns(recipe, rule, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:
+    spec = QuantSpec.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
+    if rows.held_columns(recipe, spec, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:
         return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True
     if any(
-        c.step is prims.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(recipe)
+        c.prim is prims.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(recipe)
     ):
         return f"the kernels rotate at most {rows.MAX_ROTATION} columns", True
     reason = target.why_no_templates
@@ -112,7 +112,7 @@ def _why_no_gemm(
     if packing:
         reason = target.why_no_templates
     elif x.dtype not in EIGHT_BIT:
-        if statically_known_true(x.numel() > gemm.FLAT_ROWS * x.shape[-1]):
+        if statically_known_true(x.numel() > gemm.SMALL_M * x.shape[-1]):
             return "weight-only on many rows, so the weight is decoded for a float GEMM", False
         reason = target.why_no_templates
     elif w_blocks is None and library.accepts(target, w.dtype, w.shape[0], w.shape[1], dtype):

@@ -39,7 +39,7 @@ def launches(ranges: Sequence[Range], winners: Sequence[str]) -> dict[int, Range
     return {at: Range(above, up_to) for at, (up_to, above) in zip(starts, pairwise(limits), strict=True)}
 
 
-def twin(operand: Any, leading: Sequence[Any], rows: int) -> Any:
+def proxy(operand: Any, leading: Sequence[Any], rows: int) -> Any:
     """A stand-in for an operand, if its result were ``[rows, N]`` and not ``[*leading, N]``."""
     *own, width = operand.get_size()
     is_whole = math.prod(own) != 1 and hint(math.prod(own)) == hint(math.prod(leading))
@@ -52,4 +52,4 @@ def without_joins(recipe: Recipe) -> Recipe:
     if not isinstance(recipe, Call):
         return recipe
     args = tuple(map(without_joins, recipe.args))
-    return args[0] if recipe.step is prims.join else Call(recipe.step, args, recipe.constants)
+    return args[0] if recipe.prim is prims.join else Call(recipe.prim, args, recipe.constants)

@@ -13,7 +13,7 @@ from qinductor.lowerings import choices
 from qinductor.lowerings.select import contiguous_layout, hint, in_memory, scratch, select
 from qinductor.ops import fused
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 from qinductor.templates import rows
 
 
@@ -26,14 +26,14 @@ def quantize(
     rule: str = "",
     kept: torch.dtype | None = None,
 ) -> tuple[Any, ...]:
-    operands, parsed = [in_memory(x) for x in operands], Rule.parse(rule, dtype)
+    operands, parsed = [in_memory(x) for x in operands], QuantSpec.parse(rule, dtype)
     device, (*leading, width) = operands[0].get_device(), _sizes(operands, recipe)
     target = hardware.target_of(device)
     code_width, scale_width = parsed.widths(width, dtype)
     written = [scratch(contiguous_layout(device, parsed.scale_dtype, [*leading, scale_width]))]
     written += [scratch(contiguous_layout(device, kept, [*leading, width]))] if kept else []
     layout = contiguous_layout(device, rows.storage_for(target, dtype), [*leading, code_width])
-    constants = {"KEEPS": bool(kept), **rows.rule_constants(target, dtype, parsed, width)}
+    constants = {"KEEPS": bool(kept), **rows.spec_constants(target, dtype, parsed, width)}
     codes = _lower(written, operands, recipe, parsed, layout, site, constants)
     return codes if layout.dtype == dtype else _torch.bitcast(codes, dtype), *map(ir.TensorBox, written)
 
@@ -57,12 +57,12 @@ def _lower(
     written: list[Any],
     operands: list[Any],
     recipe: str,
-    rule: Rule | None,
+    spec: QuantSpec | None,
     layout: Any,
     site: int,
     constants: dict[str, Any],
 ) -> Any:
-    name, template = ("quantize", rows.QUANTIZE) if rule else ("map_rows", rows.MAP_ROWS)
+    name, template = ("quantize", rows.QUANTIZE) if spec else ("map_rows", rows.MAP_ROWS)
     target = hardware.target_of(layout.device)
     sizes = _sizes(operands, recipe)
     dim = _row_dim(operands[0], sizes)
@@ -79,9 +79,9 @@ def _lower(
         ROW_DIM=dim,
         **constants,
     )
-    tiles = rows.candidates(target, recipes.decode(operands, recipe), rule, hint(along), sizes[-1])
+    tiles = rows.candidates(target, recipes.decode(operands, recipe), spec, hint(along), sizes[-1])
     candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}
-    output, winner = select(name, f"{recipe} {rule}", candidates, [*written, *operands], layout)
+    output, winner = select(name, f"{recipe} {spec}", candidates, [*written, *operands], layout)
     choices.record(site, name, recipe, sizes, winner)
     return output
 

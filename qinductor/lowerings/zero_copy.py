@@ -27,8 +27,8 @@ def _cat(pieces: list[Tensor], dim: int = 0) -> Tensor:
     return torch.cat(pieces, dim)
 
 
-torch.library.custom_op("qinductor::adjoin", _cat, mutates_args=()).register_fake(_cat)
-_ADJOIN = torch.ops.qinductor.adjoin.default
+torch.library.custom_op("qinductor::zero_copy_cat", _cat, mutates_args=()).register_fake(_cat)
+_ZERO_COPY_CAT = torch.ops.qinductor.zero_copy_cat.default
 
 
 def mark_concatenations(graph: Graph) -> None:
@@ -44,15 +44,15 @@ def mark_concatenations(graph: Graph) -> None:
             and all(_is_attention(reader) for cat in cats for reader in views.readers(cat))
         ):
             for cat in cats:
-                cat.target = _ADJOIN
+                cat.target = _ZERO_COPY_CAT
 
 
 def _is_attention(node: Node) -> bool:
-    return _torch.is_attention(node) or node.target in attention.CARRIERS
+    return _torch.is_attention(node) or node.target in attention.FUSED_OPS
 
 
-@_torch.register_lowering(_ADJOIN, type_promotion_kind=None)
-def adjoin(pieces: list[Any], dim: int = 0) -> Any:
+@_torch.register_lowering(_ZERO_COPY_CAT, type_promotion_kind=None)
+def zero_copy_cat(pieces: list[Any], dim: int = 0) -> Any:
     dim %= len(pieces[0].get_size())
     if not all(_continues(pieces[0], piece, dim) for piece in pieces):
         return _torch.lower_cat(pieces, dim)

@@ -1,7 +1,7 @@
 """The ops that passes emit, each with one PyTorch definition.
 
-``steps`` are small pieces of math, a ``recipe`` nests them, ``codes`` says how values are quantized, and the
-``carriers`` are the ``torch.library`` ops that run a recipe in one pass over memory.
+``prims`` are small pieces of math, a ``recipe`` nests them into a prologue or an epilogue, ``codes`` says how
+values are quantized, and ``fused`` has the ``torch.library`` ops that run a recipe in one pass over memory.
 
 The names in ``__all__`` are public. They come from ``qinductor.functional``, a front end that is built on
 this package, and so are looked up at their first use.

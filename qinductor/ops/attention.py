@@ -1,4 +1,4 @@
-"""The carriers of attention, and the choice of its blocks.
+"""The fused ops of attention, and the choice of its blocks.
 
 Heads are ``[B, H, S, D]``. Their tokens go in *blocks* of ``TOKENS``, of which the last may be short. A block
 shares a scale, and is what sparse attention keeps or drops.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qinductor.ops import codes
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 from qinductor.ops.fused import composite, define
 
 TOKENS = 128
@@ -30,9 +30,9 @@ def count_blocks(tokens: Any) -> Any:
     return (tokens + TOKENS - 1) // TOKENS
 
 
-def block_rule(dtype: torch.dtype) -> Rule:
+def block_spec(dtype: torch.dtype) -> QuantSpec:
     """Powers of two scale a score exactly, however large it is. The floor keeps their ratios finite."""
-    return Rule.shifting(dtype, widened=True, floor=2.0**-48)
+    return QuantSpec.shifting(dtype, widened=True, floor=2.0**-48)
 
 
 def _blocks(x: Tensor) -> Tensor:
@@ -84,19 +84,19 @@ def _quantize_blocks_fake(
 def quantize_blocks(
     operands: list[Tensor], recipe: str, dtype: torch.dtype, transposed: bool, site: int
 ) -> tuple[Tensor, Tensor]:
-    """Run a recipe and quantize its heads by ``block_rule``: codes, and scales ``[B, H, blocks]``.
+    """Run a recipe and quantize its heads by ``block_spec``: codes, and scales ``[B, H, blocks]``.
 
     ``transposed`` codes are ``[B, H, blocks, D, TOKENS]``, as FP8 matrix instructions need the values. Their
     tokens are in the order in which a thread holds its scores, so that no score need change threads.
     """
     x = recipes.evaluate(recipes.decode(operands, recipe))
-    rule, blocks = block_rule(dtype), _blocks(x)
-    scales, reciprocals = codes.scales_for(blocks.abs().amax((-2, -1)), rule)
+    spec, blocks = block_spec(dtype), _blocks(x)
+    scales, reciprocals = codes.scales_for(blocks.abs().amax((-2, -1)), spec)
     if transposed:
         scaled = _swap(blocks.mT, 2, 4) * reciprocals[..., None, None]
     else:
         scaled = x * _for_each_token(reciprocals, x.shape[2])[..., None]
-    return codes.round_to_codes(scaled, dtype, rule).contiguous(), scales.contiguous()
+    return codes.round_to_codes(scaled, dtype, spec).contiguous(), scales.contiguous()
 
 
 def _attend_fake(q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, *_: Any) -> Tensor:
@@ -133,7 +133,7 @@ def attend(
     return result.permute(OUTPUT_ORDER).contiguous().permute(OUTPUT_ORDER)
 
 
-CARRIERS = (pool, quantize_blocks, attend)
+FUSED_OPS = (pool, quantize_blocks, attend)
 
 
 class Selection(NamedTuple):

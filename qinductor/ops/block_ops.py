@@ -1,10 +1,10 @@
-"""The two halves of FLUX's single block, on either side of its attention, as ops of their own.
+"""The block ops: all that FLUX's single block does before its attention, and all that it does after.
 
-They are what a registered candidate stands in for. Their definitions are carriers, and so the templates.
-The first GEMM's columns for the MLP belong to the second half, where GELU can be their epilogue.
-Each stream of a double block has the same two halves, and any other GELU MLP is a second half.
+They are what a registered op stands in for. They are defined by fused ops, and so run on the templates.
+The first GEMM's columns for the MLP belong to the post-attention op, where GELU can be their epilogue.
+Each stream of a double block has the same two ops, and any other GELU MLP is a post-attention op.
 
-``sites`` are those of the carriers within, in their order.
+``sites`` are those of the fused ops within, in their order.
 """
 
 from collections.abc import Callable
@@ -44,8 +44,8 @@ def ssb_prepare(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Quantize a recipe's rows ``[B, S, K]``, project them by codes ``w[3 * W, K]``, and prepare the heads.
 
-    Returns q, k and v, each ``[B, S, W]``, then the rows' codes and scales for the second half.
-    Each head of q and k has had an RMS norm, and then the step named ``rope``, whose two ``tables``
+    Returns q, k and v, each ``[B, S, W]``, then the rows' codes and scales for ``ssb_finish``.
+    Each head of q and k has had an RMS norm, and then the primitive named ``rope``, whose two ``tables``
     broadcast to ``[B, S, head]``. A head is as wide as ``q_weight``.
     """
     codes, scales = fused.quantize(operands, recipe, w.dtype, sites[0])
@@ -53,7 +53,7 @@ def ssb_prepare(
     *q_and_k, v = product.unflatten(-1, (3, -1, q_weight.shape[0])).unbind(-3)
     for at, weight in enumerate((q_weight, k_weight)):
         normed = Call(prims.rms_norm, (q_and_k[at], weight), {"eps": eps})
-        turned = Call(prims.STEPS[rope], (normed, *(table.unsqueeze(-2) for table in tables)))
+        turned = Call(prims.PRIMS[rope], (normed, *(table.unsqueeze(-2) for table in tables)))
         q_and_k[at] = fused.map_rows(*recipes.encode(turned), dtype, [0, 1, 2, 3], sites[2 + at])
     q, k = q_and_k
     return q.flatten(-2), k.flatten(-2), v.flatten(-2), codes, scales
@@ -84,11 +84,11 @@ def ssb_finish(
 ) -> Tensor:
     """``residual + gate * linear(cat([attended, activation(linear(x, up))], -1), w)``, less what is absent.
 
-    ``activation`` names a step. The second layer's input is rotated in groups of ``rotation`` and quantized
-    by row. ``residual`` comes in parts, which lie end to end along the tokens.
+    ``activation`` names a primitive. The second layer's input is rotated in groups of ``rotation`` and
+    quantized by row. ``residual`` comes in parts, which lie end to end along the tokens.
     """
     hidden: Recipe = multiply(x, up, rescaled(x_scales, up_scales, up_bias), dtype, fast_accum, sites[0])
-    hidden = Call(prims.STEPS[activation], (hidden,))
+    hidden = Call(prims.PRIMS[activation], (hidden,))
     if attended is not None:
         hidden = Call(prims.concat, (attended, hidden))
     if rotation > 1:

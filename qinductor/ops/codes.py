@@ -1,4 +1,4 @@
-"""How floats become codes and scales. The Triton twins are in ``templates/device/codes.py``."""
+"""How floats become codes and scales. The Triton device functions are in ``templates/device/codes.py``."""
 
 import json
 import struct
@@ -31,7 +31,7 @@ def largest_code(dtype: torch.dtype) -> float:
 
 
 @dataclass(frozen=True)
-class Rule:
+class QuantSpec:
     """``scale = max(amax / divisor + offset, floor)`` and ``code = round(clamp(x / scale, low, high))``.
 
     A NaN or an infinity ends up in the scale, and a scale of zero gives codes of zero.
@@ -50,34 +50,34 @@ class Rule:
     mantissa: int = 23
     # Which way an e2m1 magnitude goes from a midpoint: -1 down, 1 up, 0 to the even code like other types.
     ties: int = 0
-    # What stands for the amax of a group of zeros, which some rules give a scale of 1.
+    # What stands for the amax of a group of zeros, which some specs give a scale of 1.
     amax_of_zeros: float = 0.0
     # Whether an e8m0 scale is stored as a float32 instead.
     widened: bool = False
 
     @classmethod
-    def filling(cls, dtype: torch.dtype, **changes: Any) -> "Rule":
-        """The rule that gives the largest magnitude the largest code."""
+    def filling(cls, dtype: torch.dtype, **changes: Any) -> "QuantSpec":
+        """The spec that gives the largest magnitude the largest code."""
         limit = largest_code(dtype)
         return replace(cls(-limit, limit, limit), **changes)
 
     @classmethod
-    def shifting(cls, dtype: torch.dtype, **changes: Any) -> "Rule":
-        """The rule whose scale is the least power of two that leaves every value below the largest code."""
+    def shifting(cls, dtype: torch.dtype, **changes: Any) -> "QuantSpec":
+        """The spec whose scale is the least power of two that leaves every value below the largest code."""
         return cls.filling(dtype, divisor=largest_code(dtype) / 2, mantissa=0, **changes)
 
     @classmethod
-    def saturating(cls, dtype: torch.dtype) -> "Rule":
-        """The rule whose scale is 1, for values that are scaled already."""
+    def saturating(cls, dtype: torch.dtype) -> "QuantSpec":
+        """The spec whose scale is 1, for values that are scaled already."""
         return cls.filling(dtype, divisor=2.0**100, floor=1.0)
 
     @classmethod
-    def parse(cls, text: str, dtype: torch.dtype) -> "Rule":
+    def parse(cls, text: str, dtype: torch.dtype) -> "QuantSpec":
         return cls(**json.loads(text)) if text else cls.filling(dtype)
 
     @property
     def text(self) -> str:
-        """The rule as an argument of an op."""
+        """The spec as an argument of an op."""
         return json.dumps(asdict(self))
 
     @property
@@ -106,42 +106,42 @@ def from_bits(bits: int) -> float:
     return struct.unpack("<f", bits.to_bytes(4, "little"))[0]
 
 
-def quantize(x: Tensor, dtype: torch.dtype, rule: Rule) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, dtype: torch.dtype, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     """The codes and scales of a float32 ``x``."""
     width = x.shape[-1]
-    group = min(rule.group or width, width)
+    group = min(spec.group or width, width)
     groups = (F.pad(x, (0, -width % group)) if width % group else x).unflatten(-1, (-1, group))
-    scales, reciprocals = scales_for(groups.abs().amax(-1), rule)
+    scales, reciprocals = scales_for(groups.abs().amax(-1), spec)
     scaled = x * spread(reciprocals, group, width)
-    codes = round_to_codes(scaled, dtype, rule)
+    codes = round_to_codes(scaled, dtype, spec)
     return (codes[..., 0::2] | codes[..., 1::2] << 4 if dtype == FP4 else codes).contiguous(), scales
 
 
-def scales_for(amax: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+def scales_for(amax: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     """The scales as they are stored, and their reciprocals."""
-    if rule.amax_of_zeros:
-        amax = torch.where(amax == 0, rule.amax_of_zeros, amax)
-    if not rule.mantissa:
-        exponents = ((amax.view(torch.int32) + rule.exponent_shift) >> 23).clamp(min=rule.least_exponent)
+    if spec.amax_of_zeros:
+        amax = torch.where(amax == 0, spec.amax_of_zeros, amax)
+    if not spec.mantissa:
+        exponents = ((amax.view(torch.int32) + spec.exponent_shift) >> 23).clamp(min=spec.least_exponent)
         reciprocals = ((254 - exponents) << 23).view(torch.float32)
         exponents = torch.where(amax < torch.inf, exponents, 255)
-        return (exponents << 23).view(torch.float32) if rule.widened else exponents.to(
+        return (exponents << 23).view(torch.float32) if spec.widened else exponents.to(
             torch.uint8
         ), reciprocals
-    if rule.mantissa == 3:
-        scales = (amax / rule.divisor).clamp(rule.floor, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    if spec.mantissa == 3:
+        scales = (amax / spec.divisor).clamp(spec.floor, 448).to(torch.float8_e4m3fn).view(torch.uint8)
         return scales, scales.view(torch.float8_e4m3fn).float().reciprocal()
-    scales = prims.rounded(amax / rule.divisor + rule.offset, mantissa=rule.mantissa).clamp(min=rule.floor)
+    scales = prims.rounded(amax / spec.divisor + spec.offset, mantissa=spec.mantissa).clamp(min=spec.floor)
     return scales, scales.clamp(min=SMALLEST_NORMAL).reciprocal()
 
 
-def round_to_codes(scaled: Tensor, dtype: torch.dtype, rule: Rule) -> Tensor:
+def round_to_codes(scaled: Tensor, dtype: torch.dtype, spec: QuantSpec) -> Tensor:
     """FP4 codes are not yet packed in pairs."""
-    scaled = scaled.clamp(rule.low, rule.high)
+    scaled = scaled.clamp(spec.low, spec.high)
     if dtype != FP4:
         return (scaled if dtype.is_floating_point else scaled.round()).to(dtype)
     codes, magnitudes = (scaled.view(torch.int32) < 0) * 8, scaled.abs()
     for below, midpoint in enumerate(E2M1_MIDPOINTS):
-        rounds_up = rule.ties > 0 if rule.ties else below % 2
+        rounds_up = spec.ties > 0 if spec.ties else below % 2
         codes = codes + (magnitudes >= midpoint if rounds_up else magnitudes > midpoint)
     return codes.to(FP4)

@@ -12,7 +12,7 @@ from torch import Tensor
 from qinductor import _torch
 from qinductor.ops import codes, prims, scale_groups
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 from qinductor.ops.packing import Packing, spread
 from qinductor.ops.window import Window
 
@@ -26,7 +26,7 @@ BLOCK = 128
 FEW_ROWS = 16
 
 # The rows of two packed operands are a multiple of this long.
-MICROSCALED_DEPTH = 128
+MICROSCALED_BLOCK_K = 128
 
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
@@ -56,7 +56,7 @@ def composite(definition: Callable[..., Any]) -> Any:
 
 def _quantize_fake(operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str = "") -> Any:
     *leading, width = recipes.shape(recipes.decode(operands, recipe))
-    parsed = Rule.parse(rule, dtype)
+    parsed = QuantSpec.parse(rule, dtype)
     parts = zip(parsed.widths(width, dtype), (dtype, parsed.scale_dtype), strict=True)
     return tuple(operands[0].new_empty([*leading, length], dtype=kind) for length, kind in parts)
 
@@ -67,10 +67,10 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """Run a recipe and quantize it: contiguous codes ``[..., K]`` and scales ``[..., groups]``.
 
-    ``rule`` is the text of a ``Rule``; without one, the codes of each row fill their type's range.
+    ``rule`` is the text of a ``QuantSpec``; without one, the codes of each row fill their type's range.
     """
     values = recipes.evaluate(recipes.decode(operands, recipe)).contiguous()
-    return codes.quantize(values, dtype, Rule.parse(rule, dtype))
+    return codes.quantize(values, dtype, QuantSpec.parse(rule, dtype))
 
 
 def _quantize_and_keep_fake(operands: list[Tensor], recipe: str, *arguments: Any) -> Any:
@@ -83,8 +83,8 @@ def _quantize_and_keep_fake(operands: list[Tensor], recipe: str, *arguments: Any
 def quantize_and_keep(
     operands: list[Tensor], recipe: str, dtype: torch.dtype, site: int, rule: str, kept: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """``quantize``, and also the value at the recipe's one ``keep`` step, rounded to ``kept``."""
-    (keep,) = (call for call in recipes.calls(recipes.decode(operands, recipe)) if call.step is prims.keep)
+    """``quantize``, and also the value at the recipe's one ``keep`` primitive, rounded to ``kept``."""
+    (keep,) = (call for call in recipes.calls(recipes.decode(operands, recipe)) if call.prim is prims.keep)
     quantized = DEFINITIONS[quantize](operands, recipe, dtype, site, rule)
     return *quantized, recipes.evaluate(keep).to(kept).contiguous()
 
@@ -116,7 +116,7 @@ def scaled_mm(
     With the text of a ``Packing``, ``w`` is packed so and ``w_blocks`` has its group scales. If there are
     ``x_groups``, the same holds for ``x``.
 
-    The product is the recipe's ``t0``, ``operands`` follow it, and the first step is ``rescale``. The result
+    The product is the recipe's ``t0``, ``operands`` follow it, and ``rescale`` runs first. The result
     is rounded to ``dtype`` at the end; the kernels round after ``rescale`` as well. A weight-only kernel
     need not round the decoded weights. With ``fast_accum``, Hopper sums FP8 in fewer bits than float32.
     """
@@ -151,7 +151,7 @@ def _scaled_mm_quantize_fake(x: Tensor, w: Tensor, operands: Any, recipe: str, b
 def scaled_mm_quantize(
     x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, before: Tensor | None, site: int
 ) -> tuple[Tensor, Tensor]:
-    """The FP8 codes and row scales of ``cat([before, scaled_mm(...)], -1)``, by the rule of ``strips``."""
+    """The FP8 codes and row scales of ``cat([before, scaled_mm(...)], -1)``, as in ``scale_groups``."""
     return scale_groups.quantize(
         DEFINITIONS[scaled_mm](x, w, operands, recipe, torch.float32, True, site), before
     )

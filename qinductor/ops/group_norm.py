@@ -1,4 +1,4 @@
-"""The statistics of a group norm, after which the norm is a step on each pixel alone."""
+"""The statistics of a group norm, after which the norm is a primitive on each pixel alone."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""How rows of codes lie in bytes, and what they stand for. The twin is in ``templates/device/packing.py``.
+"""How rows of codes lie in bytes, and what they stand for. ``templates/device/packing.py`` is the kernel.
 
 Codes of eight bits are a byte each. Narrower ones are cut into planes of 4, 2 and 1 bits, the lowest bits
 first, and a row holds its planes one after the other. Within a byte the first column has the lowest bits.

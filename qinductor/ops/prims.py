@@ -1,9 +1,9 @@
-"""Steps: the pieces of math that a carrier can absorb.
+"""Primitives: the pieces of math that make up the prologues and epilogues of the fused ops.
 
-A step takes and returns float32, unrounded. Its first argument has the shape of its result, and the
+A primitive takes and returns float32, unrounded. Its first argument has the shape of its result, and the
 others broadcast to it over the leading dimensions; only ``unpack`` takes its operands as they are stored.
-Each step but ``concat``, ``join`` and ``keep``, which only say where values lie, has a twin of the same name:
-in ``cuda/sm90/prims.cuh`` if it goes by head, and otherwise in ``templates/device``.
+Each has a device function of the same name: in ``cuda/sm90/prims.cuh`` if it goes by head, and otherwise in
+``templates/device``. ``concat``, ``join`` and ``keep`` only say where values lie, and need none.
 """
 
 import inspect
@@ -20,7 +20,7 @@ from qinductor.ops.packing import Packing
 
 
 @dataclass(frozen=True)
-class Step:
+class Primitive:
     definition: Callable[..., Tensor]
     label: str  # its word in the name of a fusion; empty if it is not worth one
     whole_row: bool  # whether each output depends on all of its row
@@ -46,130 +46,130 @@ class Step:
         return self.definition(*args, **constants)
 
 
-STEPS: dict[str, Step] = {}
+PRIMS: dict[str, Primitive] = {}
 MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 
 
-def step(
+def primitive(
     label: str, *, whole_row: bool = False, by_head: bool = False
-) -> Callable[[Callable[..., Tensor]], Step]:
-    def register(definition: Callable[..., Tensor]) -> Step:
-        return STEPS.setdefault(definition.__name__, Step(definition, label, whole_row, by_head))
+) -> Callable[[Callable[..., Tensor]], Primitive]:
+    def register(definition: Callable[..., Tensor]) -> Primitive:
+        return PRIMS.setdefault(definition.__name__, Primitive(definition, label, whole_row, by_head))
 
     return register
 
 
-@step("norm", whole_row=True)
+@primitive("norm", whole_row=True)
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float) -> Tensor:
     y = rms_norm(x - x.mean(-1, keepdim=True), weight, eps=eps)
     return y if bias is None else y + bias
 
 
-@step("norm", whole_row=True)
+@primitive("norm", whole_row=True)
 def rms_norm(x: Tensor, weight: Tensor | None, *, eps: float) -> Tensor:
     y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     return y if weight is None else y * weight
 
 
-@step("group_norm")
+@primitive("group_norm")
 def group_norm(x: Tensor, factor: Tensor, shift: Tensor) -> Tensor:
     """What is left of the norm once ``group_statistics`` has measured the image."""
     return x * factor + shift
 
 
-@step("modulate")
+@primitive("modulate")
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * (1 + scale) + shift
 
 
-@step("gelu")
+@primitive("gelu")
 def gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-@step("gelu")
+@primitive("gelu")
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
 
-@step("gelu")
+@primitive("gelu")
 def gelu_tanh_precise(x: Tensor) -> Tensor:
-    """For results that are compared bit by bit: NVIDIA's twin of ``gelu_tanh`` is good to 11 bits only."""
+    """For results that are compared bit by bit: on NVIDIA cards ``gelu_tanh`` is good to 11 bits only."""
     return gelu_tanh(x)
 
 
-@step("silu")
+@primitive("silu")
 def silu(x: Tensor) -> Tensor:
     return F.silu(x)
 
 
-@step("mul")
+@primitive("mul")
 def multiply(x: Tensor, factor: Tensor) -> Tensor:
     return x * factor
 
 
-@step("")
+@primitive("")
 def times(x: Tensor, *, factor: float) -> Tensor:
     return x * factor
 
 
-@step("")
+@primitive("")
 def rounded(x: Tensor, *, mantissa: int) -> Tensor:
-    """The one step that rounds: to the float type with that many bits of mantissa."""
+    """The one primitive that rounds: to the float type with that many bits of mantissa."""
     dtype = next(dtype for dtype, bits in MANTISSAS.items() if bits == mantissa)
     # Inductor drops a cast that is undone at once, but not around an operation on the bits.
     return x if dtype == torch.float32 else (x.to(dtype).view(torch.int16) | 0).view(dtype).float()
 
 
-@step("residual")
+@primitive("residual")
 def add(x: Tensor, residual: Tensor) -> Tensor:
     return x + residual
 
 
-@step("lora")
+@primitive("lora")
 def adapt(x: Tensor, term: Tensor) -> Tensor:
     """Add the product of a layer's adapters to its output."""
     return x + term
 
 
-@step("gate+residual")
+@primitive("gate+residual")
 def gate_residual(x: Tensor, gate: Tensor, residual: Tensor) -> Tensor:
     return residual + gate * x
 
 
-@step("rope")
+@primitive("rope")
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each pair of neighbouring columns. The tables hold a value for every column."""
     even, odd = x[..., 0::2], x[..., 1::2]
     return x * cos + _interleave(-odd, even) * sin
 
 
-@step("rope")
+@primitive("rope")
 def rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor) -> Tensor:
     """Multiply each pair of neighbouring columns by a 2 × 2 matrix, whose columns the tables hold."""
     even, odd = x[..., 0::2], x[..., 1::2]
     return on_even * _interleave(even, even) + on_odd * _interleave(odd, odd)
 
 
-@step("rope", whole_row=True)
+@primitive("rope", whole_row=True)
 def rope_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn each column with the one that is half a row away. The width is a power of two, up to 256."""
     first, second = x.chunk(2, dim=-1)
     return x * cos + torch.cat([-second, first], dim=-1) * sin
 
 
-@step("norm", by_head=True)
+@primitive("norm", by_head=True)
 def head_norm(x: Tensor, weight: Tensor, *, eps: float, start: int, stop: int) -> Tensor:
     """``rms_norm`` on each head between two columns. A head is as wide as ``weight``."""
     return _on_heads(partial(rms_norm, eps=eps), x, start, stop, weight)
 
 
-@step("rope", by_head=True)
+@primitive("rope", by_head=True)
 def head_rope(x: Tensor, cos: Tensor, sin: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope, x, start, stop, cos, sin)
 
 
-@step("rope", by_head=True)
+@primitive("rope", by_head=True)
 def head_rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope_matrix, x, start, stop, on_even, on_odd)
 
@@ -184,7 +184,7 @@ def _interleave(even: Tensor, odd: Tensor) -> Tensor:
     return torch.stack([even, odd], dim=-1).flatten(-2)
 
 
-@step("")
+@primitive("")
 def rotate(x: Tensor, *, group: int) -> Tensor:
     """Multiply each run of ``group`` columns by a Hadamard matrix: the regular one for a power of 4, and
     Sylvester's for any other power of two.
@@ -204,7 +204,7 @@ def rotate(x: Tensor, *, group: int) -> Tensor:
     return (x.unflatten(-1, (x.shape[-1] // group, group)) @ matrix).flatten(-2)
 
 
-@step("")
+@primitive("")
 def rescale(x: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, bias: Tensor | None) -> Tensor:
     """Turn a product of codes into a layer's output."""
     y = x if row_scale is None else x * row_scale
@@ -212,12 +212,12 @@ def rescale(x: Tensor, row_scale: Tensor | None, column_scale: Tensor | None, bi
     return y if bias is None else y + bias
 
 
-@step("")
+@primitive("")
 def saturate(x: Tensor, *, limit: float) -> Tensor:
     return x.clamp(-limit, limit)
 
 
-@step("unpack")
+@primitive("unpack")
 def unpack(
     codes: Tensor, group_scales: Tensor | None, offsets: Tensor | None, table: Tensor | None, **packing: Any
 ) -> Tensor:
@@ -225,19 +225,19 @@ def unpack(
     return Packing(**packing).values(codes, group_scales, offsets, table)
 
 
-@step("concat")
+@primitive("concat")
 def concat(*parts: Tensor) -> Tensor:
     """Put parts side by side in each row."""
     return torch.cat(parts, dim=-1)
 
 
-@step("")
+@primitive("")
 def join(*parts: Tensor, dim: int) -> Tensor:
     """Put parts end to end along a leading dimension, counted from the right. The parts have one form."""
     return torch.cat(parts, dim=dim)
 
 
-@step("", whole_row=True)
+@primitive("", whole_row=True)
 def keep(x: Tensor) -> Tensor:
-    """Mark a value that the carrier returns as well."""
+    """Mark a value that the fused op returns as well."""
     return x

@@ -1,4 +1,4 @@
-"""Recipes: nested steps over a carrier's operands.
+"""Recipes: nested primitives over a fused op's operands.
 
 In a graph a recipe is a string beside the list of operands, such as
 ``modulate(layer_norm(t0, None, None, eps=1e-06), t1, t2)``. Decoded, it is a tree of ``Call`` whose leaves
@@ -14,14 +14,14 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from qinductor.ops import prims
-from qinductor.ops.prims import Step
+from qinductor.ops.prims import Primitive
 
 Recipe: TypeAlias = Any  # a Call, an operand, or None for an operand that is left out
 
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    step: Step
+    prim: Primitive
     args: tuple[Recipe, ...]
     constants: Mapping[str, float] = field(default_factory=dict)
 
@@ -33,7 +33,7 @@ def encode(recipe: Recipe) -> tuple[list[Any], str]:
     def text(part: Recipe) -> str:
         if isinstance(part, Call):
             constants = [f"{name}={value!r}" for name, value in part.constants.items()]
-            return f"{part.step.name}({', '.join([*map(text, part.args), *constants])})"
+            return f"{part.prim.name}({', '.join([*map(text, part.args), *constants])})"
         if part is None:
             return "None"
         operands.append(part)
@@ -51,7 +51,7 @@ def count_operands(text: str) -> int:
 
 
 def has_heads(text: str) -> bool:
-    return any(call.step.by_head for call in calls(_parse(text)))
+    return any(call.prim.by_head for call in calls(_parse(text)))
 
 
 @cache
@@ -60,7 +60,7 @@ def _parse(text: str) -> Recipe:
         match node:
             case ast.Call(ast.Name(name), args, keywords):
                 constants = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
-                return Call(prims.STEPS[name], tuple(map(build, args)), constants)
+                return Call(prims.PRIMS[name], tuple(map(build, args)), constants)
             case ast.Name(name):
                 return int(name.removeprefix("t"))
             case ast.Constant(None):
@@ -72,12 +72,12 @@ def _parse(text: str) -> Recipe:
 
 def map_operands(recipe: Recipe, function: Callable[[Any], Any]) -> Recipe:
     if isinstance(recipe, Call):
-        return Call(recipe.step, tuple(map_operands(arg, function) for arg in recipe.args), recipe.constants)
+        return Call(recipe.prim, tuple(map_operands(arg, function) for arg in recipe.args), recipe.constants)
     return None if recipe is None else function(recipe)
 
 
 def calls(recipe: Recipe) -> Iterator[Call]:
-    """The steps of a recipe in the order they run."""
+    """The primitives of a recipe in the order they run."""
     if isinstance(recipe, Call):
         for arg in recipe.args:
             yield from calls(arg)
@@ -85,7 +85,7 @@ def calls(recipe: Recipe) -> Iterator[Call]:
 
 
 def labels(recipe: Recipe) -> list[str]:
-    return list(dict.fromkeys(call.step.label for call in calls(recipe) if call.step.label))
+    return list(dict.fromkeys(call.prim.label for call in calls(recipe) if call.prim.label))
 
 
 def rescale_operands(recipe: Call) -> tuple[Any, ...]:
@@ -96,28 +96,28 @@ def rescale_operands(recipe: Call) -> tuple[Any, ...]:
 def without_scales(recipe: Call, bias: Any = None) -> Recipe:
     """What is left of a GEMM's recipe for a product that is scaled already, and lacks only ``bias``."""
     first, *others = recipe.args
-    if recipe.step is prims.rescale:
+    if recipe.prim is prims.rescale:
         return first if bias is None else Call(prims.rescale, (first, None, None, bias))
-    return Call(recipe.step, (without_scales(first, bias), *others), recipe.constants)
+    return Call(recipe.prim, (without_scales(first, bias), *others), recipe.constants)
 
 
 def with_rounding(recipe: Call, dtype: Any) -> Call:
-    """A GEMM's recipe whose later steps, if it has any, get the layer's output rounded to ``dtype``."""
-    if recipe.step is prims.rescale:
+    """A GEMM's recipe whose later primitives, if it has any, get the layer's output rounded to ``dtype``."""
+    if recipe.prim is prims.rescale:
         return recipe
     first, *others = recipe.args
-    if first.step is prims.rescale:
+    if first.prim is prims.rescale:
         first = Call(prims.rounded, (first,), {"mantissa": prims.MANTISSAS.get(dtype, 23)})
     else:
         first = with_rounding(first, dtype)
-    return Call(recipe.step, (first, *others), recipe.constants)
+    return Call(recipe.prim, (first, *others), recipe.constants)
 
 
 def evaluate(recipe: Recipe) -> Any:
     """The value of a recipe over tensors, in float32."""
     if isinstance(recipe, Call):
-        args = recipe.args if recipe.step is prims.unpack else map(evaluate, recipe.args)
-        return recipe.step(*args, **recipe.constants)
+        args = recipe.args if recipe.prim is prims.unpack else map(evaluate, recipe.args)
+        return recipe.prim(*args, **recipe.constants)
     return None if recipe is None else recipe.float()
 
 
@@ -125,9 +125,9 @@ def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size
     if not isinstance(recipe, Call):
         return list(shape_of(recipe))
     result = shape(recipe.args[0], shape_of)
-    if recipe.step in (prims.concat, prims.join):
+    if recipe.prim in (prims.concat, prims.join):
         dim = int(recipe.constants.get("dim", -1))
         result[dim] = sum(shape(part, shape_of)[dim] for part in recipe.args)
-    if recipe.step is prims.unpack:
+    if recipe.prim is prims.unpack:
         result[-1] = recipe.constants["width"]
     return result

@@ -54,7 +54,7 @@ class Candidate:
             _registered.remove(self)
 
 
-class Referee(Protocol):
+class Selector(Protocol):
     def winner(self, target: Any, calls: Sequence[Arguments], notes: list[str]) -> Candidate | None:
         """Who runs all these calls of an op; None for the templates. The others' reasons go to ``notes``."""
 
@@ -81,11 +81,11 @@ def built_in(target: Any, accepts: Callable[[Any], bool | str]) -> Callable[[Cal
 
 
 def register_candidate(target: str, op: Any, accepts: Callable[[Any], bool | str]) -> Candidate:
-    """Have a ``torch.library`` op raced against qinductor's own kernels for its op ``target``.
+    """Have a ``torch.library`` op autotuned against qinductor's own kernels for its op ``target``.
 
     ``op`` declares any of the target's arguments, under their names, and returns what the target returns.
-    ``accepts`` gets all the arguments of a call as attributes, with fake tensors. It returns True to enter
-    the race, and otherwise False or a reason for the report. The result's ``remove()`` withdraws the op.
+    ``accepts`` gets all the arguments of a call as attributes, with fake tensors. It returns True to take
+    part, and otherwise False or a reason for the report. The result's ``remove()`` withdraws the op.
     """
     if target not in TARGETS:
         raise ValueError(

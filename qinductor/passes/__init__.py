@@ -10,24 +10,24 @@ from torch.fx import GraphModule, Node
 from qinductor import _torch
 from qinductor.layouts import Layout
 from qinductor.ops import fused
-from qinductor.ops.registry import Referee
+from qinductor.ops.registry import Selector
 from qinductor.options import Options
 from qinductor.passes.analysis import nodes
 from qinductor.passes.analysis.names import name_inputs
 from qinductor.passes.attention import variants
 from qinductor.passes.attention.sdpa import mark_self_attention, rewrite_attention
 from qinductor.passes.context import Context, Weight
-from qinductor.passes.fusion.block_ops import offer_halves
+from qinductor.passes.fusion.block_ops import substitute_block_ops
 from qinductor.passes.fusion.fuse import (
     absorb_consumers,
     absorb_producers,
     expand_public_ops,
     fuse_head_norm_and_rope,
 )
-from qinductor.passes.fusion.substitution import offer_carriers
+from qinductor.passes.fusion.substitution import substitute_fused_ops
 from qinductor.passes.normalize.adapters import arrange_adapters
 from qinductor.passes.normalize.canonicalize import canonicalize
-from qinductor.passes.normalize.rope import respell_rotations
+from qinductor.passes.normalize.rope import normalize_rope
 from qinductor.passes.normalize.shards import open_sharded_linears
 from qinductor.passes.prequantized.gemm import recognise_products
 from qinductor.passes.prequantized.quantize import recognise_quantizing
@@ -40,7 +40,7 @@ from qinductor.weights.packs import Pack, Source
 
 PASSES = (
     arrange_adapters,
-    respell_rotations,
+    normalize_rope,
     fuse_head_norm_and_rope,
     recognise_quantizing,
     recognise_products,
@@ -49,8 +49,8 @@ PASSES = (
     absorb_producers,
     quantize_convolutions,
     expand_public_ops,
-    offer_halves,
-    offer_carriers,
+    substitute_block_ops,
+    substitute_fused_ops,
 )
 
 
@@ -61,12 +61,12 @@ class Rewritten:
     parts: list[Tensor]  # fake tensors like the quantized parts, which are the last inputs
     context: Context
     has_self_attention: bool
-    forks: variants.Forks | None  # with these, `gm` is the dense fork
+    variants: variants.GraphVariants | None  # with these, `gm` is the dense variant
 
     @property
-    def has_carriers(self) -> bool:
-        """Or ops that stand in for them, or forks."""
-        return bool(self.context.kernels or self.forks) or any(
+    def has_fused_ops(self) -> bool:
+        """Or ops that stand in for them, or variants."""
+        return bool(self.context.kernels or self.variants) or any(
             node.target in fused.DEFINITIONS for node in self.gm.graph.nodes
         )
 
@@ -75,16 +75,16 @@ def rewrite(
     original: GraphModule,
     values: Sequence[Any],
     options: Options,
-    referee: Referee | None = None,
+    selector: Selector | None = None,
     scheduled: bool = False,
 ) -> Rewritten:
     """Run the passes on a copy of the graph, whose inputs in this call are ``values``.
 
-    Attention comes last, since a graph that is ``scheduled`` for spike attention is forked before that.
+    Attention comes last, since a graph that is ``scheduled`` for spike attention is split before that.
     """
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
-    context = Context(options, _torch.compiled_call(), referee)
+    context = Context(options, _torch.compiled_call(), selector)
     context.ends_in_break = _torch.ends_in_graph_break(original)
     name_inputs(gm.graph, values, context.call.model)
     find_exemptions(gm.graph, values, context)
@@ -106,12 +106,12 @@ def rewrite(
 
     mark_self_attention(gm.graph, guards=scheduled)
     has_self_attention = bool(variants.self_attention(gm.graph))
-    forked = variants.fork(gm, context) if scheduled else None
+    split = variants.make_variants(gm, context) if scheduled else None
     rewrite_attention(gm.graph, context)
     gm.graph.lint()
     gm.recompile()
     parts = [nodes.value(node) for parts in context.parts.values() for node in parts.values()]
-    return Rewritten(gm, inputs, parts, context, has_self_attention, forked)
+    return Rewritten(gm, inputs, parts, context, has_self_attention, split)
 
 
 def _pack(weights: Sequence[Weight], layout: Layout, positions: Mapping[Node, int]) -> Pack:

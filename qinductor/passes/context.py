@@ -10,7 +10,7 @@ from torch.fx import Node
 from qinductor import _torch
 from qinductor.layouts import Layout
 from qinductor.ops import recipe as recipes
-from qinductor.ops.registry import Referee
+from qinductor.ops.registry import Selector
 from qinductor.options import Options
 from qinductor.reporting import Kernel, Layer
 
@@ -28,7 +28,7 @@ class Weight:
 class Context:
     options: Options
     call: _torch.CompiledCall
-    referee: Referee | None = None  # None if no registered op may run
+    selector: Selector | None = None  # None if no registered op may run
     # Each layer, with the site of the op that runs it if it is quantized.
     layers: list[tuple[Layer, int | None]] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
@@ -55,6 +55,6 @@ class Context:
         return self.exemptions.get(layer) or self.options.why_float(layer, *sizes, conv=conv)
 
     def count_fusion(self, recipe: recipes.Recipe, name: str) -> None:
-        """The labels of the recipe's steps, if it has any, stand for the ``{}`` in ``name``."""
+        """The labels of the recipe's primitives, if it has any, stand for the ``{}`` in ``name``."""
         if labels := recipes.labels(recipe):
             self.fusions[name.format("+".join(labels))] += 1

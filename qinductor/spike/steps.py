@@ -46,7 +46,7 @@ def current() -> Step | None:
 
 @dataclass(eq=False)
 class Graphs:
-    """The compiled forks of one graph, called as that graph is."""
+    """The compiled variants of one graph, called as that graph is."""
 
     dense: Callable[..., Any]
     sparse: Callable[..., Any] | None

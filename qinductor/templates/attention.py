@@ -5,12 +5,12 @@ from typing import Any
 
 from qinductor.hardware import Target
 from qinductor.ops.attention import TOKENS
-from qinductor.templates.rows import RowTile, a_program_a_stretch
+from qinductor.templates.rows import RowTile, a_program_a_chunk
 from qinductor.templates.template import Template
 
-POOL = Template("pool", a_program_a_stretch)
-QUANTIZE_BLOCKS = Template("quantize_blocks", a_program_a_stretch)
-ATTEND = Template("attend", a_program_a_stretch)
+POOL = Template("pool", a_program_a_chunk)
+QUANTIZE_BLOCKS = Template("quantize_blocks", a_program_a_chunk)
+ATTEND = Template("attend", a_program_a_chunk)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class AttentionTile:
     def constants(self, sparse: bool) -> dict[str, Any]:
         # Triton spends half of a sparse loop's stages on loading the blocks' numbers.
         stages = 2 * self.num_stages - 1 if sparse else self.num_stages
-        sizes = {"BLOCK_M": self.queries, "BLOCK_K": self.keys, "STRETCHES": 1, "TMA": self.tma}
+        sizes = {"BLOCK_M": self.queries, "BLOCK_K": self.keys, "CHUNKS": 1, "TMA": self.tma}
         return sizes | {"num_warps": self.num_warps, "num_stages": stages}
 
 

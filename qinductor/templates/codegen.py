@@ -1,7 +1,7 @@
 """Write a recipe out as lines of Triton.
 
 The index along each leading dimension is a variable: ``i2`` for dimension -2, ``i3`` for -3 and so on.
-All loads are written before the first step, so that they are in flight together.
+All loads are written before the first primitive, so that they are in flight together.
 """
 
 import itertools
@@ -64,7 +64,7 @@ class _Branches:
     starts: Sequence[Any] = (0,)
 
 
-class Splice:
+class Codegen:
     """What a template calls to locate its operands and run its recipe on them."""
 
     def __init__(
@@ -84,7 +84,7 @@ class Splice:
         self._walks_recipe = walks_recipe
         self._names = (f"v{number}" for number in itertools.count())
         self._loads: list[str] = []
-        self._steps: list[str] = []
+        self._body: list[str] = []
         self._given: dict[str, str] = {}
 
     @property
@@ -118,20 +118,20 @@ class Splice:
         """
         size = self._show(self._walked[dim] if dim else 1)
         lines = [
-            "program, stretch = tl.program_id(0) // STRETCHES, tl.program_id(0) % STRETCHES",
+            "program, chunk = tl.program_id(0) // CHUNKS, tl.program_id(0) % CHUNKS",
             f"blocks = ({size} + BLOCK_M - 1) // BLOCK_M",
             "block = program % blocks * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]",
             f"live = block < {size}",
             f"i{-dim} = tl.minimum(block, {size} - 1).to(tl.int64)",
             self.unravel("program // blocks", without=dim),
-            "columns = stretch * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]",
+            "columns = chunk * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]",
         ]
         return "\n".join(filter(None, lines))
 
     def store_rows(self, array: Array, row: str) -> str:
         """The line that stores a tuple of tiles where ``locate_rows`` put the program."""
         place = (self.row_start(array) + _SPREAD, self.column_step(array))
-        return _call("store_row", *place, row, "live", "stretch", "STRETCHES", int(array.sizes[-1]))
+        return _call("store_row", *place, row, "live", "chunk", "CHUNKS", int(array.sizes[-1]))
 
     def row_start(self, array: Array, shift: Mapping[int, Any] | None = None, without: int = 0) -> str:
         terms = [array.name]
@@ -146,10 +146,10 @@ class Splice:
         step = array.strides[-1] if array.sizes[-1] != 1 else 1
         return self._show(step) if step in (0, 1, 2) else f"tl.full((), {self._show(step)}, tl.int64)"
 
-    def compute_rows(self, result: str, block: int, stretches: int) -> str:
-        """Lines that set ``result`` to the recipe's value as a tuple of tiles: whole rows, or one stretch."""
+    def compute_rows(self, result: str, block: int, chunks: int) -> str:
+        """Lines that set ``result`` to the recipe's value as a tuple of tiles: whole rows, or one chunk."""
         width = int(self._shape(self._recipe)[-1])
-        tiles = self._emit([self._recipe], _Span(0, width, block, stretches, _SPREAD), _Branches())
+        tiles = self._emit([self._recipe], _Span(0, width, block, chunks, _SPREAD), _Branches())
         return self._finish(f"{result} = {_tuple(tiles)}")
 
     def compute_tile(self, tile: str, ragged: bool) -> str:
@@ -163,7 +163,7 @@ class Splice:
         return self._finish(f"{tile} = {self._emit([self._recipe], span, _Branches())[0]}")
 
     def _finish(self, last: str) -> str:
-        lines, self._loads, self._steps = [*self._loads, *self._steps, last], [], []
+        lines, self._loads, self._body = [*self._loads, *self._body, last], [], []
         return "\n".join(lines)
 
     def _let(self, lines: list[str], expression: str) -> str:
@@ -181,24 +181,24 @@ class Splice:
             return dict.fromkeys(span.columns, "None")
         if not isinstance(first, Call):
             return {0: self._given[first]} if first in self._given else self._load(alike, span, branches)
-        if first.step is prims.join:
+        if first.prim is prims.join:
             dim = int(first.constants["dim"])
             starts = itertools.accumulate((self._shape(part)[dim] for part in first.args[:-1]), initial=0)
             return self._emit(first.args, span, _Branches(dim, list(starts)))
-        if first.step is prims.concat:
+        if first.prim is prims.concat:
             return self._concat(first.args, span)
-        if first.step is prims.unpack:
+        if first.prim is prims.unpack:
             return self._unpack(first, span)
         args = [self._emit(arg, span, branches) for arg in zip(*(call.args for call in alike), strict=True)]
-        if first.step is prims.keep:
-            self._steps.append(self.store_rows(self.argument("KEPT"), _tuple(args[0])))
+        if first.prim is prims.keep:
+            self._body.append(self.store_rows(self.argument("KEPT"), _tuple(args[0])))
             return args[0]
-        name, constants = first.step.name, [repr(value) for value in first.constants.values()]
-        if first.step.whole_row:
-            row = self._let(self._steps, _call(name, *map(_tuple, args), span.width, *constants))
+        name, constants = first.prim.name, [repr(value) for value in first.constants.values()]
+        if first.prim.whole_row:
+            row = self._let(self._body, _call(name, *map(_tuple, args), span.width, *constants))
             return {tile: f"{row}[{tile}]" for tile in span.columns}
         calls = {tile: _call(name, *(arg[tile] for arg in args), *constants) for tile in span.columns}
-        return {tile: self._let(self._steps, call) for tile, call in calls.items()}
+        return {tile: self._let(self._body, call) for tile, call in calls.items()}
 
     def _concat(self, parts: Sequence[Recipe], span: _Span) -> dict[int, str]:
         """Two parts that meet inside a tile are zero in each other's lanes, so their sum is that tile."""
@@ -207,12 +207,12 @@ class Splice:
         for part in parts:
             stop = start + int(self._shape(part)[-1])
             for tile, value in self._emit([part], replace(span, start=start, stop=stop), _Branches()).items():
-                tiles[tile] = self._let(self._steps, f"{tiles[tile]} + {value}") if tile in tiles else value
+                tiles[tile] = self._let(self._body, f"{tiles[tile]} + {value}") if tile in tiles else value
             start = stop
         return tiles
 
     def _unpack(self, call: Call, span: _Span) -> dict[int, str]:
-        """The one step that loads for itself: its operands are narrower than its result."""
+        """The one primitive that loads for itself: its operands are narrower than its result."""
         *packed, table = call.args
         rows = [
             name and self._let(self._loads, self.row_start(self.argument(name)) + span.spread)
@@ -222,7 +222,7 @@ class Splice:
         return {
             tile: self._let(
                 self._loads,
-                _call("unpack", *rows, table, f"(stretch + {tile}) * BLOCK_N", "BLOCK_N", *constants),
+                _call("unpack", *rows, table, f"(chunk + {tile}) * BLOCK_N", "BLOCK_N", *constants),
             )
             for tile in span.columns
         }

@@ -15,13 +15,13 @@ import torch
 
 from qinductor import reporting
 from qinductor.hardware import Target
-from qinductor.ops.fused import BLOCK, FEW_ROWS, MICROSCALED_DEPTH
+from qinductor.ops.fused import BLOCK, FEW_ROWS, MICROSCALED_BLOCK_K
 from qinductor.reporting import QinductorError
 from qinductor.templates.template import Template
 from qinductor.templates.tiles import Pin, Tile
 
-# Up to this many rows, the tiles are flat and many, to keep every processor reading weights.
-FLAT_ROWS = 64
+# Up to this many rows, the tiles are short and many, to keep every processor reading weights.
+SMALL_M = 64
 # Up to each of these, dynamic rows have a kernel of their own if the usual tiles would leave processors idle.
 _MIDDLE_ROWS = (128, 256, 512, 1024)
 
@@ -86,7 +86,7 @@ _UNPACKING = (
     Tile(16, 32, 256, num_warps=2, num_stages=3),
     Tile(16, 32, 128, num_warps=2, num_stages=4),
 )
-_MICROSCALED = Tile(128, 128, MICROSCALED_DEPTH, num_warps=8, num_stages=3)
+_MICROSCALED = Tile(128, 128, MICROSCALED_BLOCK_K, num_warps=8, num_stages=3)
 
 # Unaligned rows are loaded a byte at a time, each through a pointer of its own.
 _UNALIGNED = (
@@ -150,10 +150,10 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
         tiles = {1: _UNPACKING_A_ROW, 2: (_UNPACKING_A_ROW[0], *_UNPACKING)}.get(problem.m, _UNPACKING)
         fitting = (tile for tile in tiles if _unpacking_bytes(problem, tile) <= target.shared_memory)
         return [Candidate(UNPACKING, tile, 1) for tile in fitting]
-    tma = target.has_tma and problem.aligned and problem.m > FLAT_ROWS and problem.x_bytes == 1
+    tma = target.has_tma and problem.aligned and problem.m > SMALL_M and problem.x_bytes == 1
     found, why = [], None
     small, usual = _small_tiles(target, problem), _tiles_for(problem, tma, pin)
-    if len(small) > 1 and problem.m > FLAT_ROWS and not pin:
+    if len(small) > 1 and problem.m > SMALL_M and not pin:
         usual = usual[-1:]  # the larger ones would leave most processors idle
     pinned = dict.fromkeys(map(pin.apply, usual if pin else [*usual, *small]))
     for tile in pinned:
@@ -173,7 +173,7 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
 def row_limits(target: Target, problem: Problem) -> list[int]:
     """Where the ranges of a dynamic number of rows end, but for the last."""
     middle = (m for m in _MIDDLE_ROWS if problem.x_bytes == 1 and _small_tiles(target, replace(problem, m=m)))
-    return [FEW_ROWS, FLAT_ROWS, *middle]
+    return [FEW_ROWS, SMALL_M, *middle]
 
 
 def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
@@ -195,10 +195,10 @@ def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
 def _tiles_for(problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
     if not problem.aligned:
         return _UNALIGNED
-    # The flattest tiles are so deep that they would not fit once a pin has widened them.
+    # The small-M tiles have so long a K that they would not fit once a pin has widened them.
     if (problem.m <= FEW_ROWS and not pin) or problem.x_bytes > 1:
         return _FEW_ROWS
-    if problem.m <= FLAT_ROWS:
+    if problem.m <= SMALL_M:
         return _DOZENS_OF_ROWS
     if problem.promoted:
         return _PROMOTED

@@ -8,7 +8,7 @@ import torch
 from qinductor.hardware import Target
 from qinductor.ops import prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 from qinductor.ops.packing import ELEMENTS
 from qinductor.ops.recipe import Recipe
 from qinductor.templates.template import Template
@@ -21,32 +21,32 @@ MAX_ROTATION = 256
 _NARROWEST = {prims.rotate: MAX_ROTATION, prims.unpack: 8}
 
 
-def a_program_a_stretch(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
-    return outer * cdiv(rows, meta["BLOCK_M"]) * meta["STRETCHES"], 1, 1
+def a_program_a_chunk(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
+    return outer * cdiv(rows, meta["BLOCK_M"]) * meta["CHUNKS"], 1, 1
 
 
-QUANTIZE = Template("quantize", a_program_a_stretch)
-MAP_ROWS = Template("map_rows", a_program_a_stretch)
+QUANTIZE = Template("quantize", a_program_a_chunk)
+MAP_ROWS = Template("map_rows", a_program_a_chunk)
 
 
 @dataclass(frozen=True)
 class RowTile:
-    """A program takes ``block_m`` rows as tiles ``block_n`` wide: all of them, or one of ``stretches``."""
+    """A program takes ``block_m`` rows as tiles ``block_n`` wide: all of them, or one of ``chunks``."""
 
     block_m: int
     block_n: int
     num_warps: int
-    stretches: int = 1
+    chunks: int = 1
 
     def __str__(self) -> str:
-        form = "tiles" if self.stretches > 1 else "rows"
+        form = "tiles" if self.chunks > 1 else "rows"
         return f"{form} {self.block_m}x{self.block_n} warps={self.num_warps}"
 
     def constants(self) -> dict[str, int]:
         return {
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,
-            "STRETCHES": self.stretches,
+            "CHUNKS": self.chunks,
             "num_warps": self.num_warps,
             "num_stages": 1,
         }
@@ -57,59 +57,61 @@ def storage_for(target: Target, dtype: torch.dtype) -> torch.dtype:
     return dtype if target.multiplies(dtype) else torch.uint8
 
 
-def rule_constants(target: Target, dtype: torch.dtype, rule: Rule, width: int) -> dict[str, Any]:
+def spec_constants(target: Target, dtype: torch.dtype, spec: QuantSpec, width: int) -> dict[str, Any]:
     element = next(element for element in ELEMENTS.values() if element.dtype == dtype)
     return {
         "BY_HAND": storage_for(target, dtype) == torch.uint8,
         **dict(zip(("BITS", "MANTISSA", "BIAS"), element, strict=False)),
         "SIGNED_ZERO": dtype != torch.float8_e4m3fnuz,
-        "TIES": rule.ties,
-        "GROUP": shared_columns(rule, width) % width,
-        "SCALE_MANTISSA": rule.mantissa,
-        "WIDENED": rule.widened,
-        "DIVISOR": rule.divisor,
-        "AMAX_OF_ZEROS": rule.amax_of_zeros,
-        "OFFSET": rule.offset,
-        "FLOOR": rule.floor,
-        "EXPONENT_SHIFT": rule.exponent_shift,
-        "LEAST_EXPONENT": rule.least_exponent,
-        "CLAMPS": rule.mantissa < 23 or rule.divisor > min(rule.high, -rule.low),
-        "LOW": rule.low,
-        "HIGH": rule.high,
+        "TIES": spec.ties,
+        "GROUP": shared_columns(spec, width) % width,
+        "SCALE_MANTISSA": spec.mantissa,
+        "WIDENED": spec.widened,
+        "DIVISOR": spec.divisor,
+        "AMAX_OF_ZEROS": spec.amax_of_zeros,
+        "OFFSET": spec.offset,
+        "FLOOR": spec.floor,
+        "EXPONENT_SHIFT": spec.exponent_shift,
+        "LEAST_EXPONENT": spec.least_exponent,
+        "CLAMPS": spec.mantissa < 23 or spec.divisor > min(spec.high, -spec.low),
+        "LOW": spec.low,
+        "HIGH": spec.high,
     }
 
 
-def shared_columns(rule: Rule | None, width: int) -> int:
+def shared_columns(spec: QuantSpec | None, width: int) -> int:
     """How many neighbouring columns share a scale."""
-    return min(rule.group or width, width) if rule else 1
+    return min(spec.group or width, width) if spec else 1
 
 
-def held_columns(recipe: Recipe, rule: Rule | None, width: int) -> int:
+def held_columns(recipe: Recipe, spec: QuantSpec | None, width: int) -> int:
     """How many neighbouring columns one program must hold."""
     return (
-        width if any(call.step.whole_row for call in recipes.calls(recipe)) else shared_columns(rule, width)
+        width if any(call.prim.whole_row for call in recipes.calls(recipe)) else shared_columns(spec, width)
     )
 
 
 def has_sums(recipe: Recipe) -> bool:
     """Whether it adds up its rows, in an order that follows from how they are spread over the threads."""
-    return any(call.step in (prims.layer_norm, prims.rms_norm) for call in recipes.calls(recipe))
+    return any(call.prim in (prims.layer_norm, prims.rms_norm) for call in recipes.calls(recipe))
 
 
-def candidates(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:
+def candidates(
+    target: Target, recipe: Recipe, spec: QuantSpec | None, rows: int, width: int
+) -> list[RowTile]:
     """Tiles for ``rows`` neighbouring rows. All give the same bits: a sum's last one can flip a code."""
-    tiles = _tiles(target, recipe, rule, rows, width)
+    tiles = _tiles(target, recipe, spec, rows, width)
     spreads = {(tile.block_n, tile.block_m / tile.num_warps) for tile in tiles}
     return tiles[-1:] if has_sums(recipe) and len(spreads) > 1 else tiles
 
 
-def _tiles(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: int) -> list[RowTile]:
+def _tiles(target: Target, recipe: Recipe, spec: QuantSpec | None, rows: int, width: int) -> list[RowTile]:
     """Each thread loads 8 columns at a time: 16 bytes of bfloat16. For whole rows, more warps come last."""
-    least = (_NARROWEST.get(call.step, 2) for call in recipes.calls(recipe))
-    narrowest = max(2, *least, shared_columns(rule, width) % width)
+    least = (_NARROWEST.get(call.prim, 2) for call in recipes.calls(recipe))
+    narrowest = max(2, *least, shared_columns(spec, width) % width)
     per_warp = 8 * target.warp_size
-    if held_columns(recipe, rule, width) < width:
-        return list(dict.fromkeys(_stretch(target, loads, narrowest, width) for loads in (2, 4, 1)))
+    if held_columns(recipe, spec, width) < width:
+        return list(dict.fromkeys(_chunk(target, loads, narrowest, width) for loads in (2, 4, 1)))
     if width <= per_warp:
         block_n = max(_next_power_of_two(width), narrowest)
         sizes = ((4 * per_warp // block_n, 1), (16 * per_warp // block_n, 4))
@@ -119,7 +121,7 @@ def _tiles(target: Target, recipe: Recipe, rule: Rule | None, rows: int, width: 
     return [RowTile(1, max(per_warp * w, narrowest), w) for w in warps[-2:]]
 
 
-def _stretch(target: Target, loads: int, narrowest: int, width: int) -> RowTile:
+def _chunk(target: Target, loads: int, narrowest: int, width: int) -> RowTile:
     """Four warps whose threads each load from an operand ``loads`` times; more warps for a long group."""
     values = 4 * target.warp_size * 8 * loads
     block_n = max(min(_next_power_of_two(width), values, 2048), narrowest)

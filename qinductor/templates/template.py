@@ -1,4 +1,4 @@
-"""Inductor's ``TritonTemplate``, taught to splice in recipes and to bring along device functions."""
+"""Inductor's ``TritonTemplate``, taught to generate code for recipes and to bring along device functions."""
 
 import ast
 import math
@@ -12,7 +12,7 @@ import jinja2
 import sympy
 
 from qinductor import _torch
-from qinductor.templates.codegen import Array, Splice
+from qinductor.templates.codegen import Array, Codegen
 
 _FOLDER = Path(__file__).parent
 _JINJA = jinja2.Environment(
@@ -51,10 +51,10 @@ class _Source:
     def __init__(self, file: str) -> None:
         self._template = _JINJA.get_template(file)
 
-    def render(self, make_splice: Callable[[str, bool, bool], Splice], **names: Any) -> str:
+    def render(self, make_codegen: Callable[[str, bool, bool], Codegen], **names: Any) -> str:
         recipe = ast.literal_eval(names.get("RECIPE", "'None'"))
-        splice = make_splice(recipe, names.get("OVERWRITES", False), names.get("WALKS_RECIPE", False))
-        kernel = self._template.render(splice=splice, **names)
+        codegen = make_codegen(recipe, names.get("OVERWRITES", False), names.get("WALKS_RECIPE", False))
+        kernel = self._template.render(codegen=codegen, **names)
         return _with_device_functions(kernel, names["PTX"])
 
 
@@ -63,9 +63,9 @@ class _Kernel(_torch.TritonTemplateKernel):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._register_extra_template_env_fns(self.make_splice)
+        self._register_extra_template_env_fns(self.make_codegen)
 
-    def make_splice(self, recipe: str, overwrites: bool, walks_recipe: bool) -> Splice:
+    def make_codegen(self, recipe: str, overwrites: bool, walks_recipe: bool) -> Codegen:
         """A kernel that ``overwrites`` stores to its first input, ``OUT``. Its own output is empty."""
         name = self.output_node.get_name()
         # Inductor drops an output that nothing reads, even if the kernel runs for its mutated inputs.
@@ -73,7 +73,7 @@ class _Kernel(_torch.TritonTemplateKernel):
             "" if name in _torch.V.graph.removed_buffers else self.args.output(name), self.output_node
         )
         output = _array("OUT", self.input_nodes[0]) if overwrites else own
-        return Splice(recipe, self._input, output, self._show, walks_recipe)
+        return Codegen(recipe, self._input, output, self._show, walks_recipe)
 
     def _input(self, name: str) -> Array:
         return _array(name, self.named_input_nodes[name])

@@ -29,7 +29,9 @@ def test_the_sources_compile_and_do_not_spill(epilogue):
     problems += [Problem(epilogue, INT8, BF16, 1, 20, 256, 16, device="cpu")] if epilogue in LONG else []
     problems += [Problem(epilogue, INT8, FP32, 3, 20, 416, 16, 32, "cpu")]
     sources = [variant.source() for problem in problems for variant in problem.variants()]
-    sources += [gemm.settle_source(BF16, 3072), gemm.settle_source(FP32, 0)] if epilogue == "codes" else []
+    sources += (
+        [gemm.requantize_source(BF16, 3072), gemm.requantize_source(FP32, 0)] if epilogue == "codes" else []
+    )
     for source in sources:
         log = compiler_log(source)
         # The LoRA's term costs the widest tile one register too many.
@@ -55,10 +57,10 @@ def test_every_tile_on_ragged_problems(hopper, epilogue, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "tokens", "n"), [(1, 65, 768), (3, 1777, 3072), (2, 333, 1024)])
 @pytest.mark.parametrize("epilogue", LONG)
-def test_teams_on_ragged_problems(hopper, epilogue, batch, tokens, n):
+def test_cooperative_tiles_on_ragged_problems(hopper, epilogue, batch, tokens, n):
     """Rows end within a warpgroup's share, or before it, and blocks get several tiles."""
     problem = Problem(epilogue, INT8, FP16, batch, tokens, n, 8208)
-    assert any(variant.tile.team > 1 for variant in problem.variants())
+    assert any(variant.tile.cooperative > 1 for variant in problem.variants())
     for variant in problem.variants():
         assert sqnr(problem.run(variant), problem.expected(), -1) > 42, variant.tile
 
@@ -137,7 +139,7 @@ def test_an_empty_log_leaves_pythons_own_bytes_alone():
 
 
 def test_processes_share_one_cache_and_mend_a_damaged_file(tmp_path, monkeypatch):
-    source = gemm.settle_source(FP16, 8)
+    source = gemm.requantize_source(FP16, 8)
     code = f"import sys; from qinductor.cuda import nvrtc; sys.stdout.buffer.write(nvrtc.cubin({source!r}))"
     environ = without_interpreter(TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
     with ThreadPoolExecutor() as pool:

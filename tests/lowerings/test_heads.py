@@ -59,7 +59,7 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
     monkeypatch.setattr(lowerings, "compile_graph", compile_graph)
-    monkeypatch.setattr(selector.Race, "winner", winner)
+    monkeypatch.setattr(selector.Autotuner, "winner", winner)
     return found
 
 
@@ -75,7 +75,7 @@ def fused_gemms(graph):
 
 
 def passes(graph):
-    return [node.target._opname for node in graph.nodes if node.target in attention.CARRIERS[:2]]
+    return [node.target._opname for node in graph.nodes if node.target in attention.FUSED_OPS[:2]]
 
 
 @pytest.mark.parametrize(

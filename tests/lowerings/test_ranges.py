@@ -40,7 +40,7 @@ class Rigged:
 
         monkeypatch.setattr(gemm, "select", rigged)
         monkeypatch.setattr(templates, "row_limits", row_limits)
-        monkeypatch.setattr(gemm, "_TWIN_BYTES", 128 << 20)
+        monkeypatch.setattr(gemm, "_PROXY_BYTES", 128 << 20)
         monkeypatch.setattr(select, "_winners", {})
         monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)
         self.run = torch.compile(self.multiply, backend=self.backend, fullgraph=True)

@@ -46,13 +46,13 @@ def test_the_halves_take_over_and_change_no_bit(spelling, kind, scheme, heads, h
     assert all(map(torch.equal, run(*cloned(arguments)), expected))
     assert offered(run.fusions) == (COUNT[kind], COUNT[kind])
     between = ["quantize", "scaled_mm", "quantize"] * 2 if kind == "double" else []
-    # A dynamic graph keeps the carriers whose sizes it reads.
+    # A dynamic graph keeps the fused ops whose sizes it reads.
     assert dynamic or sorted(calls(run)) == sorted(["ssb_prepare", "ssb_finish"] * COUNT[kind] + between)
 
 
 def test_the_fake_kernels_describe_the_results():
     block, arguments, _ = flux_block("diffusers", "single", 3, 16)
-    run = Rewriter(block, referee=Definitions(), scheme="int8")
+    run = Rewriter(block, selector=Definitions(), scheme="int8")
     run(*arguments)
     for op in block_ops.DEFINITIONS:
         (node,) = run.graphs[0].gm.graph.find_nodes(op="call_function", target=op)
@@ -87,12 +87,12 @@ class HasVFirst(SingleBlock):
 
 
 @pytest.mark.parametrize("near_miss", [NormsOnlyQ, TurnsKOtherwise, ReadsQAgain, HasVFirst])
-def test_a_near_miss_keeps_its_carriers(near_miss):
+def test_a_near_miss_keeps_its_fused_ops(near_miss):
     _, arguments, _ = flux_block("bfl", "single")
     block = randomize(near_miss(Reference, 2, 32)).bfloat16()
     expected = Rewriter(block, scheme="fp8")(*arguments)
     torch.compiler.reset()
-    run = Rewriter(block, referee=Definitions(), scheme="fp8")
+    run = Rewriter(block, selector=Definitions(), scheme="fp8")
     assert torch.equal(run(*arguments)[0], expected[0])
     assert offered(run.fusions) == (0, 1)
 
@@ -106,7 +106,7 @@ def test_one_projection_is_not_two_streams():
         return *(apply_rotary_emb(part, (cos, sin), sequence_dim=1) for part in joined), v
 
     arguments = torch.randn(1, 20, 64), torch.rand(40, 32), torch.rand(40, 32)
-    run = Rewriter(heads, referee=Definitions(), scheme="int8")
+    run = Rewriter(heads, selector=Definitions(), scheme="int8")
     assert min(map(sqnr, run(*arguments), heads(*arguments))) > 30
     assert offered(run.fusions) == (0, 0)
     assert calls(run).count("map_rows") == 2
@@ -114,7 +114,7 @@ def test_one_projection_is_not_two_streams():
 
 def test_the_streams_of_a_batch_are_not_prepared_apart():
     block, arguments, residuals = flux_block("diffusers", "double", batch=2, text=9)
-    run = Rewriter(block, referee=Definitions(), scheme="int8")
+    run = Rewriter(block, selector=Definitions(), scheme="int8")
     assert_block_agrees(run, block, arguments, residuals, 25)
     assert offered(run.fusions) == (0, 2)
 
@@ -127,7 +127,7 @@ def test_any_gelu_mlp_is_a_second_half_unless_its_hidden_values_are_read(shares)
         hidden = up(x)
         return down(torch.nn.functional.gelu(hidden)) + (hidden[:, :48] if shares else 0)
 
-    run = Rewriter(mlp, referee=Definitions(), scheme="int8")
+    run = Rewriter(mlp, selector=Definitions(), scheme="int8")
     assert sqnr(run(x), mlp(x)) > 30
     assert offered(run.fusions) == (0, not shares)
 
@@ -141,7 +141,7 @@ def test_any_gelu_mlp_is_a_second_half_unless_its_hidden_values_are_read(shares)
     ],
 )
 def test_blocks_run_on_the_cuda_gemm(hopper, monkeypatch, spelling, kind, scheme, dtype, batch, dynamic):
-    monkeypatch.delattr(selector.Race, "_measure")  # they round in their own way, so no clock may decide
+    monkeypatch.delattr(selector.Autotuner, "_measure")  # they round in their own way, so no clock may decide
     sizes = {"heads": 2, "head_dim": 32, "batch": batch, "text": 19, "dtype": dtype, "device": hopper}
     block, arguments, residuals = flux_block(spelling, kind, image=70, **sizes)
     run = compiled(block, dynamic=dynamic, scheme=scheme)

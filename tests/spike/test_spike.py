@@ -24,7 +24,7 @@ sdpa = F.scaled_dot_product_attention
 
 
 @pytest.fixture
-def forks(monkeypatch):
+def variants(monkeypatch):
     """Leaves out Inductor, and notes each graph that runs."""
     ran = []
 
@@ -61,7 +61,7 @@ def run_steps(schedule, count, call, **given):
     return results
 
 
-def test_settings_decide_each_step_and_none_compiles_again(forks):
+def test_settings_decide_each_step_and_none_compiles_again(variants):
     run, x, schedule = compiled(layer), heads(300), SpikeSchedule()
     for settings, count, expected in [
         ({}, 28, "d" * 14 + "sr" * 7),
@@ -76,7 +76,7 @@ def test_settings_decide_each_step_and_none_compiles_again(forks):
         for name, value in settings.items():
             setattr(schedule, name, value)
         run_steps(schedule, count, lambda _: run(x))
-        assert (kinds(forks), schedule.cache_bytes) == (expected, 0)
+        assert (kinds(variants), schedule.cache_bytes) == (expected, 0)
     assert qinductor.report().graphs == 1
 
 
@@ -122,7 +122,7 @@ def test_misuse_is_explained():
     assert len(caught) == 1
 
 
-def test_the_cache_is_kept_apart_by_layer_and_branch(forks):
+def test_the_cache_is_kept_apart_by_layer_and_branch(variants):
     run, schedule = compiled(layer), SpikeSchedule(switch_pct=0, spike=False)
     given = {(branch, place): heads(20) for branch in ("cond", "uncond", None, 0) for place in range(2)}
     schedule.start(2)
@@ -135,7 +135,7 @@ def test_the_cache_is_kept_apart_by_layer_and_branch(forks):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_cache_is_dropped_by_a_new_run_a_gap_and_a_new_shape(forks, dynamic):
+def test_the_cache_is_dropped_by_a_new_run_a_gap_and_a_new_shape(variants, dynamic):
     run, schedule = compiled(layer, dynamic), SpikeSchedule(switch_pct=0, spike=False)
     for interruption, index, tokens in ((lambda: schedule.start(6), 1, 20), (int, 3, 20), (int, 1, 24)):
         schedule.start(6)
@@ -144,19 +144,19 @@ def test_the_cache_is_dropped_by_a_new_run_a_gap_and_a_new_shape(forks, dynamic)
         interruption()
         with schedule.step(index):
             assert torch.equal(run(x := heads(tokens)), layer(x))
-        assert (kinds(forks), schedule.cache_bytes) == ("dd", 0)
+        assert (kinds(variants), schedule.cache_bytes) == ("dd", 0)
 
 
-def test_a_graph_from_before_the_schedule_does_not_ignore_it(forks):
+def test_a_graph_from_before_the_schedule_does_not_ignore_it(variants):
     run, x = compiled(layer, attention="fp8"), heads(300)
     run(x)
     run_steps(SpikeSchedule(), 4, lambda _: run(x))
     run(x)
-    assert forks[-1] is forks[0]  # which returns nothing for a cache
-    assert kinds(forks) == "d" + "ddsr" + "d"
+    assert variants[-1] is variants[0]  # which returns nothing for a cache
+    assert kinds(variants) == "d" + "ddsr" + "d"
 
 
-def test_masked_attention_is_cached_and_cross_attention_is_left_alone(forks):
+def test_masked_attention_is_cached_and_cross_attention_is_left_alone(variants):
     def both(x, text):
         return sdpa(x, x, x, x[0, 0, :, :1] > -9), sdpa(x, text, text)
 
@@ -167,7 +167,7 @@ def test_masked_attention_is_cached_and_cross_attention_is_left_alone(forks):
     assert "it has a mask" in str(qinductor.report())
 
 
-def test_a_prompt_as_long_as_the_image_is_still_a_prompt_and_stays_in_fp8(forks):
+def test_a_prompt_as_long_as_the_image_is_still_a_prompt_and_stays_in_fp8(variants):
     project = torch.nn.Linear(32, 32)
 
     def both(x, text):
@@ -175,31 +175,31 @@ def test_a_prompt_as_long_as_the_image_is_still_a_prompt_and_stays_in_fp8(forks)
 
     run, x, text = compiled(both, scheme="none", attention="fp8"), heads(300), heads(300)
     dense, sparse, reusing = run_steps(SpikeSchedule(0.3), 3, lambda _: run(x, text)[1])
-    assert (kinds(forks), fusions()["spike attention"], fusions()["fp8 attention"]) == ("dsr", 1, 2)
+    assert (kinds(variants), fusions()["spike attention"], fusions()["fp8 attention"]) == ("dsr", 1, 2)
     assert torch.equal(dense, sparse)
     assert torch.equal(dense, reusing)
 
 
-def test_heads_that_are_inputs_of_their_own_are_taken_at_every_size(forks):
+def test_heads_that_are_inputs_of_their_own_are_taken_at_every_size(variants):
     run = compiled(lambda q, k, v: sdpa(q, k, v), attention="fp8")
     for queries, keys, expected in ((200, 200, "sr"), (300, 300, "sr"), (300, 200, "dd"), (400, 400, "sr")):
         given = heads(queries), heads(keys), heads(keys)
         schedule = SpikeSchedule(0)
         with pytest.warns(match="no effect") if expected == "dd" else contextlib.nullcontext():
             run_steps(schedule, 2, lambda _, given=given: run(*given))
-        assert kinds(forks) == expected
+        assert kinds(variants) == expected
     assert fusions()["fp8 attention"] == qinductor.report().graphs == 3
 
 
-def test_a_model_with_dynamic_images_around_its_blocks_is_forked(forks):
+def test_a_model_with_dynamic_images_around_its_blocks_is_split(variants):
     model, inputs = sdxl()
     run = compiled(model.eval(), dynamic=True, fullgraph=False, scheme="int8")
     first, second = run_steps(SpikeSchedule(0, spike=False), 2, lambda _: run(**inputs).sample)
-    assert (kinds(forks), torch.equal(first, second)) == ("dr", True)
+    assert (kinds(variants), torch.equal(first, second)) == ("dr", True)
 
 
 @pytest.mark.parametrize("layers", [(2, 1), (1, 2)])
-def test_a_layer_that_is_left_out_of_one_step_is_warned_of(forks, layers):
+def test_a_layer_that_is_left_out_of_one_step_is_warned_of(variants, layers):
     run, x = compiled(layer), heads(20)
     with pytest.warns(qinductor.QinductorWarning, match="more or fewer layers"):
         run_steps(SpikeSchedule(0), 2, lambda index: [run(x) for _ in range(layers[index])])
@@ -221,25 +221,25 @@ def gemm_columns(gm):
         ("comfyui", "single", False, True),
     ],
 )
-def test_reuse_gives_the_same_bits_without_q_k_and_v(forks, monkeypatch, spelling, kind, dynamic, halves):
-    monkeypatch.setattr(backend, "referee", lambda _: Definitions() if halves else None)
+def test_reuse_gives_the_same_bits_without_q_k_and_v(variants, monkeypatch, spelling, kind, dynamic, halves):
+    monkeypatch.setattr(backend, "selector", lambda _: Definitions() if halves else None)
     block, arguments, _ = flux_block(spelling, kind, image=300, dtype=torch.float32)
     run = compiled(block, dynamic, scheme="int8")
     dense, sparse, reused = run_steps(SpikeSchedule(0.3), 3, lambda _: run(*cloned(arguments)))
     assert all(map(torch.equal, sparse, reused))
     assert not torch.equal(sparse[-1], dense[-1])
     if not (dynamic or halves):  # otherwise the rest is Inductor's to drop
-        assert gemm_columns(forks[1]) - gemm_columns(forks[2]) == 3 * 64 * (1 + (kind == "double"))
-    assert kinds(forks) == "dsr"
+        assert gemm_columns(variants[1]) - gemm_columns(variants[2]) == 3 * 64 * (1 + (kind == "double"))
+    assert kinds(variants) == "dsr"
 
 
 @pytest.mark.parametrize("family", BLOCKS)
-def test_each_family_takes_the_schedule(forks, family):
+def test_each_family_takes_the_schedule(variants, family):
     block, args, kwargs = block_of(family, torch.float32)
     run, schedule = compiled(block, scheme="int8"), SpikeSchedule(0, spike=False)
     first, second = run_steps(schedule, 2, lambda _: run(*args, **kwargs))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
-    assert (kinds(forks), fusions()["cached attention"]) == ("dr", 1)
+    assert (kinds(variants), fusions()["cached attention"]) == ("dr", 1)
 
 
 GPU_CASES = [("exact", 128, "reduce-overhead"), ("fp8", 128, "reduce-overhead"), ("fp8", 64, None)]
@@ -303,12 +303,12 @@ def wrapped_first(pipeline, schedule, **options):
 @pytest.mark.parametrize(
     ("prepare", "graphs"), [(by_blocks, 3), (in_place, 1), (wrapped, 1), (wrapped_first, 1)]
 )
-def test_a_pipeline_is_followed_however_it_is_compiled(forks, prepare, graphs):
+def test_a_pipeline_is_followed_however_it_is_compiled(variants, prepare, graphs):
     pipeline, schedule = tiny_pipeline(), SpikeSchedule()
     prepare(pipeline, schedule, scheme="none", min_features=0)
     for _ in range(2):
         generate(pipeline, steps=4, negative_prompt="a", true_cfg_scale=2.0)
-        assert kinds(forks) == "".join(kind * 2 * graphs for kind in "ddsr")
+        assert kinds(variants) == "".join(kind * 2 * graphs for kind in "ddsr")
     assert qinductor.report().graphs == graphs  # the two single blocks' inputs differ in strides
 
 

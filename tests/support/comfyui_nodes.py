@@ -288,7 +288,7 @@ def test_the_spike_node_follows_each_run_of_its_own_clone(load):
     assert sqnr(dense, sample(plain, steps=4, side=36)) > 30
     assert all(20 < sqnr(each, dense) < 100 for each in late)
     assert torch.equal(late[1], late[2])
-    assert qinductor.report().graphs == 4  # the clone without a schedule has graphs without forks
+    assert qinductor.report().graphs == 4  # the clone without a schedule has graphs without variants
     with pytest.raises(ValueError, match="cap_pct=45"):
         run_node("QInductorSpikeAttention", model=model, cap_pct=45)
 

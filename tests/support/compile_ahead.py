@@ -231,13 +231,13 @@ def attention_candidates(target, kind):
         sdpa = torch.nn.functional.scaled_dot_product_attention
         return flux(*arguments), sdpa(*ragged[:3]), sdpa(*ragged[3:] * 3)
 
-    def sparse_fork(rewritten, inputs, settings):
-        given = [*inputs, *_torch.fakes_like([rewritten.forks.selection])]
-        lowerings.compile_graph(rewritten.forks.sparse, given, settings.inductor, settings.pins, False)
+    def sparse_variant(rewritten, inputs, settings):
+        given = [*inputs, *_torch.fakes_like([rewritten.variants.selection])]
+        lowerings.compile_graph(rewritten.variants.sparse, given, settings.inductor, settings.pins, False)
 
     schedule = SpikeSchedule()
     schedule.start(1)
-    with schedule.step(0), mock.patch.object(backend, "_compile", sparse_fork):
+    with schedule.step(0), mock.patch.object(backend, "_compile", sparse_variant):
         heads = torch.empty(2, 1370, 384, dtype=torch.bfloat16)
         found = candidates(target, model, (heads, *arguments), scheme="none", attention=kind)
     return [choice for choice in found if "map_rows" not in choice.name]

@@ -19,7 +19,9 @@ class Problem:
             return torch.randn(*shape[:-1], shape[-1] + 16, device=device).to(dtype)[..., 16:]
 
         (self.x, x_scales), (self.w, w_scales) = (
-            codes.quantize(torch.randn(*rows, k, device=device) * k**-0.25, dtype, codes.Rule.filling(dtype))
+            codes.quantize(
+                torch.randn(*rows, k, device=device) * k**-0.25, dtype, codes.QuantSpec.filling(dtype)
+            )
             for rows in ((batch, tokens), (n,))
         )
         recipe = block_ops.rescaled(x_scales, w_scales[:, 0], None if epilogue == "gate" else noise(n))
@@ -36,7 +38,7 @@ class Problem:
                 limits = {"eps": 1e-6, "start": start, "stop": start + width}
                 recipe = Call(prims.head_norm, (recipe, noise(head)), limits)
             tables = [noise(batch if "matrix" in epilogue else 1, tokens, head) for _ in range(2)]
-            recipe = Call(prims.STEPS[f"head_{epilogue}"], (recipe, *tables), {"start": 0, "stop": 2 * width})
+            recipe = Call(prims.PRIMS[f"head_{epilogue}"], (recipe, *tables), {"start": 0, "stop": 2 * width})
         (_, *self.operands), self.recipe = recipes.encode(recipe)
         self.out = FP8 if epilogue == "codes" else out
         self.before = noise(batch, tokens, n // 32 * 8) if epilogue == "codes" and batch != 2 else None

@@ -9,7 +9,7 @@ from qinductor.ops import recipe as recipes
 
 
 def install(monkeypatch):
-    unsettled = {}
+    unscaled = {}
 
     def launcher(text, device):
         variant = gemm.Variant.parse(text)
@@ -37,17 +37,17 @@ def install(monkeypatch):
             )
             product = fused.scaled_mm(x, w, operands, text, torch.float32, True, 0)
             if variant.writes_codes:
-                unsettled[tensors[-1].data_ptr()] = product
+                unscaled[tensors[-1].data_ptr()] = product
             else:
                 out.copy_(product)
 
         return run_heads if variant.plan else run
 
-    def settle(codes, scales, exponents, before):
+    def requantize(codes, scales, exponents, before):
         assert before is None or _loads_in_vectors(before)
-        settled = scale_groups.quantize(unsettled.pop(exponents.data_ptr()), before)
-        codes.copy_(settled[0])
-        scales.copy_(settled[1])
+        requantized = scale_groups.quantize(unscaled.pop(exponents.data_ptr()), before)
+        codes.copy_(requantized[0])
+        scales.copy_(requantized[1])
 
     def attend(q, k, v, *rest, out):
         assert all(x.is_contiguous() for x in (q, k, v, *rest, out.permute(attention.OUTPUT_ORDER)))
@@ -56,7 +56,7 @@ def install(monkeypatch):
     monkeypatch.setattr(extern_kernels, "qinductor_cuda_attend", attend)
     monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
     monkeypatch.setattr(launch, "launcher", launcher)
-    monkeypatch.setattr(launch, "settle", settle)
+    monkeypatch.setattr(launch, "requantize", requantize)
 
 
 def _loads_in_vectors(x):

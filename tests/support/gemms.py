@@ -6,7 +6,7 @@ import torch
 
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule, quantize
+from qinductor.ops.codes import QuantSpec, quantize
 from qinductor.ops.recipe import Call
 
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
@@ -21,7 +21,7 @@ def noise(*shape, dtype=BF16, device, outliers=False):
 
 
 def quantize_rows(x, dtype):
-    return quantize(x, dtype, Rule.filling(dtype))
+    return quantize(x, dtype, QuantSpec.filling(dtype))
 
 
 def gemm_operands(lead, n, k, codes, dtype, device, bias=True):

@@ -30,13 +30,13 @@ def compiler_log(source):
 class Rewriter:
     """A backend that runs the passes, then the rewritten graph eagerly: each op by its definition."""
 
-    def __init__(self, model, dynamic=None, referee=None, **options):
-        self.options, self.referee = Options.read({"min_features": 0, **options}, {}), referee
+    def __init__(self, model, dynamic=None, selector=None, **options):
+        self.options, self.selector = Options.read({"min_features": 0, **options}, {}), selector
         self.run = torch.compile(model, backend=self.backend, fullgraph=True, dynamic=dynamic)
         self.graphs = []
 
     def backend(self, gm, example_inputs):
-        rewritten = passes.rewrite(gm, example_inputs, self.options, self.referee)
+        rewritten = passes.rewrite(gm, example_inputs, self.options, self.selector)
         self.graphs.append(rewritten)
         return rewritten.inputs.adapt(rewritten.gm)
 

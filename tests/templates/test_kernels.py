@@ -12,7 +12,7 @@ from qinductor import hardware
 from qinductor.layouts.blocks import FP8_BLOCK
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import Rule, largest_code, quantize
+from qinductor.ops.codes import QuantSpec, largest_code, quantize
 from qinductor.ops.recipe import Call
 from qinductor.templates import rows as row_templates
 
@@ -23,7 +23,7 @@ def assert_quantizes(codes, scales, recipe):
     """Each value lies within half a step of the exact one, and each row fills the range of its codes."""
     exact = recipes.evaluate(recipe)
     largest = exact.abs().amax(-1, keepdim=True)
-    rotates = any(call.step is prims.rotate for call in recipes.calls(recipe))
+    rotates = any(call.prim is prims.rotate for call in recipes.calls(recipe))
     slack = largest * (2**-7 if rotates else 2**-11) + 1e-20
     half_step = scales / 2 if codes.dtype == INT8 else torch.maximum(exact.abs() * 2**-4, scales * 2**-10)
     assert codes.shape == exact.shape
@@ -81,7 +81,7 @@ def test_quantize_with_random_producers(kernels, row_kernels, seed):
 )
 def test_quantize_with_gelu_and_concat(kernels, row_kernels, widths, group):
     first, *others = (noise(2, 3, width, device=kernels, outliers=True) for width in widths)
-    activated = [Call(step, (x,)) for step, x in zip((prims.gelu_tanh, prims.gelu), others, strict=False)]
+    activated = [Call(prim, (x,)) for prim, x in zip((prims.gelu_tanh, prims.gelu), others, strict=False)]
     check_quantize(
         row_kernels, Call(prims.rotate, (Call(prims.concat, (first, *activated)),), {"group": group}), INT8
     )
@@ -94,7 +94,7 @@ def test_quantize_keeps_the_sum_that_it_normalises(kernels, row_kernels, width, 
     operands, text = recipes.encode(
         Call(prims.rms_norm, (total, noise(width, device=kernels)), {"eps": 1e-6})
     )
-    rule = Rule.filling(FP8, group=group).text
+    rule = QuantSpec.filling(FP8, group=group).text
 
     def op(site, operands):
         return fused.quantize_and_keep(operands, text, FP8, site, rule, FP32)
@@ -143,7 +143,7 @@ def test_quantize_keeps_each_rows_trouble_to_itself(kernels, row_kernels, dtype,
 
 
 @pytest.mark.parametrize(
-    ("step", "heads", "head_dim", "order", "dtype"),
+    ("prim", "heads", "head_dim", "order", "dtype"),
     [
         (prims.rope, 24, 128, [0, 1, 2, 3], BF16),
         (prims.rope, 5, 72, [0, 2, 1, 3], FP16),
@@ -153,14 +153,14 @@ def test_quantize_keeps_each_rows_trouble_to_itself(kernels, row_kernels, dtype,
         (prims.rope_matrix, 9, 64, [0, 2, 1, 3], BF16),
     ],
 )
-def test_head_norm_and_rope(kernels, row_kernels, step, heads, head_dim, order, dtype):
+def test_head_norm_and_rope(kernels, row_kernels, prim, heads, head_dim, order, dtype):
     def stream(tokens):
         q = noise(2, tokens, 3, heads, head_dim, dtype=dtype, device=kernels)[:, :, 1]
         return Call(prims.rms_norm, (q, noise(head_dim, dtype=dtype, device=kernels)), {"eps": 1e-6})
 
     tables = noise(7, 1, head_dim, 2, dtype=FP32, device=kernels).unbind(-1)
     operands, text = recipes.encode(
-        Call(step, (Call(prims.join, (stream(3), stream(4)), {"dim": -3}), *tables))
+        Call(prim, (Call(prims.join, (stream(3), stream(4)), {"dim": -3}), *tables))
     )
     expected = fused.map_rows(operands, text, dtype, order, 0)
     for actual in row_kernels.compile(lambda site, xs: fused.map_rows(xs, text, dtype, order, site))(
@@ -235,7 +235,7 @@ def test_gemm_with_block_scales(kernels, gemm_kernels, m, n, k, floats):
     parts = FP8_BLOCK.empty(n, k, kernels)
     FP8_BLOCK.quantize(weight.split(128), parts)
     w, w_blocks = parts.values()
-    given, x_groups = (x.to(floats), None) if floats else quantize(x, FP8, Rule.filling(FP8, group=128))
+    given, x_groups = (x.to(floats), None) if floats else quantize(x, FP8, QuantSpec.filling(FP8, group=128))
     text = "rescale(t0, None, None, None)"
 
     def gemm(site, x, w, *scales):
@@ -282,7 +282,7 @@ def epilogue(name, rescaled, like):
     if name == "lora":
         return Call(prims.gate_residual, (Call(prims.adapt, (rescaled, term)), gate, residual))
     others = {"add": (residual,), "adapt": (term,), "gate_residual": (gate, residual)}.get(name, ())
-    return rescaled if name == "rescale" else Call(prims.STEPS[name], (rescaled, *others))
+    return rescaled if name == "rescale" else Call(prims.PRIMS[name], (rescaled, *others))
 
 
 @pytest.mark.parametrize(
@@ -315,10 +315,10 @@ def test_all_candidates_give_the_same_bits_in_int8(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "width"), [(333, 3072), (333, 128), (3, 64)])
-@pytest.mark.parametrize("step", [prims.layer_norm, prims.rms_norm, prims.gelu_tanh], ids=lambda s: s.name)
-def test_all_candidates_give_the_same_codes(row_kernels, step, tokens, width):
+@pytest.mark.parametrize("prim", [prims.layer_norm, prims.rms_norm, prims.gelu_tanh], ids=lambda s: s.name)
+def test_all_candidates_give_the_same_codes(row_kernels, prim, tokens, width):
     x, weight = noise(2, tokens, width, device="cuda"), noise(width, device="cuda")
-    given = Call(step, (x, weight, weight)[: len(step.operands)], dict.fromkeys(step.constants, 1e-6))
+    given = Call(prim, (x, weight, weight)[: len(prim.operands)], dict.fromkeys(prim.constants, 1e-6))
     operands, text = recipes.encode(Call(prims.rotate, (given,), {"group": 64}))
     first, *others = row_kernels.compile(lambda site, xs: fused.quantize(xs, text, INT8, site))(operands)
     assert all(all(map(torch.equal, first, other)) for other in others)
@@ -328,7 +328,11 @@ def test_all_candidates_give_the_same_codes(row_kernels, step, tokens, width):
 def test_no_clock_chooses_the_order_of_a_norms_sum(rows, width):
     norm = recipes.decode([0], "rms_norm(t0, None, eps=1e-06)")
     tiles = partial(
-        row_templates.candidates, hardware.Target("sm_90"), rule=Rule.filling(INT8), rows=rows, width=width
+        row_templates.candidates,
+        hardware.Target("sm_90"),
+        rule=QuantSpec.filling(INT8),
+        rows=rows,
+        width=width,
     )
     assert tiles(norm) == [max(tiles(0), key=lambda tile: tile.num_warps)] != tiles(0)
 

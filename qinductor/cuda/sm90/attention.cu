@@ -85,7 +85,7 @@ void pin_all(T (&values)[COUNT]) {
   for (T& value : values) pin(value);
 }
 
-// The twin of `add_codes` in Triton, in the parts that wait for one product or the other.
+// Triton's `add_codes`, in the parts that wait for one product or the other.
 //
 // An exponential and a conversion for each score would take longer than both products. But e4m3's codes are nearly
 // a logarithmic scale, eight to a doubling, so a weight's code is taken to be linear in its score. That errs by

@@ -1,7 +1,7 @@
-"""The single block's halves on the CUDA GEMM, which run whenever they accept a call.
+"""The block ops on the CUDA GEMM, which run whenever they accept a call.
 
-They are composite ops: AOTAutograd traces them into carriers, with recipes that only this GEMM runs. So their
-tiles are tuned, and their results allocated, by Inductor.
+They are composite ops: AOTAutograd traces them into fused ops, with recipes that only this GEMM runs. So
+their tiles are tuned, and their results allocated, by Inductor.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ from qinductor.ops.recipe import Call
 from qinductor.ops.registry import built_in
 
 # Up to this many rows the CUDA GEMM's tiles are half empty, and too few to keep the card reading weights.
-_FLAT_ROWS = 64
+_SMALL_M = 64
 
 
 def _accepts(call: Any, x: Any, w: Tensor, recipe: Call) -> bool | str:
@@ -37,7 +37,7 @@ def _prepared(
         product = Call(
             prims.head_norm, (product, weight), {"eps": eps, "start": at * width, "stop": (at + 1) * width}
         )
-    return Call(prims.STEPS[f"head_{rope}"], (product, *tables), {"start": 0, "stop": 2 * width})
+    return Call(prims.PRIMS[f"head_{rope}"], (product, *tables), {"start": 0, "stop": 2 * width})
 
 
 def _accepts_prepare(call: Any) -> bool | str:
@@ -77,7 +77,7 @@ def ssb_prepare_sm90(
 def _accepts_finish(call: Any) -> bool | str:
     if call.w.dtype != scale_groups.CODES or call.rotation > 1:
         return False  # INT8 needs a row's scale before its first code, and its GEMMs are tuned one by one
-    if statically_known_true(call.x.numel() <= _FLAT_ROWS * call.x.shape[-1]):
+    if statically_known_true(call.x.numel() <= _SMALL_M * call.x.shape[-1]):
         return False
     if call.attended is not None and call.attended.shape[-1] % 8:
         return "the attention's width is not a multiple of 8"
@@ -102,7 +102,7 @@ def ssb_finish_sm90(
     sites: list[int],
 ) -> Tensor:
     (_, *operands), text = recipes.encode(
-        Call(prims.STEPS[activation], (block_ops.rescaled(x_scales, up_scales, up_bias),))
+        Call(prims.PRIMS[activation], (block_ops.rescaled(x_scales, up_scales, up_bias),))
     )
     codes, scales = fused.scaled_mm_quantize(x, up, operands, text, attended, sites[0])
     recipe = block_ops.with_residual(block_ops.rescaled(scales, w_scales, bias), gate, residual)

@@ -1,4 +1,4 @@
-// The twins of ops/scale_groups.py: FP8 codes whose scale is a power of two, which is given by its exponent.
+// The device functions of ops/scale_groups.py: FP8 codes whose scale is a power of two, which is given by its exponent.
 #pragma once
 
 #include "fragment.cuh"
@@ -22,17 +22,17 @@ inline Eight times(const Eight& x, float factor) {
   return each_of_eight([=](float x) { return x * factor; }, x);
 }
 
-inline void store_codes(Strip x, Row<Code, WHOLE> codes, Row<signed char, WHOLE> exponents) {
+inline void store_codes(Fragment x, Row<Code, WHOLE> codes, Row<signed char, WHOLE> exponents) {
   const Place& at = codes.at;
   float magnitude = 0;
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
     if (at.has(piece)) magnitude = largest(magnitude, x.pieces[piece]);
-  int exponent = needed_exponent(across_strip(magnitude, [](float a, float b) { return fmaxf(a, b); }));
+  int exponent = needed_exponent(across_fragment(magnitude, [](float a, float b) { return fmaxf(a, b); }));
   if (USUAL_EXPONENT - SLACK < exponent && exponent < USUAL_EXPONENT) exponent = USUAL_EXPONENT;
 
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) x.pieces[piece] = times(x.pieces[piece], power_of_two(-exponent));
   store(x, codes);
-  if (at.exists && at.has(0) && own_column() == 0) exponents.data[at.start / STRIP] = exponent;
+  if (at.exists && at.has(0) && own_column() == 0) exponents.data[at.start / SCALE_GROUP] = exponent;
 }

@@ -1,12 +1,12 @@
-// An epilogue works on strips. A strip is part of one row, and lies in four neighbouring threads.
+// An epilogue works on fragments. A fragment is part of one row, and lies in four neighbouring threads.
 // It has pieces of 32 columns, and each thread holds 8 neighbouring columns of each piece.
 #pragma once
 
 #include "floats.cuh"
 
-constexpr int PIECE = 32, PIECES = STRIP / PIECE;
+constexpr int PIECE = 32, PIECES = FRAGMENT / PIECE;
 
-struct Strip {
+struct Fragment {
   Eight pieces[PIECES];
   int start;  // its first column
 };
@@ -20,7 +20,7 @@ inline int row_of(int line, int top = 0) {
 }
 
 template <class Combine>
-float across_strip(float value, Combine combine) {
+float across_fragment(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(~0u, value, 1));
   return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
@@ -31,7 +31,7 @@ struct Operand {
   long long outer_stride, inner_stride, inner_size;
 };
 
-// Where a strip lies in the output.
+// Where a fragment lies in the output.
 struct Place {
   int outer, inner, start, columns;
   bool exists;  // if its row does not, the last row stands in for it and nothing is stored
@@ -81,15 +81,15 @@ Eight each_of_eight(Function function, const Eights&... arguments) {
 }
 
 template <class Function, class... Rows>
-Strip each(Function function, Strip x, const Rows&... rows) {
+Fragment each(Function function, Fragment x, const Rows&... rows) {
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) x.pieces[piece] = each_of_eight(function, x.pieces[piece], rows[piece]...);
   return x;
 }
 
 template <class T>
-Strip unpack(const Packed<T>* pieces, const Place& at) {
-  Strip x{.start = at.start};
+Fragment unpack(const Packed<T>* pieces, const Place& at) {
+  Fragment x{.start = at.start};
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) x.pieces[piece] = unpack(pieces[piece]);
   return x;
@@ -103,7 +103,7 @@ void store(const Packed<T>* pieces, Row<T, WHOLE> out) {
 }
 
 template <class T>
-void store(const Strip& x, Row<T, WHOLE> out) {
+void store(const Fragment& x, Row<T, WHOLE> out) {
   Packed<T> pieces[PIECES];
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) pieces[piece] = pack<T>(x.pieces[piece]);

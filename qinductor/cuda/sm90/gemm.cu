@@ -1,8 +1,8 @@
 // out = EPILOGUE(x @ w.T) for 8-bit x[m, k] and w[n, k], on sm_90a.
 //
 // A block stays on its SM and walks over tiles. One thread loads their operands into a ring of stages.
-// Two warpgroups take the tiles in turn, so that one's epilogue runs while the other multiplies.
-// Or all warpgroups form one team and share a larger tile, which loads less: that suits long sums.
+// Two consumer warpgroups take the tiles in turn (ping-pong): one's epilogue runs while the other multiplies.
+// Or COOPERATIVE warpgroups are one consumer and share a larger tile, which loads less: that suits a long K.
 // The blocks of a cluster have neighbouring tiles, and each loads its share of a common operand for all.
 //
 // With a HEAD_COUNT, that of a section in ops/heads.py, a tile is one block of one head and goes to attention.
@@ -19,14 +19,14 @@ struct Arguments {
   int first_token, tokens;  // with HEAD_COUNT: where this stream starts, and the length of all
 };
 
-// Of the recipe: the operands of `rescale`, and `finish`, which runs the later steps and stores the result.
+// Of the recipe: the operands of `rescale`, and `finish`, which runs the later primitives and stores the result.
 // With HEAD_COUNT it keeps the result for `write_results`.
 EPILOGUE
 
-constexpr int DEPTH = 128;  // of a stage: the longest row that TMA can swizzle
-constexpr int X_BYTES = ROWS * DEPTH, W_BYTES = COLUMNS * DEPTH, STAGE_BYTES = X_BYTES + W_BYTES;
+constexpr int BLOCK_K = 128;  // of a stage: the longest row that TMA can swizzle
+constexpr int X_BYTES = ROWS * BLOCK_K, W_BYTES = COLUMNS * BLOCK_K, STAGE_BYTES = X_BYTES + W_BYTES;
 constexpr int CLUSTER = CLUSTER_ROWS * CLUSTER_COLUMNS;
-constexpr int TEAMS = GROUPS / TEAM, OWN_ROWS = ROWS / TEAM;
+constexpr int CONSUMERS = GROUPS / COOPERATIVE, OWN_ROWS = ROWS / COOPERATIVE;
 constexpr int SLABS = OWN_ROWS / 64;  // a wgmma takes 64 rows
 constexpr int LOADER = 128 * GROUPS, LOADER_REGISTERS = 24, OWN_REGISTERS = (512 - LOADER_REGISTERS) / GROUPS / 8 * 8;
 
@@ -34,10 +34,10 @@ using Sums = Sum[SLABS][COLUMNS / 2];
 using Ring = RingOf<STAGES, STAGE_BYTES>;  // a stage has x, then w
 
 // Clusters go down a band of tiles before they go right, so those at work share much in L2.
-struct Walk {
+struct TileScheduler {
   int down, across, band;  // in clusters
 
-  Walk(const Arguments& a)
+  TileScheduler(const Arguments& a)
       : down((a.m + ROWS * CLUSTER_ROWS - 1) / (ROWS * CLUSTER_ROWS)),
         across((a.n + COLUMNS * CLUSTER_COLUMNS - 1) / (COLUMNS * CLUSTER_COLUMNS)),
         band(a.band) {}
@@ -65,20 +65,20 @@ int2 start_of(const Arguments& a, int top) {
 }
 
 void load_tiles(const Arguments& a, Ring ring) {
-  const Walk walk(a);
-  const int x_share = walk.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
-  const int w_share = walk.row_in_cluster() * (COLUMNS / CLUSTER_ROWS);
-  const int same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_ROWS) - 1) << walk.row_in_cluster();
-  const int same_columns = ((1 << CLUSTER_ROWS) - 1) << walk.column_in_cluster() * CLUSTER_ROWS;
-  for (int index = walk.first(); index < walk.count(); index += walk.stride()) {
-    const auto [top, column] = walk.origin(index);
+  const TileScheduler scheduler(a);
+  const int x_share = scheduler.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
+  const int w_share = scheduler.row_in_cluster() * (COLUMNS / CLUSTER_ROWS);
+  const int same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_ROWS) - 1) << scheduler.row_in_cluster();
+  const int same_columns = ((1 << CLUSTER_ROWS) - 1) << scheduler.column_in_cluster() * CLUSTER_ROWS;
+  for (int index = scheduler.first(); index < scheduler.count(); index += scheduler.stride()) {
+    const auto [top, column] = scheduler.origin(index);
     const auto [sample, token] = start_of(a, top);
     const int row = HEAD_COUNT ? sample * a.inner_size + token : top;
-    for (int k = 0; k < a.k; k += DEPTH, ring.advance()) {
+    for (int k = 0; k < a.k; k += BLOCK_K, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       ring.filled().expect(STAGE_BYTES);
-      load_box<2, (CLUSTER_COLUMNS > 1)>(ring.start() + x_share * DEPTH, a.x, k, row + x_share, ring.filled(), same_rows);
-      load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + w_share * DEPTH, a.w, k, (column + w_share) / PIECE, ring.filled(), same_columns);
+      load_box<2, (CLUSTER_COLUMNS > 1)>(ring.start() + x_share * BLOCK_K, a.x, k, row + x_share, ring.filled(), same_rows);
+      load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + w_share * BLOCK_K, a.w, k, (column + w_share) / PIECE, ring.filled(), same_columns);
     }
   }
 }
@@ -100,12 +100,12 @@ Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     ring.filled().wait(ring.lap);
-    const auto x = describe_rows(ring.start() + first_row * DEPTH), w = describe_rows(ring.start() + X_BYTES);
+    const auto x = describe_rows(ring.start() + first_row * BLOCK_K), w = describe_rows(ring.start() + X_BYTES);
     begin_products();
 #pragma unroll
-    for (int k = 0; k < DEPTH; k += 32)
+    for (int k = 0; k < BLOCK_K; k += 32)
 #pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab) wgmma(sums[slab], x + (slab * 64 * DEPTH + k) / 16, w + k / 16);
+      for (int slab = 0; slab < SLABS; ++slab) wgmma(sums[slab], x + (slab * 64 * BLOCK_K + k) / 16, w + k / 16);
     commit_products();
     wait_for_products<1>();
     if (step) release(previous);
@@ -159,7 +159,7 @@ void finish_block(const Arguments& a, const auto& lines, Exchange& exchange, int
 // In a line, wgmma gives a thread two columns out of every eight. The map of `w` orders the weights so that four
 // such pairs are neighbours in the output, which can then be written 16 bytes at a time.
 void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Exchange& exchange, int top, int left) {
-  // `rescale` rounds as a layer's output is rounded, which frees half the registers for the later steps.
+  // `rescale` rounds as a layer's output is rounded, which frees half the registers for the later primitives.
   Packed<Product> products[LINES][COLUMNS / PIECE];
 #pragma unroll
   for (int piece = 0; piece < COLUMNS / PIECE; ++piece) {
@@ -195,24 +195,24 @@ struct Spare {  // the shared memory behind the ring
 
 void compute_tiles(const Arguments& a, Ring ring, Spare& spare, int group) {
   Scales& scales = spare.scales[threadIdx.x / 32];
-  const Walk walk(a);
-  const int steps = (a.k + DEPTH - 1) / DEPTH;
-  const int team = TEAMS > 1 ? group : 0, first_row = TEAMS > 1 ? 0 : group * OWN_ROWS;
-  ring.skip(team * steps);
-  for (int index = walk.first() + team * walk.stride(); index < walk.count(); index += TEAMS * walk.stride()) {
-    const auto [top, left] = walk.origin(index);
+  const TileScheduler scheduler(a);
+  const int steps = (a.k + BLOCK_K - 1) / BLOCK_K;
+  const int consumer = CONSUMERS > 1 ? group : 0, first_row = CONSUMERS > 1 ? 0 : group * OWN_ROWS;
+  ring.skip(consumer * steps);
+  for (int index = scheduler.first() + consumer * scheduler.stride(); index < scheduler.count(); index += CONSUMERS * scheduler.stride()) {
+    const auto [top, left] = scheduler.origin(index);
     fetch_scales(a, scales, top + first_row, left);
     Sums sums = {};
     pin_all(sums);
-    if (TEAMS > 1 && index != walk.first()) wait_for_turn(1 + group);
+    if (CONSUMERS > 1 && index != scheduler.first()) wait_for_turn(1 + group);
     const Barrier last = start_products(sums, ring, first_row, steps);
-    if (TEAMS > 1 && index + walk.stride() < walk.count()) give_turn(2 - group);
+    if (CONSUMERS > 1 && index + scheduler.stride() < scheduler.count()) give_turn(2 - group);
     wait_for_products<0>();
     release(last);
     pin_all(sums);
 
     run_epilogue(a, sums, scales, spare.exchanges[group], top + first_row, left);
-    ring.skip((TEAMS - 1) * steps);
+    ring.skip((CONSUMERS - 1) * steps);
   }
 }
 
@@ -223,7 +223,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(LOADER + 
   if (threadIdx.x < STAGES) {
     const Ring own{ring.base, threadIdx.x};
     own.filled().init(1);
-    own.emptied().init(4 * TEAM * CLUSTER);
+    own.emptied().init(4 * COOPERATIVE * CLUSTER);
     publish_barriers();
   }
   if (threadIdx.x == LOADER) prefetch(a.x), prefetch(a.w);

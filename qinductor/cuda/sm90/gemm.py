@@ -16,10 +16,10 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.heads import HEAD, Plan
 from qinductor.ops.recipe import Call, Recipe
 
-PIECE, DEPTH = 32, 128  # as in the source
+PIECE, BLOCK_K = 32, 128  # as in the source
 HEADS = (32, 64, 128)
-SETTLE_THREADS = 128
-_STEPS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
+REQUANTIZE_THREADS = 128
+_PRIMS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
 _FLOATS = {"float32", "bfloat16", "float16"}
 _SHARED_BYTES, _BARRIER_BYTES, _EXCHANGE_BYTES = 227 * 1024, 16, 16 * (HEAD + 1)
 
@@ -29,16 +29,16 @@ class Tile(NamedTuple):
     columns: int
     cluster_rows: int
     cluster_columns: int
-    team: int = 1  # the warpgroups that share it; if one has it alone, two take turns
+    cooperative: int = 1  # the warpgroups that share it; if one has it alone, two take turns
 
     def __str__(self) -> str:
-        team = f" team={self.team}" if self.team > 1 else ""
-        return f"{self.rows}x{self.columns} cluster={self.cluster_rows}x{self.cluster_columns}{team}"
+        cooperative = f" cooperative={self.cooperative}" if self.cooperative > 1 else ""
+        return f"{self.rows}x{self.columns} cluster={self.cluster_rows}x{self.cluster_columns}{cooperative}"
 
     @property
     def groups(self) -> int:
         """The warpgroups that multiply. One more loads."""
-        return max(self.team, 2)
+        return max(self.cooperative, 2)
 
     @property
     def threads(self) -> int:
@@ -59,7 +59,7 @@ class Tile(NamedTuple):
 
     @property
     def scale_bytes(self) -> int:
-        return 4 * self.groups * 4 * (2 * self.columns + self.rows // self.team // 4)
+        return 4 * self.groups * 4 * (2 * self.columns + self.rows // self.cooperative // 4)
 
     @property
     def shared_bytes(self) -> int:
@@ -67,7 +67,7 @@ class Tile(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * DEPTH + _BARRIER_BYTES
+        return (self.rows + self.columns) * BLOCK_K + _BARRIER_BYTES
 
 
 SMALL_TILE = Tile(attention.TOKENS, HEAD, 1, 2)
@@ -146,7 +146,7 @@ class Variant(NamedTuple):
         constants = {name.upper(): size for name, size in tile._asdict().items()}
         constants |= {"GROUPS": tile.groups, "STAGES": tile.stages}
         constants |= {"OPERANDS": self.tensors, "HEAD_COUNT": Plan.parse(self.plan).heads if self.plan else 0}
-        constants["STRIP"] = math.gcd(tile.columns, scale_groups.STRIP)
+        constants["FRAGMENT"] = math.gcd(tile.columns, scale_groups.SCALE_GROUP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
             f"using Sum = {SUMS[self.codes]};",
@@ -172,25 +172,27 @@ class Variant(NamedTuple):
         yield "}"
 
     def _finish(self, recipe: Call) -> str:
-        last, strip = len(self.forms) - 1, self._expression(recipe)
+        last, fragment = len(self.forms) - 1, self._expression(recipe)
         out = self.forms[last]
         if self.plan:
-            return f"keep({strip}, products, at)"
+            return f"keep({fragment}, products, at)"
         if self.writes_codes:
-            return f"store_codes({strip}, {out.row(last)}, {out._replace(dtype='signed char').row(last + 1)})"
-        return f"store({'products' if recipe.step is prims.rescale else strip}, {out.row(last)})"
+            return (
+                f"store_codes({fragment}, {out.row(last)}, {out._replace(dtype='signed char').row(last + 1)})"
+            )
+        return f"store({'products' if recipe.prim is prims.rescale else fragment}, {out.row(last)})"
 
     def _expression(self, recipe: Recipe) -> str:
         if not isinstance(recipe, Call):
             return self.forms[recipe].row(recipe)
-        if recipe.step is prims.rescale:
+        if recipe.prim is prims.rescale:
             return "unpack(products, at)"
-        if recipe.step is prims.join:
+        if recipe.prim is prims.join:
             first, second = recipe.args
             boundary = f"a.operands[{first}].inner_size"
             return f"join({self._expression(first)}, {self.forms[second].row(second, boundary)}, {boundary})"
         arguments = [*map(self._expression, recipe.args), *map(repr, recipe.constants.values())]
-        return f"{recipe.step.name}({', '.join(arguments)})"
+        return f"{recipe.prim.name}({', '.join(arguments)})"
 
 
 def why_unavailable(target: Target) -> str | None:
@@ -211,35 +213,37 @@ def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | 
     ):
         return f"its operands are floats, and its heads are {', '.join(map(str, HEADS))} wide"
     calls = recipes.calls(recipes.decode([None, *forms], recipe))
-    return next((f"it has no such `{call.step.name}`" for call in calls if not _has_twin(call)), None)
+    return next(
+        (f"it has no such `{call.prim.name}`" for call in calls if not _has_device_function(call)), None
+    )
 
 
-def _has_twin(call: Call) -> bool:
+def _has_device_function(call: Call) -> bool:
     """The recipe's operands are forms."""
-    if call.step is prims.join:
+    if call.prim is prims.join:
         return call.constants["dim"] == -2 and len(call.args) == 2 and call.args[0] == call.args[1]
     _, *others = call.args
-    if call.step is prims.rescale:
+    if call.prim is prims.rescale:
         row_scale, *by_column = others
         varies = any(form and (form.has_outer or form.has_inner) for form in by_column)
         return call.args[0] is None and not varies and (row_scale is None or row_scale.width == 1)
-    return call.step.name in _STEPS and all(x.step is prims.join for x in others if isinstance(x, Call))
+    return call.prim.name in _PRIMS and all(x.prim is prims.join for x in others if isinstance(x, Call))
 
 
 def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
     """The tiles worth timing.
 
     The large ones load least, but leave no registers for a product in float32 or for ragged columns.
-    Teams pay only if the sums are long. An H100's 132 SMs get through 4608 rows of FLUX in three even waves
-    of the square tile, and through 4096 in three of the flat one.
+    Cooperative tiles pay only if K is long. An H100's 132 SMs get through 4608 rows of FLUX in three even
+    waves of 192 × 192, and through 4096 in three of 128 × 256.
     """
     n, k = map(int, w.shape)
     wide, tall = Tile(128, 192, 2, 1), Tile(192, 128, 1, 2)
-    needs_whole_strips = recipes.has_heads(recipe) or output == scale_groups.CODES
+    needs_whole_groups = recipes.has_heads(recipe) or output == scale_groups.CODES
     # At its power limit an H100 runs the wide one up to 6% faster, which the autotuner's bursts do not show.
-    large = [tall if needs_whole_strips or n % wide.width else wide]
-    if k >= 8192 and not needs_whole_strips:
-        large += [Tile(192, 192, 1, 2, team=3), Tile(128, 256, 2, 1, team=2)]
+    large = [tall if needs_whole_groups or n % wide.width else wide]
+    if k >= 8192 and not needs_whole_groups:
+        large += [Tile(192, 192, 1, 2, cooperative=3), Tile(128, 256, 2, 1, cooperative=2)]
     return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), SMALL_TILE]
 
 
@@ -249,13 +253,14 @@ def _name(dtype: torch.dtype) -> str:
 
 def _constants(**own: int) -> str:
     shared = {
-        name: getattr(scale_groups, name) for name in ("STRIP", "USUAL_EXPONENT", "SLACK", "EXPONENT_LIMIT")
+        name: getattr(scale_groups, name)
+        for name in ("SCALE_GROUP", "USUAL_EXPONENT", "SLACK", "EXPONENT_LIMIT")
     }
-    rule = attention.block_rule(scale_groups.CODES)
+    rule = attention.block_spec(scale_groups.CODES)
     shared |= {"EXPONENT_SHIFT": rule.exponent_shift, "LEAST_EXPONENT": rule.least_exponent}
     return "\n".join(f"constexpr int {name} = {int(value)};" for name, value in (shared | own).items())
 
 
-def settle_source(dtype: torch.dtype, floats: int) -> str:
-    constants = _constants(RAGGED=False, THREADS=SETTLE_THREADS, FLOATS=floats)
+def requantize_source(dtype: torch.dtype, floats: int) -> str:
+    constants = _constants(RAGGED=False, FRAGMENT=PIECE, THREADS=REQUANTIZE_THREADS, FLOATS=floats)
     return f'{constants}\n#define Float {_name(dtype)}\n#include "requantize.cu"'

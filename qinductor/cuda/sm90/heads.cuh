@@ -1,4 +1,4 @@
-// The twins of the results in ops/heads.py, for a warpgroup whose tile is one block of tokens of one head.
+// The device functions of the results in ops/heads.py, for a warpgroup whose tile is one block of tokens of one head.
 #pragma once
 
 #include "codes.cuh"
@@ -23,9 +23,9 @@ struct Block {
   long long index, first_row;  // among the blocks and among the tokens of all the section's heads
 };
 
-// Put a finished strip in the place of its products.
+// Put a finished fragment in the place of its products.
 template <class T>
-void keep(const Strip& x, Packed<T>* pieces, const Place& at) {
+void keep(const Fragment& x, Packed<T>* pieces, const Place& at) {
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) pieces[piece] = at.exists ? pack<T>(x.pieces[piece]) : Packed<T>{};
 }

@@ -1,4 +1,4 @@
-"""Launch the CUDA GEMM, and the pass that settles its codes."""
+"""Launch the CUDA GEMM, and the pass that requantizes its codes."""
 
 import math
 import struct
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qinductor import _torch
 from qinductor.cuda import driver
-from qinductor.cuda.sm90.gemm import DEPTH, PIECE, SETTLE_THREADS, Variant, settle_source
+from qinductor.cuda.sm90.gemm import BLOCK_K, PIECE, REQUANTIZE_THREADS, Variant, requantize_source
 from qinductor.ops import scale_groups
 from qinductor.ops.attention import TOKENS, count_blocks
 
@@ -20,14 +20,14 @@ _BAND_BYTES, _WAVE_SIDE = 16 << 20, 1536
 
 @lru_cache(maxsize=4096)
 def x_map(address: int, m: int, k: int, rows: int) -> bytes:
-    return driver.tensor_map(address, (k, m), (k,), (DEPTH, rows))
+    return driver.tensor_map(address, (k, m), (k,), (BLOCK_K, rows))
 
 
 @lru_cache(maxsize=4096)
 def w_map(address: int, n: int, k: int, rows: int) -> bytes:
     """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``run_epilogue`` tells why."""
     return driver.tensor_map(
-        address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (DEPTH, 2, 4, 4, rows // PIECE)
+        address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (BLOCK_K, 2, 4, 4, rows // PIECE)
     )
 
 
@@ -87,18 +87,20 @@ def launcher(text: str, device: int) -> Callable[..., None]:
 
 
 @cache
-def _settle(dtype: torch.dtype, floats: int, device: int) -> driver.Function:
-    return driver.Function(settle_source(dtype, floats), "qinductor_settle", device, SETTLE_THREADS)
+def _requantize(dtype: torch.dtype, floats: int, device: int) -> driver.Function:
+    return driver.Function(
+        requantize_source(dtype, floats), "qinductor_requantize", device, REQUANTIZE_THREADS
+    )
 
 
-def settle(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | None) -> None:
+def requantize(codes: Tensor, scales: Tensor, exponents: Tensor, before: Tensor | None) -> None:
     rows, floats = scales.numel(), 0 if before is None else before.shape[-1]
-    function = _settle(torch.float32 if before is None else before.dtype, floats, codes.device.index)
+    function = _requantize(torch.float32 if before is None else before.dtype, floats, codes.device.index)
     pointers = codes.data_ptr(), scales.data_ptr(), exponents.data_ptr()
     operand = (0, 0, 0, 1) if before is None else _operand(before.data_ptr(), before.shape, before.stride())
     arguments = struct.pack("7q2i", *pointers, *operand, rows, codes.shape[-1] - floats)
     if rows:
-        function.launch(-(-rows * 32 // SETTLE_THREADS), arguments)
+        function.launch(-(-rows * 32 // REQUANTIZE_THREADS), arguments)
 
 
 def multiply(x: Tensor, *tensors: Tensor, variant: str, out: Tensor) -> Tensor:
@@ -112,10 +114,10 @@ def multiply_and_quantize(
     """If ``out`` is wider than the product, the last operand holds the floats that come before it."""
     n = w.shape[0]
     before = operands[-1] if out.shape[-1] > n else None
-    exponents = x.new_empty([*x.shape[:-1], -(-n // scale_groups.STRIP)], dtype=torch.int8)
+    exponents = x.new_empty([*x.shape[:-1], -(-n // scale_groups.SCALE_GROUP)], dtype=torch.int8)
     own = operands if before is None else operands[:-1]
     launcher(variant, x.get_device())(x, w, *own, out[..., -n:], exponents)
-    settle(out, scales, exponents, before)
+    requantize(out, scales, exponents, before)
     return out
 
 

@@ -1,5 +1,5 @@
-// The twins of ops/prims.py. A step takes a strip, then the rows of its other operands, then its constants.
-// Each fma is spelled out, as in the Triton twins, so that all tiles and kernels give the same bits.
+// The device functions of ops/prims.py. Each takes a fragment, the rows of its other operands, and its constants.
+// Each fma is spelled out, as in the Triton device functions, so that all tiles and kernels give the same bits.
 #pragma once
 
 #include "fragment.cuh"
@@ -9,40 +9,40 @@ inline float fast_tanh(float x) {  // good to 2^-11
   return x;
 }
 
-Strip add(Strip x, auto residual) {
+Fragment add(Fragment x, auto residual) {
   return each([](float x, float r) { return x + r; }, x, residual);
 }
 
-Strip adapt(Strip x, auto term) { return add(x, term); }
+Fragment adapt(Fragment x, auto term) { return add(x, term); }
 
-Strip gate_residual(Strip x, auto gate, auto residual) {
+Fragment gate_residual(Fragment x, auto gate, auto residual) {
   return each([](float x, float g, float r) { return fmaf(g, x, r); }, x, gate, residual);
 }
 
-inline Strip gelu(Strip x) {
+inline Fragment gelu(Fragment x) {
   return each([](float x) { return fmaf(0.5f * x, erff(x * 0.7071067811865476f), 0.5f * x); }, x);
 }
 
-inline Strip gelu_tanh(Strip x) {
+inline Fragment gelu_tanh(Fragment x) {
   auto inner = [](float x) { return x * fmaf(0.035677408136300125f * x, x, 0.7978845608028654f); };
   return each([=](float x) { return fmaf(0.5f * x, fast_tanh(inner(x)), 0.5f * x); }, x);
 }
 
 // Call `change` with the first piece of each head that lies between two columns.
 template <int HEAD>
-void each_head(const Strip& x, int start, int stop, auto change) {
+void each_head(const Fragment& x, int start, int stop, auto change) {
 #pragma unroll
   for (int first = 0; first < PIECES; first += HEAD / PIECE)
     if (int column = x.start + first * PIECE; start <= column && column < stop) change(first);
 }
 
 template <class T, int HEAD, bool SHARED>
-Strip head_norm(Strip x, Row<T, HEAD, SHARED> weight, float eps, int start, int stop) {
+Fragment head_norm(Fragment x, Row<T, HEAD, SHARED> weight, float eps, int start, int stop) {
   each_head<HEAD>(x, start, stop, [&](int first) {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < HEAD / 4; ++i) squares = fmaf(x.pieces[first + i / 8][i % 8], x.pieces[first + i / 8][i % 8], squares);
-    float factor = rsqrtf(across_strip(squares, [](float a, float b) { return a + b; }) / HEAD + eps);
+    float factor = rsqrtf(across_fragment(squares, [](float a, float b) { return a + b; }) / HEAD + eps);
 #pragma unroll
     for (int piece = first; piece < first + HEAD / PIECE; ++piece)
       x.pieces[piece] = each_of_eight([=](float x, float w) { return x * factor * w; }, x.pieces[piece], weight[piece]);
@@ -52,7 +52,7 @@ Strip head_norm(Strip x, Row<T, HEAD, SHARED> weight, float eps, int start, int 
 
 // `turn` gets each pair of neighbouring columns, and the same pair of both tables.
 template <class T, int HEAD, bool SHARED>
-Strip turn_pairs(Strip x, Row<T, HEAD, SHARED> first_table, auto second_table, int start, int stop, auto turn) {
+Fragment turn_pairs(Fragment x, Row<T, HEAD, SHARED> first_table, auto second_table, int start, int stop, auto turn) {
   each_head<HEAD>(x, start, stop, [&](int first) {
 #pragma unroll
     for (int piece = first; piece < first + HEAD / PIECE; ++piece) {
@@ -67,13 +67,13 @@ Strip turn_pairs(Strip x, Row<T, HEAD, SHARED> first_table, auto second_table, i
   return x;
 }
 
-Strip head_rope(Strip x, auto cos, auto sin, int start, int stop) {
+Fragment head_rope(Fragment x, auto cos, auto sin, int start, int stop) {
   return turn_pairs(x, cos, sin, start, stop, [](float2 v, float2 cos, float2 sin) {
     return float2{fmaf(v.x, cos.x, -v.y * sin.x), fmaf(v.y, cos.y, v.x * sin.y)};
   });
 }
 
-Strip head_rope_matrix(Strip x, auto on_even, auto on_odd, int start, int stop) {
+Fragment head_rope_matrix(Fragment x, auto on_even, auto on_odd, int start, int stop) {
   return turn_pairs(x, on_even, on_odd, start, stop, [](float2 v, float2 on_even, float2 on_odd) {
     return float2{fmaf(on_even.x, v.x, on_odd.x * v.y), fmaf(on_even.y, v.x, on_odd.y * v.y)};
   });

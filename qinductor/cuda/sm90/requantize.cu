@@ -1,4 +1,4 @@
-// Give a row of codes one scale: the largest among its strips'. Strips that have it already are not touched.
+// Give a row of codes one scale: the largest among its groups'. Groups that have it already are not touched.
 // The row may start with columns that are still floats, which are quantized here. A warp takes one row.
 #include "codes.cuh"
 #include "hopper.cuh"
@@ -13,23 +13,23 @@ struct Arguments {
 
 constexpr int STRIDE = 32 * 8;  // the columns that a warp takes at a time
 
-extern "C" __global__ void __launch_bounds__(THREADS) qinductor_settle(const Arguments a) {
-  const int lane = threadIdx.x % 32, strips = (a.columns + STRIP - 1) / STRIP;
+extern "C" __global__ void __launch_bounds__(THREADS) qinductor_requantize(const Arguments a) {
+  const int lane = threadIdx.x % 32, groups = (a.columns + SCALE_GROUP - 1) / SCALE_GROUP;
   const long long index = (1ll * blockIdx.x * THREADS + threadIdx.x) / 32;
   follow_previous_kernel();
   if (index >= a.rows) return;
   const int inner_size = a.floats.inner_size;
   const Place at{static_cast<int>(index) / inner_size, static_cast<int>(index) % inner_size};
   const Float* floats = row<Float, WHOLE, true, true>(a.floats, at).data;
-  const signed char* exponents = a.exponents + index * strips;
+  const signed char* exponents = a.exponents + index * groups;
   Code* codes = a.codes + index * (FLOATS + a.columns);
 
   float magnitude = 0;
 #pragma unroll 12
   for (int column = lane * 8; column < FLOATS; column += STRIDE) magnitude = largest(magnitude, load_eight(floats + column));
   int highest = needed_exponent(magnitude), lowest = EXPONENT_LIMIT;
-  for (int strip = lane; strip < strips; strip += 32)
-    highest = max(highest, exponents[strip]), lowest = min(lowest, exponents[strip]);
+  for (int group = lane; group < groups; group += 32)
+    highest = max(highest, exponents[group]), lowest = min(lowest, exponents[group]);
   highest = __reduce_max_sync(~0u, highest), lowest = __reduce_min_sync(~0u, lowest);
   if (lane == 0) a.scales[index] = power_of_two(highest);
 
@@ -45,7 +45,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) qinductor_settle(const Arg
     Packed<Code> values[BATCH];
 #pragma unroll
     for (int i = 0, column = first; i < BATCH; ++i, column += STRIDE) {
-      shifts[i] = column < a.columns ? exponents[column / STRIP] - highest : 0;
+      shifts[i] = column < a.columns ? exponents[column / SCALE_GROUP] - highest : 0;
       if (shifts[i]) values[i] = eight_at(codes + FLOATS + column);
     }
 #pragma unroll

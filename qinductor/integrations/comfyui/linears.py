@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from qinductor import _torch, reporting
 from qinductor.checkpoints import comfy as comfy_files
-from qinductor.layouts import Unfit
-from qinductor.layouts.serialized import FLOATS, Filed
+from qinductor.layouts import UnsupportedLayout
+from qinductor.layouts.serialized import FLOATS, SerializedLayer
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules import holder
 from qinductor.weights import watch
@@ -90,8 +90,8 @@ class StandIns:
     def _make(self, layer: Any, weight: Tensor, bias: Tensor | None, like: Tensor) -> StandIn | None:
         try:
             return StandIn(_read(layer, weight), bias, like.dtype)
-        except Unfit as unfit:
-            reporting.warn(f"a layer is left to ComfyUI: {unfit}", strict=self._strict)
+        except UnsupportedLayout as error:
+            reporting.warn(f"a layer is left to ComfyUI: {error}", strict=self._strict)
             return None
 
 
@@ -102,16 +102,16 @@ def _read(layer: Any, weight: Any) -> Tensor | QuantizedWeight:
         description = {**vars(weight.params), "format": layer.quant_format}
         description[comfy_files.WEIGHT_ONLY] = bool(getattr(layer, "_full_precision_mm_config", False))
     elif type(weight) not in (Tensor, nn.Parameter):
-        raise Unfit(f"its weight is a {type(weight).__name__}")
+        raise UnsupportedLayout(f"its weight is a {type(weight).__name__}")
     elif weight.dtype in comfy_files.FP8_FORMATS:
         description = comfy_files.unscaled_description(weight.dtype, has_input_scale=False)
     elif "pre_quant_scale" in tensors:
         return weight * tensors["pre_quant_scale"].to(weight.dtype)
     else:
         return weight
-    stored = comfy_files.read(Filed(description, tensors, tuple(weight.shape)))
+    stored = comfy_files.read(SerializedLayer(description, tensors, tuple(weight.shape)))
     if tensors:
-        raise Unfit(f"{stored.layout.name} has no use for its {', '.join(tensors)}")
+        raise UnsupportedLayout(f"{stored.layout.name} has no use for its {', '.join(tensors)}")
     return stored
 
 

@@ -72,7 +72,7 @@ def _cuts_gradient(node: Node, source: Node) -> bool:
 
 
 @dataclass(frozen=True)
-class Found:
+class Match:
     """A match so far."""
 
     root: Node
@@ -80,16 +80,16 @@ class Found:
     computed: tuple[Node, ...] = ()  # the arithmetic that was matched
     passed: tuple[Node, ...] = ()  # casts and views on the way
 
-    def passing(self, more: Sequence[Node]) -> "Found":
+    def passing(self, more: Sequence[Node]) -> "Match":
         return replace(self, passed=(*self.passed, *more))
 
-    def binding(self, name: str, value: Any) -> Iterator["Found"]:
+    def binding(self, name: str, value: Any) -> Iterator["Match"]:
         if self.bound.get(name, value) == value:
             yield replace(self, bound={**self.bound, name: value})
 
 
 class Pattern:
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         """Every way in which a node's argument fits this pattern."""
         raise NotImplementedError
 
@@ -105,7 +105,7 @@ class Pattern:
     __radd__ = __add__
 
 
-def match(pattern: Any, value: Any, found: Found) -> Iterator[Found]:
+def match(pattern: Any, value: Any, found: Match) -> Iterator[Match]:
     """Match a pattern, a list of patterns or a literal."""
     if isinstance(pattern, Pattern):
         yield from pattern.match(value, found)
@@ -129,7 +129,7 @@ class Operand(Pattern):
 
     name: str
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         if value is None:
             yield from found.binding(self.name, None)
         elif nodes.is_float(value):
@@ -141,7 +141,7 @@ class Operand(Pattern):
 class Constant(Pattern):
     name: str
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         if value is None or (value := constant(value)) is not None:
             yield from found.binding(self.name, value)
 
@@ -150,7 +150,7 @@ class Either(Pattern):
     def __init__(self, *options: Any) -> None:
         self.options = options
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         for option in self.options:
             yield from match(option, value, found)
 
@@ -172,7 +172,7 @@ class Op(Pattern):
         self.defaults = {key: p.value for key, p in parameters.items() if isinstance(p, Default)}
         self.patterns = [p.pattern if isinstance(p, Default) else p for p in parameters.values()]
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         if not nodes.is_float(value):
             return
         node, passed = unwrap(value, found.root, may_round=True)
@@ -190,7 +190,7 @@ class Test(Pattern):
 
     accepts: Callable[[Any, Node], bool]
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         if self.accepts(value, found.root):
             yield found
 
@@ -208,7 +208,7 @@ class Lane(Pattern):
     trailing: int = 0
     halves: bool = False
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         if not nodes.is_float(value):
             return
         lane, passed = unwrap(value, found.root, may_round=False)
@@ -243,7 +243,7 @@ class MergedPairs(Pattern):
 
     pairs: Pattern
 
-    def match(self, value: Any, found: Found) -> Iterator[Found]:
+    def match(self, value: Any, found: Match) -> Iterator[Match]:
         if not nodes.is_float(value):
             return
         node, passed = unwrap(value, found.root, may_round=True)

@@ -1,4 +1,4 @@
-"""Put the carriers of attention in the place of ``scaled_dot_product_attention``."""
+"""Put the fused ops of attention in the place of ``scaled_dot_product_attention``."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -149,7 +149,7 @@ def rewrite_attention(graph: Graph, context: Context, selection: Node | None = N
         elif codes or sparse:
             context.heeded.add("attention")
             _replace(call, codes, selection if sparse else None, context)
-            if sparse or not selection:  # the dense fork counts the rest
+            if sparse or not selection:  # the dense variant counts the rest
                 context.fusions["spike attention" if sparse else "fp8 attention"] += 1
 
 
@@ -183,7 +183,7 @@ def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None,
     effects.substitute(at, result)
     nodes.erase_unused([at, q, *(parent for _, parent in _views_behind(q))])
     if not selection:
-        substitution.offer_carrier(result, context)
+        substitution.substitute(result, context)
 
 
 def _recipe_of(head: Node, at: Node) -> Recipe:
@@ -204,9 +204,9 @@ def _recipe_of(head: Node, at: Node) -> Recipe:
     def turned(part: Recipe) -> Recipe:
         if isinstance(part, Call):
             constants = part.constants
-            if part.step is prims.join:
+            if part.prim is prims.join:
                 constants = {"dim": order.index(int(constants["dim"]) % 4) - 4}
-            return Call(part.step, tuple(map(turned, part.args)), constants)
+            return Call(part.prim, tuple(map(turned, part.args)), constants)
         if part is None or order == sorted(order):
             return part
         whole = nodes.emit(at, operator.getitem, part, (None,) * (4 - nodes.value(part).dim()))

@@ -1,7 +1,7 @@
-"""Fork a graph for the kinds of step in a spike schedule: dense, sparse, and reusing the last attention.
+"""Split a graph into a variant for each kind of step in a spike schedule: dense, sparse, and reusing.
 
-Each fork takes the graph's inputs and returns its results. The sparse one also takes a ``Selection``. It and
-the dense one also return the outputs of self-attention, ``[B, S, H, D]``, which the third takes instead.
+Each takes the graph's inputs and returns its results. The sparse one also takes a ``Selection``. It and the
+dense one also return the outputs of self-attention, ``[B, S, H, D]``, which the reusing one takes instead.
 """
 
 from collections import Counter
@@ -23,8 +23,8 @@ from qinductor.passes.fusion.columns import Product
 
 
 @dataclass(frozen=True)
-class Forks:
-    """The two forks beside the dense one, and fake tensors like their last inputs."""
+class GraphVariants:
+    """The two variants beside the dense one, and fake tensors like their last inputs."""
 
     sparse: GraphModule | None  # None if no kernel takes any of the calls
     selection: Tensor
@@ -37,14 +37,14 @@ def self_attention(graph: Graph) -> list[Node]:
     return [call.node for call in Attention.all_in(graph) if call.is_self_attention]
 
 
-def fork(gm: GraphModule, context: Context) -> Forks | None:
-    """The given graph, whose attention is not rewritten yet, becomes the dense fork."""
+def make_variants(gm: GraphModule, context: Context) -> GraphVariants | None:
+    """The given graph, whose attention is not rewritten yet, becomes the dense variant."""
     if not self_attention(gm.graph):
         reasons = (call.why_untouched() or "its keys are other tokens" for call in Attention.all_in(gm.graph))
         context.notes += [f"attention is left out of the spike schedule: {why}" for why in reasons]
         return None
     sparse, reusing = _torch.copy_graph(gm), _torch.copy_graph(gm)
-    # The dense fork tells the report of all that is left in the reusing one.
+    # The dense variant tells the report of all that is left in the reusing one.
     unreported = replace(context, layers=[], fusions=Counter(), notes=[], warnings=[])
     outputs = _take_outputs(reusing.graph)
     _narrow_products(reusing.graph, unreported)
@@ -62,7 +62,9 @@ def fork(gm: GraphModule, context: Context) -> Forks | None:
     symbols = free_symbols(outputs)
     inputs = map(nodes.value, gm.graph.find_nodes(op="placeholder"))
     sizes = [at for at, x in enumerate(inputs) if isinstance(x, torch.SymInt) and free_symbols(x) & symbols]
-    return Forks(sparse if "spike attention" in context.fusions else None, selection, reusing, outputs, sizes)
+    return GraphVariants(
+        sparse if "spike attention" in context.fusions else None, selection, reusing, outputs, sizes
+    )
 
 
 def _add_input(graph: Graph, name: str, traced: Tensor) -> Node:
@@ -99,7 +101,7 @@ def _narrow_products(graph: Graph, context: Context) -> None:
     for product in filter(
         None, map(Product.at, graph.find_nodes(op="call_function", target=fused.scaled_mm))
     ):
-        if product.recipe.step is not prims.rescale or not product.views:
+        if product.recipe.prim is not prims.rescale or not product.views:
             continue
         read = product.views.values()
         unread = (

@@ -86,7 +86,7 @@ def add_to_report(context: Context, kernels: Mapping[int, reporting.Kernel]) -> 
     report.graphs += 1
     report.fusions.update(context.fusions)
     report.notes += [f"in graph {graph}, {note}" for note in dict.fromkeys(context.notes)]
-    distinct = {id(kernel): kernel for _, kernel in sorted(kernels.items())}  # a half has several sites
+    distinct = {id(kernel): kernel for _, kernel in sorted(kernels.items())}  # a block op has several sites
     report.kernels += [replace(kernel, graph=graph) for kernel in distinct.values()]
     for layer, site in context.layers:
         choice = kernels[site].choice if site is not None and site in kernels else None

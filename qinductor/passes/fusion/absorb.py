@@ -1,4 +1,4 @@
-"""Grow a recipe backwards from a node, over the steps that nothing else needs."""
+"""Grow a recipe backwards from a node, over the primitives that nothing else needs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor.ops import prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.prims import Step
+from qinductor.ops.prims import Primitive
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.fusion import patterns
@@ -37,62 +37,66 @@ class Absorption:
             return True
         return node in self.taken and all(map(self.frees, nodes.readers(node)))
 
-    def readings(self, node: Node, wanted: Callable[[Step], bool]) -> Iterator[tuple[Call, "Absorption"]]:
-        """Each reading of a node as one step whose arithmetic would then be needed no more."""
+    def readings(
+        self, node: Node, wanted: Callable[[Primitive], bool]
+    ) -> Iterator[tuple[Call, "Absorption"]]:
+        """Each reading of a node as one primitive whose arithmetic would then be needed no more."""
         if nodes.is_float(node) and effects.same_segment(node, self.at):
             for call, found in patterns.recognise(node, wanted):
                 grown = self.taking([*found.computed, *found.passed])
                 if all(map(grown.frees, found.computed)):
                     yield call, grown
 
-    def grow(self, node: Node, wanted: Callable[[Step], bool]) -> tuple[Recipe, "Absorption"]:
-        """The largest recipe of wanted steps for a node's values."""
+    def grow(self, node: Node, wanted: Callable[[Primitive], bool]) -> tuple[Recipe, "Absorption"]:
+        """The largest recipe of wanted primitives for a node's values."""
         for call, grown in self.readings(node, wanted):
             x, grown = grown.grow(call.args[0], wanted)
             # A product is read with its activation first. Without one, Inductor fuses it as well as we could.
-            if call.step is not prims.multiply or (isinstance(x, Call) and x.step is not prims.adapt):
+            if call.prim is not prims.multiply or (isinstance(x, Call) and x.prim is not prims.adapt):
                 return grown.with_first(call, x, wanted)
         source, passed = matcher.unwrap(node, self.at, may_round=False)
         return self.taking(passed)._grow_cat(source, wanted)
 
-    def with_first(self, call: Call, x: Recipe, wanted: Callable[[Step], bool]) -> tuple[Call, "Absorption"]:
+    def with_first(
+        self, call: Call, x: Recipe, wanted: Callable[[Primitive], bool]
+    ) -> tuple[Call, "Absorption"]:
         """The call on ``x``. Its other operands are read in place, even if they lie in parts."""
         grown, args = self, [x]
         for operand in call.args[1:]:
             if (
-                call.step is prims.multiply
+                call.prim is prims.multiply
                 and wanted(prims.adapt)
                 and nodes.same_shape(operand, call.args[0])
             ):
-                operand, grown = grown.grow(operand, lambda step: step is prims.adapt)
+                operand, grown = grown.grow(operand, lambda prim: prim is prims.adapt)
             if isinstance(operand, Node):
-                operand, grown = grown._grow_cat(operand, lambda step: step is prims.join and wanted(step))
+                operand, grown = grown._grow_cat(operand, lambda prim: prim is prims.join and wanted(prim))
             args.append(operand)
-        return Call(call.step, tuple(args), call.constants), grown
+        return Call(call.prim, tuple(args), call.constants), grown
 
-    def _grow_cat(self, node: Node, wanted: Callable[[Step], bool]) -> tuple[Recipe, "Absorption"]:
+    def _grow_cat(self, node: Node, wanted: Callable[[Primitive], bool]) -> tuple[Recipe, "Absorption"]:
         parts, dim = _parts_of(node)
-        step = prims.concat if dim == -1 else prims.join
-        if not parts or not wanted(step) or not effects.same_segment(node, self.at):
+        prim = prims.concat if dim == -1 else prims.join
+        if not parts or not wanted(prim) or not effects.same_segment(node, self.at):
             return node, self
 
-        def inside(inner: Step) -> bool:
+        def inside(inner: Primitive) -> bool:
             # A part of a `concat` is not a whole row, and starts at any column.
             by_row = inner.whole_row or inner in (prims.rope, prims.rope_matrix)
             nested = inner in (prims.concat, prims.join)
-            return wanted(inner) and not nested and not (by_row and step is prims.concat)
+            return wanted(inner) and not nested and not (by_row and prim is prims.concat)
 
         grown, args = self.taking([node]), []
         for part in parts:
             arg, grown = grown.grow(part, inside)
             args.append(arg)
-        if step is prims.concat:
-            return Call(step, tuple(args)), grown
+        if prim is prims.concat:
+            return Call(prim, tuple(args)), grown
         if len(set(map(_form, args))) > 1:
             if wanted(prims.adapt):  # as when only one stream has a LoRA
                 return self._grow_cat(node, lambda inner: wanted(inner) and inner is not prims.adapt)
             grown, args = self.taking([node]), parts
-        return Call(step, tuple(args), {"dim": dim}), grown
+        return Call(prim, tuple(args), {"dim": dim}), grown
 
 
 def _parts_of(node: Node) -> tuple[list[Node], int]:
@@ -122,10 +126,10 @@ def traced_operands(recipe: Recipe) -> list[Tensor]:
 
 
 def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Any], str]:
-    """A recipe as the two arguments of a carrier."""
+    """A recipe as the two arguments of a fused op."""
     operands, text = recipes.encode(recipe)
     # The parts of a `join` must keep their common type.
-    joins = any(call.step is prims.join for call in recipes.calls(recipe))
+    joins = any(call.prim is prims.join for call in recipes.calls(recipe))
 
     def emit(x: Any) -> Any:
         if isinstance(x, patterns.Pairs):

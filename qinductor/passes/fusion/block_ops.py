@@ -1,4 +1,4 @@
-"""Offer the halves of FLUX's blocks to registered ops. Only carriers are matched, never arithmetic."""
+"""Offer the code around attention to registered block ops. Only fused ops are matched, never arithmetic."""
 
 import operator
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from qinductor.passes.fusion import columns, substitution
 from qinductor.passes.fusion.columns import Columns, Product
 
 
-def offer_halves(graph: Graph, context: Context) -> None:
-    if context.referee is None:
+def substitute_block_ops(graph: Graph, context: Context) -> None:
+    if context.selector is None:
         return
     by_products: dict[tuple[Node, ...], list[_Heads]] = {}
     for heads in filter(None, map(_Heads.at, graph.find_nodes(op="call_function", target=fused.map_rows))):
@@ -88,8 +88,8 @@ class _Heads:
         )
 
 
-def _is_call(recipe: recipes.Recipe, *wanted: prims.Step) -> bool:
-    return isinstance(recipe, Call) and recipe.step in wanted
+def _is_call(recipe: recipes.Recipe, *wanted: prims.Primitive) -> bool:
+    return isinstance(recipe, Call) and recipe.prim in wanted
 
 
 def _quantize_behind(product: Product) -> Any:
@@ -103,11 +103,11 @@ def _quantize_behind(product: Product) -> Any:
 
 def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
     at, pairs = max(q.node, k.node), list(zip(q.streams, k.streams, strict=True))
-    same_rope = q.rope.step is k.rope.step and nodes.same_values(q.rope.args[1:], k.rope.args[1:])
+    same_rope = q.rope.prim is k.rope.prim and nodes.same_values(q.rope.args[1:], k.rope.args[1:])
     if not same_rope or not all(_is_projection(*pair, {q.node, k.node}, at) for pair in pairs):
         return
     if len(pairs) > 1 and nodes.static_size(nodes.value(at).shape[0]) != 1:
-        return  # q and k would have to be joined by copies, which the race does not count
+        return  # q and k would have to be joined by copies, which the timing would not count
     # The op stands where the later RoPE stood, so what reads the products before that must wait.
     views = [view for stream in q.streams for view in stream.product.views]
     waiting = nodes.dependents(
@@ -123,7 +123,7 @@ def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
     start = at.prev
     tables = zip(*(_by_stream(table, q, at) for table in q.rope.args[1:]), strict=True)
     calls = [
-        _prepare_call(*pair, q.rope.step, list(own), at, context)
+        _prepare_call(*pair, q.rope.prim, list(own), at, context)
         for pair, own in zip(pairs, tables, strict=True)
     ]
     winner = substitution.offer(block_ops.ssb_prepare, calls, context)
@@ -177,7 +177,7 @@ def _by_stream(table: Node, heads: _Heads, at: Node) -> list[Node]:
 
 
 def _prepare_call(
-    q: _Stream, k: _Stream, rope: prims.Step, tables: list[Node], at: Node, context: Context
+    q: _Stream, k: _Stream, rope: prims.Primitive, tables: list[Node], at: Node, context: Context
 ) -> Any:
     product, start = q.product, q.columns.start
     operands, recipe, _, site = _quantize_behind(product).args
@@ -236,7 +236,7 @@ def _offer_finish(down: Product, context: Context) -> None:
         "bias": down.bias,
         **dict(zip(("up", "up_scales", "up_bias"), up.weights(at, own.start, own.stop), strict=True)),
     }
-    call |= {"activation": hidden.step.name, "attended": attended, "rotation": rotation, **tail}
+    call |= {"activation": hidden.prim.name, "attended": attended, "rotation": rotation, **tail}
     call |= {"fast_accum": down.fast_accum, "sites": [site, quantize.args[3], down.site]}
     winner = substitution.offer(block_ops.ssb_finish, [call], context)
     if winner is None:
@@ -252,7 +252,7 @@ def _offer_finish(down: Product, context: Context) -> None:
 
 def _tail(recipe: Call) -> dict[str, Any] | None:
     """The gate and the residual's parts, if nothing else follows ``rescale``."""
-    if recipe.step is prims.rescale:
+    if recipe.prim is prims.rescale:
         return {"gate": None, "residual": []}
     if not _is_call(recipe, prims.add, prims.gate_residual) or not _is_call(recipe.args[0], prims.rescale):
         return None

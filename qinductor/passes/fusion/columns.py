@@ -78,12 +78,12 @@ class Product:
 
     @classmethod
     def behind(cls, view: Node) -> "Product | None":
-        """The product, with no step after ``rescale``, of which a node is one of the ``views``."""
+        """The product, with no primitive after ``rescale``, of which a node is one of the ``views``."""
         node = view
         while nodes.name_of(node) in _VIEWS and node.args and isinstance(node.args[0], Node):
             node = node.args[0]
         product = cls.at(node)
-        return product if product and product.recipe.step is prims.rescale and view in product.views else None
+        return product if product and product.recipe.prim is prims.rescale and view in product.views else None
 
     @property
     def width(self) -> int:
@@ -153,7 +153,7 @@ def value_readers(view: Node) -> list[Node]:
 
 
 def _is_needed(node: Node) -> bool:
-    """A fusion leaves a step behind if its size is read. Inductor drops it."""
+    """A fusion leaves a primitive behind if its size is read. Inductor drops it."""
     return node.op == "output" or effects.has_effect(node) or any(nodes.readers(node))
 
 

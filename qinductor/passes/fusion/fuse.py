@@ -1,4 +1,4 @@
-"""Hand steps to the carriers. A step that no carrier takes stays in the graph as the model wrote it."""
+"""Grow the prologues and epilogues of the fused ops. What none takes stays as the model wrote it."""
 
 import operator
 
@@ -57,17 +57,17 @@ def _is_contiguous(node: Node) -> bool:
 
 def _with_residual(recipe: Recipe, absorption: Absorption) -> tuple[Recipe, Absorption, Node | None]:
     """The recipe with the sum that its norm reads, and the node of that sum if later code reads it too."""
-    if not isinstance(recipe, Call) or recipe.step in (prims.concat, prims.join):
+    if not isinstance(recipe, Call) or recipe.prim in (prims.concat, prims.join):
         return recipe, absorption, None
     x, *rest = recipe.args
-    grow = _grow_sum if isinstance(x, Node) and recipe.step in _NORMS else _with_residual
+    grow = _grow_sum if isinstance(x, Node) and recipe.prim in _NORMS else _with_residual
     x, absorption, total = grow(x, absorption)
-    return Call(recipe.step, (x, *rest), recipe.constants), absorption, total
+    return Call(recipe.prim, (x, *rest), recipe.constants), absorption, total
 
 
 def _grow_sum(node: Node, absorption: Absorption) -> tuple[Recipe, Absorption, Node | None]:
     at = absorption.at
-    call, found = next(patterns.recognise(node, lambda step: step is prims.add), (None, None))
+    call, found = next(patterns.recognise(node, lambda prim: prim is prims.add), (None, None))
     if not found or found.computed != (node,) or not effects.same_segment(node, at):
         return node, absorption, None
     total, others = node, [user for user in nodes.readers(node) if not absorption.frees(user)]
@@ -83,8 +83,8 @@ def _grow_sum(node: Node, absorption: Absorption) -> tuple[Recipe, Absorption, N
 
 def _keep(quantize: Node, total: Node) -> None:
     """Have the op return the kept value as well, for the nodes after it."""
-    operands, text, dtype, site, *rule = quantize.args
-    arguments = (operands, text, dtype, site, "".join(rule), nodes.value(total).dtype)  # type: ignore[arg-type]
+    operands, text, dtype, site, *spec = quantize.args
+    arguments = (operands, text, dtype, site, "".join(spec), nodes.value(total).dtype)  # type: ignore[arg-type]
     keeping = nodes.emit(quantize, fused.quantize_and_keep, *arguments)
     quantize.replace_all_uses_with(keeping)
     effects.substitute(total, nodes.emit(quantize, operator.getitem, keeping, 2))
@@ -103,36 +103,36 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
         for call, absorption in Absorption(node).readings(
             node, (prims.gate_residual, prims.add).__contains__
         ):
-            adapted, absorption = absorption.grow(call.args[0], lambda step: step is prims.adapt)
+            adapted, absorption = absorption.grow(call.args[0], lambda prim: prim is prims.adapt)
             (gemm, *terms), with_terms = recipes.encode(adapted)
             absorption = absorption.taking([gemm])
             alone = gemm not in (*call.args[1:], *terms) and absorption.frees(gemm)
             if gemm.target is fused.scaled_mm and alone and effects.same_segment(gemm, node):
                 x, w, operands, text, _, *rest = gemm.args
                 ends_graph = all(user.op == "output" for user in node.users)
-                if call.step is prims.add and not (nodes.is_float(x) or ends_graph):
+                if call.prim is prims.add and not (nodes.is_float(x) or ends_graph):
                     continue
                 inner = recipes.decode([fused.PRODUCT, *operands], text)
                 inner = recipes.decode([inner, *terms], with_terms)
-                recipe, absorption = absorption.with_first(call, inner, lambda step: step is prims.join)
+                recipe, absorption = absorption.with_first(call, inner, lambda prim: prim is prims.join)
                 (_, *operands), text = emit_operands(recipe, node)
                 y = nodes.emit(node, fused.scaled_mm, x, w, operands, text, nodes.value(node).dtype, *rest)
                 _replace(node, y, absorption)
-                context.fusions["+".join(["gemm", *recipes.labels(adapted), call.step.label])] += 1
+                context.fusions["+".join(["gemm", *recipes.labels(adapted), call.prim.label])] += 1
                 break
 
 
 def expand_public_ops(graph: Graph, context: Context) -> None:
-    """Put its carrier in the place of each op that the model calls through ``qinductor.ops``."""
+    """Put its fused op in the place of each op that the model calls through ``qinductor.ops``."""
     for op, expand in act_mul.EXPANSIONS.items():
         for node in graph.find_nodes(op="call_function", target=op):
-            carrier, arguments = expand(next(context.sites), *node.args)
-            node.replace_all_uses_with(nodes.insert(node, carrier, arguments, {}, nodes.value(node)))
+            fused_op, arguments = expand(next(context.sites), *node.args)
+            node.replace_all_uses_with(nodes.insert(node, fused_op, arguments, {}, nodes.value(node)))
             graph.erase_node(node)
             context.was_quantized = True
             context.count_fusion(
                 recipes.decode(*arguments[:2]),
-                "{}+quantize" if carrier is fused.quantize else "{}",
+                "{}+quantize" if fused_op is fused.quantize else "{}",
             )
 
 
@@ -150,7 +150,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
             normed, absorption = absorption.grow(
                 call.args[0], (*_NORMS, prims.adapt, prims.join).__contains__
             )
-            recipe = Call(call.step, (normed, *call.args[1:]), call.constants)
+            recipe = Call(call.prim, (normed, *call.args[1:]), call.constants)
             if ("norm" in recipes.labels(recipe) or _is_slow_alone(recipe)) and _has_static_rows(recipe):
                 traced = nodes.value(node)
                 arguments = (traced.dtype, nodes.memory_order(traced), next(context.sites))
@@ -164,7 +164,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
 def _is_slow_alone(rope: Call) -> bool:
     """Whether a RoPE reads much that lies in memory anyway, which Inductor does well below memory's speed."""
     x = recipes.encode(rope)[0][0]
-    if rope.step is prims.rope or any(call.step is prims.join for call in recipes.calls(rope)):
+    if rope.prim is prims.rope or any(call.prim is prims.join for call in recipes.calls(rope)):
         return False
     while base := nodes.viewed(x):
         x = base

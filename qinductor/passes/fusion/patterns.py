@@ -1,4 +1,4 @@
-"""The ways in which models spell each step."""
+"""The patterns of each primitive: the ways in which models write it."""
 
 import inspect
 import math
@@ -9,15 +9,15 @@ import torch
 from torch.fx import Node
 
 from qinductor.ops import prims
-from qinductor.ops.prims import Step
+from qinductor.ops.prims import Primitive
 from qinductor.ops.recipe import Call
 from qinductor.passes.analysis import nodes
 from qinductor.passes.analysis.matcher import (
     Constant,
     Default,
     Either,
-    Found,
     Lane,
+    Match,
     MergedPairs,
     Op,
     Operand,
@@ -25,16 +25,16 @@ from qinductor.passes.analysis.matcher import (
     Test,
 )
 
-_PATTERNS: list[tuple[Step, Pattern]] = []
+_PATTERNS: list[tuple[Primitive, Pattern]] = []
 
 
-def pattern(becomes: Step) -> Callable[[Callable[..., Pattern]], None]:
-    """Register a spelling. Its parameters are those of the step; an operand it lacks is left out."""
+def pattern(becomes: Primitive) -> Callable[[Callable[..., Pattern]], None]:
+    """Register a pattern. Its parameters are those of the primitive; an operand it lacks is left out."""
 
-    def register(spell: Callable[..., Pattern]) -> None:
-        names = inspect.signature(spell).parameters
+    def register(build: Callable[..., Pattern]) -> None:
+        names = inspect.signature(build).parameters
         captures = [Constant(name) if name in becomes.constants else Operand(name) for name in names]
-        _PATTERNS.append((becomes, spell(*captures)))
+        _PATTERNS.append((becomes, build(*captures)))
 
     return register
 
@@ -130,7 +130,7 @@ def _adapt(x: Pattern, term: Pattern) -> Pattern:
     return Op("add", lambda node: "adds_adapters" in node.meta, input=x, other=term)
 
 
-# These two fit the last line of most other steps, so they are tried last.
+# These two fit the last line of most other primitives, so they are tried last.
 
 
 @pattern(becomes=prims.multiply)
@@ -145,36 +145,36 @@ def _add(x: Pattern, residual: Pattern) -> Pattern:
 
 @dataclass(frozen=True)
 class Pairs:
-    """An operand that the graph holds as ``[..., D / 2, 2]`` and that its step takes as ``[..., D]``."""
+    """An operand that the graph holds as ``[..., D / 2, 2]`` and that its primitive takes as ``[..., D]``."""
 
     node: Node
 
 
-def recognise(node: Node, wanted: Callable[[Step], bool]) -> Iterator[tuple[Call, Found]]:
-    """Each reading of a node as one of the wanted steps, with graph nodes for operands."""
-    for step, spelling in _PATTERNS:
-        if wanted(step):
-            for found in spelling.match(node, Found(node)):
-                if call := _as_call(step, found):
+def recognise(node: Node, wanted: Callable[[Primitive], bool]) -> Iterator[tuple[Call, Match]]:
+    """Each reading of a node as one of the wanted primitives, with graph nodes for operands."""
+    for prim, form in _PATTERNS:
+        if wanted(prim):
+            for found in form.match(node, Match(node)):
+                if call := _as_call(prim, found):
                     yield call, found
 
 
-def _as_call(step: Step, found: Found) -> Call | None:
-    x, *others = [found.bound.get(name) for name in step.operands]
+def _as_call(prim: Primitive, found: Match) -> Call | None:
+    x, *others = [found.bound.get(name) for name in prim.operands]
     result = nodes.value(found.root)
     if not result.dim() or not nodes.equal(nodes.value(x).shape, result.shape):
         return None
     width = result.shape[-1]
-    row = [width // 2, 2] if step is prims.rope_matrix else [width]
+    row = [width // 2, 2] if prim is prims.rope_matrix else [width]
     for other in (nodes.value(node) for node in others if node is not None):
         if other.device != result.device or not nodes.equal(other.shape[-len(row) :], row):
             return None
-    if step is prims.rope_matrix:
+    if prim is prims.rope_matrix:
         others = [Pairs(node) for node in others]  # type: ignore[arg-type]
-    constants = {name: found.bound[name] for name in step.constants}
+    constants = {name: found.bound[name] for name in prim.constants}
     if "eps" in constants and constants["eps"] is None:
         constants["eps"] = _default_epsilon(found.computed[0])
-    return Call(step, (x, *others), constants)
+    return Call(prim, (x, *others), constants)
 
 
 def _default_epsilon(norm: Node) -> float:

@@ -14,13 +14,13 @@ from qinductor.passes.context import Context
 from qinductor.reporting import Kernel
 
 
-def offer_carriers(graph: Graph, context: Context) -> None:
+def substitute_fused_ops(graph: Graph, context: Context) -> None:
     wanted = [op for op in fused.DEFINITIONS if registry.registered(op)]
     for node in [node for node in graph.nodes if node.target in wanted]:
-        offer_carrier(node, context)
+        substitute(node, context)
 
 
-def offer_carrier(node: Node, context: Context) -> None:
+def substitute(node: Node, context: Context) -> None:
     call = _torch.bound_arguments(node)
     if winner := offer(node.target, [call], context):
         result = emit_call(node, winner, call, call["site"], context)
@@ -36,7 +36,7 @@ def offer_carrier(node: Node, context: Context) -> None:
 def offer(target: Any, calls: Sequence[Mapping[str, Any]], context: Context) -> Candidate | None:
     """The op that wins these calls, whose tensors are nodes."""
     traced = [{name: _traced(argument) for name, argument in call.items()} for call in calls]
-    return context.referee.winner(target, traced, context.notes) if context.referee else None
+    return context.selector.winner(target, traced, context.notes) if context.selector else None
 
 
 def _traced(argument: Any) -> Any:
@@ -44,7 +44,7 @@ def _traced(argument: Any) -> Any:
 
 
 def emit_call(at: Node, winner: Candidate, call: Mapping[str, Any], site: int, context: Context) -> Node:
-    """If the op is traced into carriers, their entry in the report takes the place of this one."""
+    """If the op is traced into fused ops, their entry in the report takes the place of this one."""
     result = nodes.emit(at, winner.op, **winner.takes(call))
     shape = " x ".join(map(str, nodes.tensors(result)[0].shape))
     context.kernels[site] = Kernel(registry.name_of(winner.target), shape, winner.name)

@@ -1,4 +1,4 @@
-"""Respell a graph so that patterns meet fewer variants. No value changes."""
+"""Rewrite a graph so that patterns meet fewer forms of the same math. No value changes."""
 
 import operator
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def canonicalize(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_method", target="t_"):
         _transpose_out_of_place(node)
     effects.mark_untraced_facts(graph)
-    _settle_widths(graph)
+    _specialize_widths(graph)
     for rule in (_compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
         for node in list(graph.nodes):
             if nodes.is_inference(node):
@@ -52,7 +52,7 @@ def _transpose_out_of_place(node: Node) -> None:
             other.replace_all_uses_with(node, lambda user: user > node)
 
 
-def _settle_widths(graph: Graph) -> None:
+def _specialize_widths(graph: Graph) -> None:
     """Make a dynamic width static once it has been added to, or multiplied by, rows of a known width.
 
     Under ``dynamic=True``, FLUX.2's modulation is ``s`` wide and a third of it ``(s + 2) // 3``. torch notes

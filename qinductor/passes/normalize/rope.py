@@ -1,4 +1,4 @@
-"""Respell RoPEs that no pattern can match as they stand. All become that of 2 × 2 matrices."""
+"""Rewrite the RoPEs that no pattern can match as they stand. All become that of 2 × 2 matrices."""
 
 import operator
 from functools import partial
@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from qinductor import _torch
 from qinductor.passes.analysis import effects, nodes
-from qinductor.passes.analysis.matcher import Found, Lane, MergedPairs, Op, Operand
+from qinductor.passes.analysis.matcher import Lane, Match, MergedPairs, Op, Operand
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.patterns import NEW_LAST_DIM
 
@@ -19,7 +19,7 @@ _LANES = [Op("sub", input=_EVEN * _COS, other=_ODD * _SIN), _EVEN * _SIN + _ODD 
 _BY_LANES = MergedPairs(Op("stack", tensors=_LANES, dim=NEW_LAST_DIM))
 
 
-def respell_rotations(graph: Graph, context: Context) -> None:
+def normalize_rope(graph: Graph, context: Context) -> None:
     for node in list(graph.nodes):
         if nodes.name_of(node) == "view_as_real":
             _from_complex(node)
@@ -52,7 +52,7 @@ def _from_complex(node: Node) -> None:
 
 def _from_lanes(node: Node) -> None:
     """``even * cos - odd * sin`` and ``even * sin + odd * cos``, interleaved again, as in Wan."""
-    for found in _BY_LANES.match(node, Found(node)):
+    for found in _BY_LANES.match(node, Match(node)):
         x, cos, sin = map(found.bound.__getitem__, ("x", "cos", "sin"))
         alone = all(len(part.users) == 1 for part in found.computed)
         if alone and nodes.same_shape(x, node) and nodes.same_shape(cos, sin) and nodes.value(cos).dim():

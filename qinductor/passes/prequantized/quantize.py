@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar, is
 
 from qinductor import _torch
 from qinductor.ops import codes, fused
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.prequantized import specs
@@ -101,7 +101,7 @@ def _fix_width(x: Node) -> None:
 
 
 def _rewrite(cone: Cone, forms: list[Node], at: Node, context: Context) -> None:
-    # In its earliest form, the steps that made the tensor can be fused.
+    # In its earliest form, the primitives that made the tensor can be fused.
     x = next((form for form in reversed(forms) if _has_whole_groups(form, cone.group)), None)
     members = cone.members
     by_fit: dict[tuple[torch.dtype, specs.Fit], list[Node]] = {}
@@ -113,7 +113,7 @@ def _rewrite(cone: Cone, forms: list[Node], at: Node, context: Context) -> None:
     start = at.prev
     for (dtype, fit), results in by_fit.items():
         group = 0 if nodes.equal(nodes.value(x).shape[-1:], [cone.group]) else cone.group
-        arguments = (dtype, next(context.sites), replace(fit.rule, group=group).text)
+        arguments = (dtype, next(context.sites), replace(fit.spec, group=group).text)
         both = nodes.emit(at, fused.quantize, [x], "t0", *arguments)
         values, scales = (nodes.emit(at, operator.getitem, both, index) for index in (0, 1))
         new |= dict.fromkeys(results, values) | _scales_for(cone, fit.unrounded, scales, at)
@@ -137,14 +137,14 @@ def _has_whole_groups(form: Node, group: int) -> bool:
     return int(width) == group or (int(width) % group == 0 and group.bit_count() == 1)
 
 
-def _scales_for(cone: Cone, rule: Rule, stored: Node, at: Node) -> dict[Node, Node]:
+def _scales_for(cone: Cone, spec: QuantSpec, stored: Node, at: Node) -> dict[Node, Node]:
     """The members that hold the scale, its reciprocal or its exponent, each with a node that does as well.
 
     Any other function of ``amax`` that the graph needs is left for Inductor to compute.
     """
     rows = specs.trial_rows()
-    scales = specs.scales_by(rule, rows)
-    if not rule.mantissa:
+    scales = specs.scales_by(spec, rows)
+    if not spec.mantissa:
         exponent = nodes.emit(at, operator.sub, nodes.emit(at, "float", stored), 127)
         forms = [
             (stored, scales.log2() + 127),

@@ -1,4 +1,4 @@
-"""Find the ``Rule`` by which part of a graph makes codes: guess it from a few rows, then check it on many."""
+"""Find the ``QuantSpec`` by which part of a graph makes codes: guess it from a few rows, check it on many."""
 
 import bisect
 import math
@@ -12,33 +12,33 @@ from torch import Tensor
 from torch.fx import Node
 
 from qinductor.ops import codes, prims
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 from qinductor.passes.analysis import nodes
 from qinductor.passes.prequantized.probe import Cone
 
-# Between these the scale of a sensible rule reaches 1. They are the bits of 1.0 and of 2.0**20.
+# Between these the scale of a sensible spec reaches 1. They are the bits of 1.0 and of 2.0**20.
 _DIVISORS = range(0x3F800000, 0x49800000)
 _LARGE = 2.0**40
 
 
 class Fit(NamedTuple):
-    rule: Rule  # for a whole row: its `group` is left for the caller to set
-    unrounded: Rule  # as the trial rows see it, in float32
+    spec: QuantSpec  # for a whole row: its `group` is left for the caller to set
+    unrounded: QuantSpec  # as the trial rows see it, in float32
 
 
 def fit(cone: Cone, node: Node) -> Fit | None:
-    """The rule that gives a member's codes."""
+    """The spec that gives a member's codes."""
     scale = _scale_of(cone, node)
-    # Our rules hand a NaN on in the scale.
+    # Our specs hand a NaN on in the scale.
     if scale is None or any(nodes.name_of(member) == "nan_to_num" for member in cone.per_group):
         return None
     dtype = nodes.value(node).dtype
-    for guess in _scale_rules(cone, *scale, dtype):
+    for guess in _scale_specs(cone, *scale, dtype):
         if agree(_scales(cone, *scale, trial_rows()), scales_by(guess, trial_rows())):
             limited = _with_limits(cone, node, guess)
-            rules = (replace(limited, ties=ties) for ties in (0, -1, 1))
-            rule = next((rule for rule in rules if _same_codes(cone, node, rule)), None)
-            return Fit(_with_rounding(cone, scale[0], rule), rule) if rule else None
+            specs = (replace(limited, ties=ties) for ties in (0, -1, 1))
+            spec = next((spec for spec in specs if _same_codes(cone, node, spec)), None)
+            return Fit(_with_rounding(cone, scale[0], spec), spec) if spec else None
     return None
 
 
@@ -55,14 +55,14 @@ def trial_rows() -> Tensor:
     return rows
 
 
-def scales_by(rule: Rule, rows: Tensor) -> Tensor:
+def scales_by(spec: QuantSpec, rows: Tensor) -> Tensor:
     """The scales as floats, whichever way they are stored."""
-    scales = codes.scales_for(rows.abs().amax(-1, keepdim=True), rule)[0]
-    return scales if rule.mantissa else (scales.float() - 127).exp2()
+    scales = codes.scales_for(rows.abs().amax(-1, keepdim=True), spec)[0]
+    return scales if spec.mantissa else (scales.float() - 127).exp2()
 
 
 def agree(theirs: Tensor, ours: Tensor) -> bool:
-    """On the trial rows. For the group of zeros many rules give no finite number, and then any will do."""
+    """On the trial rows. For the group of zeros many specs give no finite number, and then any will do."""
     close = torch.isclose(theirs, ours, rtol=1e-5, atol=codes.SMALLEST_NORMAL)
     return bool(close[:-1].all() and (close[-1] | ~theirs[-1].isfinite()).all())
 
@@ -81,7 +81,7 @@ def _scales(cone: Cone, factor: Node, divides: bool, rows: Tensor) -> Tensor:
     return result if divides else result.reciprocal()
 
 
-def _scale_rules(cone: Cone, factor: Node, divides: bool, dtype: torch.dtype) -> Iterator[Rule]:
+def _scale_specs(cone: Cone, factor: Node, divides: bool, dtype: torch.dtype) -> Iterator[QuantSpec]:
     def scale_at(amax: float) -> float:
         return _scales(cone, factor, divides, _row(amax, 0)).item()
 
@@ -91,40 +91,40 @@ def _scale_rules(cone: Cone, factor: Node, divides: bool, dtype: torch.dtype) ->
     tiny = tiny if tiny >= codes.SMALLEST_NORMAL else 0.0
     if scale_at(_LARGE * 1.01) == large:
         at = bisect.bisect_left(_DIVISORS, True, key=lambda bits: scale_at(codes.from_bits(bits)) >= 1)
-        rule = Rule.filling(dtype, divisor=codes.from_bits(_DIVISORS.start + at), floor=tiny, mantissa=0)
+        spec = QuantSpec.filling(dtype, divisor=codes.from_bits(_DIVISORS.start + at), floor=tiny, mantissa=0)
     else:
-        rule = Rule.filling(dtype, divisor=float(f"{_LARGE / large:.6g}"), floor=tiny)
-        yield replace(rule, offset=tiny)
-    yield replace(rule, amax_of_zeros=zero * rule.divisor if zero > 2 * tiny + codes.SMALLEST_NORMAL else 0.0)
+        spec = QuantSpec.filling(dtype, divisor=float(f"{_LARGE / large:.6g}"), floor=tiny)
+        yield replace(spec, offset=tiny)
+    yield replace(spec, amax_of_zeros=zero * spec.divisor if zero > 2 * tiny + codes.SMALLEST_NORMAL else 0.0)
 
 
 def _row(*values: float) -> Tensor:
     return torch.tensor([values], dtype=torch.float32, device="cpu")
 
 
-def _reach(rule: Rule) -> float:
+def _reach(spec: QuantSpec) -> float:
     """The greatest magnitude in a group whose scale is 1, short of where a logarithm would round up."""
-    return rule.divisor if rule.mantissa else 1.9999 * rule.divisor
+    return spec.divisor if spec.mantissa else 1.9999 * spec.divisor
 
 
-def _with_limits(cone: Cone, node: Node, rule: Rule) -> Rule:
+def _with_limits(cone: Cone, node: Node, spec: QuantSpec) -> QuantSpec:
     """The codes that a group's extremes get, if a clamp keeps them short of where they would round to."""
     dtype = nodes.value(node).dtype
     if dtype == codes.FP4:
-        return rule
-    low, high = cone.run(_row(-_reach(rule), _reach(rule)))(node)[0].float().tolist()
-    return replace(rule, low=low, high=high) if low < high else rule
+        return spec
+    low, high = cone.run(_row(-_reach(spec), _reach(spec)))(node)[0].float().tolist()
+    return replace(spec, low=low, high=high) if low < high else spec
 
 
-def _same_codes(cone: Cone, node: Node, rule: Rule) -> bool:
+def _same_codes(cone: Cone, node: Node, spec: QuantSpec) -> bool:
     dtype = nodes.value(node).dtype
     trials = [(trial_rows()[:-1], 0.999)]  # dividing and multiplying by the reciprocal may differ in a tie
     if dtype == codes.FP4:
-        midpoints = [m * sign for m in codes.E2M1_MIDPOINTS for sign in (1, -1) if m <= _reach(rule)]
-        trials.append((_row(_reach(rule), 0, *midpoints), 1.0))
+        midpoints = [m * sign for m in codes.E2M1_MIDPOINTS for sign in (1, -1) if m <= _reach(spec)]
+        trials.append((_row(_reach(spec), 0, *midpoints), 1.0))
     comparable: Callable[[Tensor], Tensor] = _without_negative_zeros if dtype == codes.FP4 else Tensor.float
     return all(
-        (comparable(cone.run(rows)(node)) == comparable(codes.quantize(rows, dtype, rule)[0])).float().mean()
+        (comparable(cone.run(rows)(node)) == comparable(codes.quantize(rows, dtype, spec)[0])).float().mean()
         >= share
         for rows, share in trials
     )
@@ -135,16 +135,16 @@ def _without_negative_zeros(pairs: Tensor) -> Tensor:
     return nibbles.masked_fill(nibbles == 8, 0)
 
 
-def _with_rounding(cone: Cone, factor: Node, rule: Rule) -> Rule:
+def _with_rounding(cone: Cone, factor: Node, spec: QuantSpec) -> QuantSpec:
     """The scale is rounded to 16 bits if the graph holds it so, and its floor if that is applied by then."""
-    if not rule.mantissa:
-        return rule
+    if not spec.mantissa:
+        return spec
     on_large, on_zeros = cone.run(_row(_LARGE, 0)), cone.run(_row(0, 0))
-    mantissa, floor = rule.mantissa, rule.floor
+    mantissa, floor = spec.mantissa, spec.floor
     for member in cone.ancestors(factor):
         is_float = member in cone.per_group and nodes.is_float(member)
-        if is_float and math.isclose(on_large(member).item() * rule.divisor, _LARGE, rel_tol=1e-5):
+        if is_float and math.isclose(on_large(member).item() * spec.divisor, _LARGE, rel_tol=1e-5):
             dtype = nodes.value(member).dtype
             mantissa = min(mantissa, prims.MANTISSAS[dtype])
             floor = _row(floor).to(dtype).item() if on_zeros(member).item() else floor
-    return replace(rule, mantissa=mantissa, floor=floor)
+    return replace(spec, mantissa=mantissa, floor=floor)

@@ -21,7 +21,7 @@ from qinductor.passes.analysis.convolutions import Convolution, find_convolution
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import Absorption
 from qinductor.passes.quantize import eligibility, images, operands
-from qinductor.passes.quantize.plans import Route
+from qinductor.passes.quantize.plans import OperandPlan
 
 _SUM = matcher.Operand("x") + matcher.Operand("term")
 
@@ -34,14 +34,14 @@ def quantize_convolutions(graph: Graph, context: Context) -> None:
     facts = eligibility.GraphFacts(graph, has_stored_weights=any(conv.stored for conv in wanted))
     for conv in wanted:
         try:
-            layout, route, window = eligibility.choose_for_convolution(conv, context, facts)
+            layout, plan, window = eligibility.choose_for_convolution(conv, context, facts)
         except eligibility.Declined as declined:
             scheme = conv.stored.layout.name if conv.stored else None
             reason = f"decoded for each call: {declined}" if scheme else str(declined)
             context.layers.append((conv.for_report(scheme, reason), None))
             continue
-        reported = conv.for_report(layout.name, rotation=route.input.rotation)
-        context.layers.append((reported, _rewrite(conv, layout, route, window, context)))
+        reported = conv.for_report(layout.name, rotation=plan.input.rotation)
+        context.layers.append((reported, _rewrite(conv, layout, plan, window, context)))
     for node in list(graph.nodes):
         if nodes.name_of(node) == "add" and nodes.is_inference(node):
             _absorb_sum(_past_division_by_one(node), context)
@@ -54,7 +54,7 @@ def _past_division_by_one(node: Node) -> Node:
     return user if divides and not others else node
 
 
-def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, context: Context) -> int:
+def _rewrite(conv: Convolution, layout: Layout, plan: OperandPlan, window: Window, context: Context) -> int:
     """Returns the site of the product."""
     at, traced, dims = conv.node, nodes.value(conv.node), len(window.taps)
     emit = partial(nodes.emit, at)
@@ -62,7 +62,7 @@ def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, co
     origin = (
         images.find_origin(conv.x, window, at) if batched else images.Origin(conv.x, window, Absorption(at))
     )
-    x = images.prepare_image(origin, route.input, context)
+    x = images.prepare_image(origin, plan.input, context)
 
     width = int(conv.fans[0])
     parts: dict[str, Any]
@@ -70,7 +70,7 @@ def _rewrite(conv: Convolution, layout: Layout, route: Route, window: Window, co
         parts, order = dict(conv.stored.parts), conv.stored.order
     else:
         parts, order = operands.new_parts([conv], layout, width, context), filter_order(dims)
-    w = operands.prepare_weight(parts, at, layout, width, route, context.sites)
+    w = operands.prepare_weight(parts, at, layout, width, plan, context.sites)
     bias = conv.bias and emit("to", conv.bias, traced.dtype)
     (_, *scales), text = recipes.encode(Call(prims.rescale, (fused.PRODUCT, x.after, w.after, bias)))
     site = next(context.sites)
@@ -109,7 +109,7 @@ def _product_behind(planes: Node) -> Node | None:
 
 def _absorb_sum(node: Node, context: Context) -> None:
     """Let a product add the time embedding or the residual that follows it."""
-    for found in _SUM.match(node, matcher.Found(node)):
+    for found in _SUM.match(node, matcher.Match(node)):
         planes, term = found.bound["x"], found.bound["term"]
         product = _product_behind(planes)
         if product is None or term is None or term is planes:

@@ -1,4 +1,4 @@
-"""Which layers are quantized and by which route, and why the others are not."""
+"""Which layers are quantized and by which operand plan, and why the others are not."""
 
 import torch
 from torch.fx import Graph, Node
@@ -34,7 +34,7 @@ class GraphFacts:
         self.has_stored_weights = has_stored_weights
 
 
-def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts.Layout, plans.Route]:
+def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts.Layout, plans.OperandPlan]:
     """Raises ``Declined`` for a layer that is left as it is."""
     options, stored, result = context.options, linear.stored, nodes.value(linear.node)
     target = hardware.target_of(result.device)
@@ -44,36 +44,36 @@ def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts
         raise Declined(f"{layout.name} is decoded on each call, since {target.name} lacks its type")
 
     static = bool(stored and stored.activations == "static")
-    route = plans.with_codes(layout, target, int(linear.in_features), static=static, rotate=options.rotate)
+    plan = plans.with_codes(layout, target, int(linear.in_features), static=static, rotate=options.rotate)
     few_rows = statically_known_true(nodes.count_rows(linear.node) <= fused.FEW_ROWS)
     conditions = linear.node in facts.conditioning
-    if route is None or "float" in (options.activations, stored and stored.activations):
+    if plan is None or "float" in (options.activations, stored and stored.activations):
         quantizes_input = False
-    elif route.input.scaling is plans.Scaling.STATIC:
+    elif plan.input.scaling is plans.Scaling.STATIC:
         quantizes_input = True
     elif conditions or (stored and context.why_float(linear.name, *stored.matrix_shape)):
         quantizes_input = False
     else:  # A pinned tile is one of the GEMM of codes, and where no template runs only a library is left.
-        quantizes_input = bool(not few_rows or options.pins.of(route.input.dtype) or target.why_no_templates)
-    if route is None or not quantizes_input:
-        route = plans.weight_only(layout, target, result.dtype, few_rows=few_rows or conditions)
-    _note_heeded(linear, route, context)
+        quantizes_input = bool(not few_rows or options.pins.of(plan.input.dtype) or target.why_no_templates)
+    if plan is None or not quantizes_input:
+        plan = plans.weight_only(layout, target, result.dtype, few_rows=few_rows or conditions)
+    _note_heeded(linear, plan, context)
     if conditions and not stored:
         context.heeded.add("modulation")
-    return layout, route
+    return layout, plan
 
 
-def _note_heeded(linear: Linear, route: plans.Route, context: Context) -> None:
+def _note_heeded(linear: Linear, plan: plans.OperandPlan, context: Context) -> None:
     options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
     context.heeded.add("activations")
-    if route.input.rule and route.input.dtype != torch.int8:
+    if plan.input.spec and plan.input.dtype != torch.int8:
         context.heeded.add("fast_accum")
-    if not options.rotate and _could_rotate(linear, route, options.scheme, target):
+    if not options.rotate and _could_rotate(linear, plan, options.scheme, target):
         context.heeded.add("rotate")
 
 
-def _could_rotate(linear: Linear, route: plans.Route, scheme: str, target: hardware.Target) -> bool:
-    if route.weights is plans.Weights.REQUANTIZED and route.input.dtype == torch.int8:
+def _could_rotate(linear: Linear, plan: plans.OperandPlan, scheme: str, target: hardware.Target) -> bool:
+    if plan.weights is plans.Weights.REQUANTIZED and plan.input.dtype == torch.int8:
         return True
     if linear.stored:
         return linear.stored.layout.element == "int8" and linear.stored.layout.rotation == 1
@@ -84,7 +84,7 @@ def _could_rotate(linear: Linear, route: plans.Route, scheme: str, target: hardw
 
 def choose_for_convolution(
     conv: Convolution, context: Context, facts: GraphFacts
-) -> tuple[layouts.Layout, plans.Route, Window]:
+) -> tuple[layouts.Layout, plans.OperandPlan, Window]:
     """Raises ``Declined`` for one that is left to torch, which gets a stored weight decoded."""
     options, stored, target = context.options, conv.stored, hardware.target_of(nodes.value(conv.node).device)
     window = _check_window(conv, context)
@@ -105,15 +105,15 @@ def choose_for_convolution(
         or (stored and _EXTRAS & set(stored.parts))
     ):
         raise Declined(f"the kernels cannot read this weight in {layout.name}")
-    route = plans.by_rows(layout, target, channels, rotate=options.rotate and channels_last)
-    if route is None:
+    plan = plans.by_rows(layout, target, channels, rotate=options.rotate and channels_last)
+    if plan is None:
         raise Declined(f"{target.name} has no 8-bit type for {layout.name}")
-    if route.input.dtype == torch.int8 and conv.fans[0] > plans.MAX_INT8_SUM:
+    if plan.input.dtype == torch.int8 and conv.fans[0] > plans.MAX_INT8_SUM:
         raise Declined(_OVERFLOW)
-    if target.is_gpu and (why := target.why_no_triton_gemm(route.input.dtype)):
+    if target.is_gpu and (why := target.why_no_triton_gemm(plan.input.dtype)):
         raise Declined(why)
-    _note_heeded(conv, route, context)
-    return layout, route, window
+    _note_heeded(conv, plan, context)
+    return layout, plan, window
 
 
 def _check_window(conv: Convolution, context: Context) -> Window:
@@ -153,8 +153,8 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
     _check_operands(linear, context)
     try:
         layout = layouts.named(scheme).fitted(int(linear.row_length), target, rotate=options.rotate)
-    except layouts.Unfit as unfit:
-        raise Declined(str(unfit)) from None
+    except layouts.UnsupportedLayout as error:
+        raise Declined(str(error)) from None
     if layout.element == "int8" and int(linear.fans[0]) > plans.MAX_INT8_SUM:
         raise Declined(_OVERFLOW)
     return layout

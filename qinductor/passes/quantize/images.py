@@ -13,12 +13,12 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor.ops import prims
-from qinductor.ops.codes import SMALLEST_SCALE, Rule, largest_code
+from qinductor.ops.codes import SMALLEST_SCALE, QuantSpec, largest_code
 from qinductor.ops.group_norm import GROUP_STATISTICS
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.ops.window import Window
 from qinductor.passes.analysis import effects, matcher, nodes
-from qinductor.passes.analysis.matcher import Constant, Default, Found, Op
+from qinductor.passes.analysis.matcher import Constant, Default, Match, Op
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import Absorption
 from qinductor.passes.quantize import operands
@@ -52,10 +52,10 @@ class Origin:
 def find_origin(x: Node, window: Window, at: Node) -> Origin:
     """Go back from a convolution's input over all that nothing else needs."""
     origin = _past_moves(Origin(x, window, Absorption(at)))
-    for call, grown in origin.absorption.readings(origin.x, lambda step: step is prims.silu):
+    for call, grown in origin.absorption.readings(origin.x, lambda prim: prim is prims.silu):
         origin = replace(origin, x=call.args[0], absorption=grown, activated=True)
         break
-    for found in _GROUP_NORM.match(origin.x, Found(at)):
+    for found in _GROUP_NORM.match(origin.x, Match(at)):
         grown = origin.absorption.taking([*found.computed, *found.passed])
         if all(map(grown.frees, found.computed)):
             norm = tuple(found.bound[name] for name in ("weight", "bias", "groups", "eps"))
@@ -119,15 +119,17 @@ def prepare_image(origin: Origin, how: Input, context: Context) -> operands.Oper
     context.count_fusion(recipe, "{}+quantize")
     recipe = operands.rotated(recipe, how.rotation)
     if origin.window.is_pointwise:
-        codes, scales = operands.quantize(at, recipe, how.dtype, Rule.filling(how.dtype), next(context.sites))
+        codes, scales = operands.quantize(
+            at, recipe, how.dtype, QuantSpec.filling(how.dtype), next(context.sites)
+        )
         return operands.Operand(codes, after=scales)
 
     limit = largest_code(how.dtype)
     if peaks and how.rotation == 1:
         scales = emit("clamp", emit("div", emit("abs", peaks), limit), min=SMALLEST_SCALE)
     else:
-        rule = Rule.filling(how.dtype, group=_MEASURED_TOGETHER)
-        _, scales = operands.quantize(at, recipe, how.dtype, rule, next(context.sites))
+        spec = QuantSpec.filling(how.dtype, group=_MEASURED_TOGETHER)
+        _, scales = operands.quantize(at, recipe, how.dtype, spec, next(context.sites))
     scale = emit("amax", scales, [*range(1, nodes.value(scales).dim())], keepdim=True)
     scaled = Call(prims.rescale, (recipe, emit("reciprocal", scale), None, None))
     codes = operands.map_rows(

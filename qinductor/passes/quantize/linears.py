@@ -22,7 +22,7 @@ from qinductor.passes.analysis.matrices import find_other_matrices
 from qinductor.passes.context import Context
 from qinductor.passes.quantize import eligibility, operands
 from qinductor.passes.quantize.operands import Operand
-from qinductor.passes.quantize.plans import Route, Weights
+from qinductor.passes.quantize.plans import OperandPlan, Weights
 from qinductor.reporting import QinductorError
 
 
@@ -30,7 +30,7 @@ from qinductor.reporting import QinductorError
 class _Chosen:
     linear: Linear
     layout: Layout
-    route: Route
+    plan: OperandPlan
     row: int  # in the report
 
     @property
@@ -51,20 +51,20 @@ def quantize_linears(graph: Graph, context: Context) -> None:
     by_input: dict[Hashable, list[_Chosen]] = {}
     for linear in linears:
         try:
-            layout, route = eligibility.choose(linear, context, facts)
+            layout, plan = eligibility.choose(linear, context, facts)
         except eligibility.Declined as declined:
             context.layers.append((linear.for_report(reason=str(declined)), None))
             continue
-        chosen = _Chosen(linear, layout, route, len(context.layers))
+        chosen = _Chosen(linear, layout, plan, len(context.layers))
         key = (
             _input(linear)[0],
             linear.node.meta["segment"],
-            route.input,
+            plan.input,
             chosen.stored_parts.get("smoothing"),
             "input_scale" in chosen.stored_parts,
         )
         by_input.setdefault(key, []).append(chosen)
-        context.layers.append((linear.for_report(scheme=layout.name, rotation=route.input.rotation), None))
+        context.layers.append((linear.for_report(scheme=layout.name, rotation=plan.input.rotation), None))
     context.layers += [(layer, None) for layer in others]
 
     replaced: list[Node] = []
@@ -81,9 +81,7 @@ def _input(linear: Linear) -> tuple[Node, list[Node]]:
 
 def _rewrite(group: list[_Chosen], context: Context) -> None:
     first, stored = group[0].linear, [chosen.stored_parts for chosen in group]
-    x = operands.prepare_input(
-        _input(first)[0], first.node, group[0].route.input, stored, next(context.sites)
-    )
+    x = operands.prepare_input(_input(first)[0], first.node, group[0].plan.input, stored, next(context.sites))
     stacks: dict[Hashable, list[_Chosen]] = {}
     for chosen in group:
         stacks.setdefault(_stack_key(chosen, first.node), []).append(chosen)
@@ -101,7 +99,7 @@ def _stack_key(chosen: _Chosen, first: Node) -> Hashable:
     multiple = max(8, chosen.layout.rows_together)
     if linear.stored or not bias_ready or int(linear.out_features) % multiple:
         return linear.node
-    return nodes.value(linear.node).dtype, chosen.layout, chosen.route
+    return nodes.value(linear.node).dtype, chosen.layout, chosen.plan
 
 
 def _bias_source(bias: Node, at: Node) -> Node:
@@ -118,9 +116,9 @@ def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
     dtype = nodes.value(at).dtype
     width = int(first.linear.in_features)
     parts = first.stored_parts or operands.new_parts(linears, first.layout, width, context)
-    w = operands.prepare_weight(parts, at, first.layout, width, first.route, context.sites)
+    w = operands.prepare_weight(parts, at, first.layout, width, first.plan, context.sites)
     bias = _bias(linears, parts["scales"])
-    if first.route.weights is Weights.DECODED:
+    if first.plan.weights is Weights.DECODED:
         site, product = w.site, nodes.emit(at, torch.nn.functional.linear, x.values, w.values, bias)
     else:
         (_, *scales), text = recipes.encode(Call(prims.rescale, (fused.PRODUCT, x.after, w.after, bias)))

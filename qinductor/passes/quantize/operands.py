@@ -1,4 +1,4 @@
-"""Emit what a route asks for: the input's codes, and the weight as the GEMM takes it."""
+"""Emit what an operand plan asks for: the input's codes, and the weight as the GEMM takes it."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +13,12 @@ from qinductor import _torch, hardware
 from qinductor.layouts import Layout
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.codes import SMALLEST_SCALE, Rule, largest_code
+from qinductor.ops.codes import SMALLEST_SCALE, QuantSpec, largest_code
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes.analysis import nodes
 from qinductor.passes.analysis.linears import Linear
 from qinductor.passes.context import Context
-from qinductor.passes.quantize.plans import Input, Route, Scaling, Weights
+from qinductor.passes.quantize.plans import Input, OperandPlan, Scaling, Weights
 
 Parts = Mapping[str, Node]
 
@@ -51,12 +51,12 @@ def prepare_input(x: Node, at: Node, how: Input, weights: Sequence[Parts], site:
         recipe = Call(prims.rescale, (x, divisor and emit("reciprocal", divisor), smoothing, None))
     recipe = rotated(recipe, how.rotation)
 
-    if how.rule is None:
+    if how.spec is None:
         values = map_rows(at, recipe, how.dtype, site)
         values.meta["feeds_gemm"] = True
         return Operand(values)
-    codes, scales = quantize(at, recipe, how.dtype, how.rule, site)
-    if how.rule.group:
+    codes, scales = quantize(at, recipe, how.dtype, how.spec, site)
+    if how.spec.group:
         return Operand(codes, after=divisor, within=scales)
     return Operand(codes, after=emit("mul", scales, divisor) if divisor else scales)
 
@@ -80,30 +80,30 @@ def new_parts(stack: Sequence[Linear], layout: Layout, width: int, context: Cont
 
 
 def prepare_weight(
-    parts: Parts, at: Node, layout: Layout, width: int, route: Route, sites: Iterator[int]
+    parts: Parts, at: Node, layout: Layout, width: int, plan: OperandPlan, sites: Iterator[int]
 ) -> Operand:
     emit, codes, scales = partial(nodes.emit, at), parts["codes"], parts["scales"]
-    if route.weights is Weights.PLAIN:
+    if plan.weights is Weights.PLAIN:
         return Operand(codes, within=scales) if layout.blocks else Operand(codes, after=scales)
     traced = nodes.value(codes)
     if traced.dtype != torch.uint8 and not hardware.target_of(traced.device).multiplies(traced.dtype):
         codes = emit("view", codes, torch.uint8)
     packing = layout.packing(width)
     group_scales, offsets, table = map(parts.get, ("group_scales", "offsets", "table"))
-    if route.weights is Weights.PACKED:
+    if plan.weights is Weights.PACKED:
         return Operand(codes, scales, group_scales, (packing.text, offsets, table))
 
     recipe = Call(prims.unpack, (codes, group_scales, offsets, table), asdict(packing))
-    dtype, site = route.input.dtype, next(sites)
-    if route.weights is Weights.WIDENED:
+    dtype, site = plan.input.dtype, next(sites)
+    if plan.weights is Weights.WIDENED:
         return Operand(map_rows(at, recipe, dtype, site), after=scales)
-    if route.weights is Weights.DECODED:
+    if plan.weights is Weights.DECODED:
         scaled = Call(prims.rescale, (recipe, emit("unsqueeze", scales, 1), None, None))
         return Operand(map_rows(at, scaled, dtype, site), site=site)
     # A power of two leaves the mantissas as they are, so MX weights stay exact, and many of NVFP4's.
-    rule = Rule.shifting(dtype, widened=True) if dtype.is_floating_point else Rule.filling(dtype)
-    turned = rotated(recipe, route.input.rotation // layout.rotation)
-    codes, factors = quantize(at, turned, dtype, rule, site)
+    spec = QuantSpec.shifting(dtype, widened=True) if dtype.is_floating_point else QuantSpec.filling(dtype)
+    turned = rotated(recipe, plan.input.rotation // layout.rotation)
+    codes, factors = quantize(at, turned, dtype, spec, site)
     return Operand(codes, after=emit("mul", emit("flatten", factors), scales))
 
 
@@ -127,7 +127,7 @@ def map_rows(at: Node, recipe: Recipe, dtype: torch.dtype, site: int) -> Node:
     return nodes.emit(at, fused.map_rows, operands, text, dtype, order, site)
 
 
-def quantize(at: Node, recipe: Recipe, dtype: torch.dtype, rule: Rule, site: int) -> tuple[Node, Node]:
-    text = [] if rule == Rule.filling(dtype) else [rule.text]
+def quantize(at: Node, recipe: Recipe, dtype: torch.dtype, spec: QuantSpec, site: int) -> tuple[Node, Node]:
+    text = [] if spec == QuantSpec.filling(dtype) else [spec.text]
     both = nodes.emit(at, fused.quantize, *recipes.encode(recipe), dtype, site, *text)
     return nodes.emit(at, operator.getitem, both, 0), nodes.emit(at, operator.getitem, both, 1)

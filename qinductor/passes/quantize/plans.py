@@ -1,4 +1,4 @@
-"""How a layout's bytes reach the matrix instructions of a device."""
+"""Operand plans: how a layout's bytes reach the matrix instructions of a device."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -9,7 +9,7 @@ from qinductor.hardware import Target
 from qinductor.layouts import Layout
 from qinductor.layouts.base import rotation_for
 from qinductor.ops import codes, fused
-from qinductor.ops.codes import Rule
+from qinductor.ops.codes import QuantSpec
 
 # The longest row whose sum of INT8 products cannot overflow.
 MAX_INT8_SUM = 2**31 // 127**2
@@ -26,7 +26,7 @@ class Weights(Enum):
 
 
 class Scaling(Enum):
-    """What the input is divided by before its rule applies."""
+    """What the input is divided by before its spec applies."""
 
     NONE = auto()
     STATIC = auto()  # the checkpoint's input scale, if it has one
@@ -39,25 +39,27 @@ class Input:
 
     dtype: torch.dtype
     rotation: int
-    rule: Rule | None = None  # None if it stays in float
+    spec: QuantSpec | None = None  # None if it stays in float
     scaling: Scaling = Scaling.NONE
 
 
 @dataclass(frozen=True)
-class Route:
+class OperandPlan:
     weights: Weights
     input: Input
 
 
-def weight_only(layout: Layout, target: Target, dtype: torch.dtype, *, few_rows: bool) -> Route:
+def weight_only(layout: Layout, target: Target, dtype: torch.dtype, *, few_rows: bool) -> OperandPlan:
     floats = Input(dtype, layout.rotation)
     if layout.is_plain and target.multiplies(layout.codes.dtype):
-        return Route(Weights.PLAIN, floats)
-    return Route(Weights.PACKED if few_rows else Weights.DECODED, floats)
+        return OperandPlan(Weights.PLAIN, floats)
+    return OperandPlan(Weights.PACKED if few_rows else Weights.DECODED, floats)
 
 
-def with_codes(layout: Layout, target: Target, width: int, *, static: bool, rotate: bool) -> Route | None:
-    """The route on which the input is quantized too. None if the device has no type that is worth it."""
+def with_codes(
+    layout: Layout, target: Target, width: int, *, static: bool, rotate: bool
+) -> OperandPlan | None:
+    """The plan in which the input is quantized too. None if the device has no type that is worth it."""
     element = layout.codes
     if element.mantissa and target.fp8:
         return _with_floats(layout, target, target.fp8, width, static)
@@ -72,32 +74,34 @@ def with_codes(layout: Layout, target: Target, width: int, *, static: bool, rota
     else:
         weights = Weights.REQUANTIZED
         rotation = rotation_for(width) if rotate and rotation == 1 else rotation
-    return Route(weights, Input(torch.int8, rotation, Rule.filling(torch.int8)))
+    return OperandPlan(weights, Input(torch.int8, rotation, QuantSpec.filling(torch.int8)))
 
 
-def by_rows(layout: Layout, target: Target, width: int, *, rotate: bool) -> Route | None:
+def by_rows(layout: Layout, target: Target, width: int, *, rotate: bool) -> OperandPlan | None:
     """``with_codes``, for a kernel that takes plain codes and applies no scale within its sum."""
-    route = with_codes(layout, target, width, static=False, rotate=rotate)
-    if route and route.weights is Weights.PACKED and target.fp8:
-        return Route(Weights.REQUANTIZED, Input(target.fp8, layout.rotation, Rule.filling(target.fp8)))
-    return route
+    plan = with_codes(layout, target, width, static=False, rotate=rotate)
+    if plan and plan.weights is Weights.PACKED and target.fp8:
+        return OperandPlan(
+            Weights.REQUANTIZED, Input(target.fp8, layout.rotation, QuantSpec.filling(target.fp8))
+        )
+    return plan
 
 
-def _with_floats(layout: Layout, target: Target, fp8: torch.dtype, width: int, static: bool) -> Route:
+def _with_floats(layout: Layout, target: Target, fp8: torch.dtype, width: int, static: bool) -> OperandPlan:
     own, rotation = layout.codes.dtype, layout.rotation
     if layout.is_plain and target.multiplies(own):
         if static:
-            return Route(Weights.PLAIN, Input(own, rotation, Rule.saturating(own), Scaling.STATIC))
-        rule = Rule.filling(fp8, group=fused.BLOCK if layout.blocks else 0)
-        return Route(Weights.PLAIN, Input(fp8, rotation, rule))
-    if target.has_block_scaling and width % fused.MICROSCALED_DEPTH == 0 and not layout.offsets:
+            return OperandPlan(Weights.PLAIN, Input(own, rotation, QuantSpec.saturating(own), Scaling.STATIC))
+        spec = QuantSpec.filling(fp8, group=fused.BLOCK if layout.blocks else 0)
+        return OperandPlan(Weights.PLAIN, Input(fp8, rotation, spec))
+    if target.has_block_scaling and width % fused.MICROSCALED_BLOCK_K == 0 and not layout.offsets:
         match layout.element, layout.group, layout.group_scale:
             case "e4m3", 32, "e8m0":
-                return Route(Weights.PACKED, Input(own, rotation, Rule.shifting(own, group=32)))
+                return OperandPlan(Weights.PACKED, Input(own, rotation, QuantSpec.shifting(own, group=32)))
             case "e2m1", 32, "e8m0":
-                rule = Rule.filling(codes.FP4, divisor=3.5, mantissa=0, group=32)
-                return Route(Weights.PACKED, Input(own, rotation, rule))
+                spec = QuantSpec.filling(codes.FP4, divisor=3.5, mantissa=0, group=32)
+                return OperandPlan(Weights.PACKED, Input(own, rotation, spec))
             case "e2m1", 16, "e4m3":
-                rule = Rule.filling(codes.FP4, floor=2.0**-9, mantissa=3, group=16)
-                return Route(Weights.PACKED, Input(own, rotation, rule, Scaling.BY_ROW))
-    return Route(Weights.REQUANTIZED, Input(fp8, rotation, Rule.filling(fp8)))
+                spec = QuantSpec.filling(codes.FP4, floor=2.0**-9, mantissa=3, group=16)
+                return OperandPlan(Weights.PACKED, Input(own, rotation, spec, Scaling.BY_ROW))
+    return OperandPlan(Weights.REQUANTIZED, Input(fp8, rotation, QuantSpec.filling(fp8)))

@@ -1,4 +1,4 @@
-"""The twins of ``ops/codes.py``. A rule's fields arrive as constants."""
+"""The device functions of ``ops/codes.py``. A spec's fields arrive as constants."""
 
 import triton
 import triton.language as tl

@@ -28,15 +28,15 @@ def store_row(
     step: tl.tensor,
     row: tl.tuple,
     live: tl.tensor,
-    stretch: tl.tensor,
-    STRETCHES: tl.constexpr,
+    chunk: tl.tensor,
+    CHUNKS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Store whole rows, or the one tile that is number ``stretch`` of each row's ``STRETCHES``."""
+    """Store whole rows, or the one tile that is number ``chunk`` of each row's ``CHUNKS``."""
     BLOCK: tl.constexpr = row[0].shape[1]
     for i in tl.static_range(len(row)):
-        columns = (stretch + i) * BLOCK + tl.arange(0, BLOCK)[None, :]
-        if (STRETCHES + i) * BLOCK > WIDTH:
+        columns = (chunk + i) * BLOCK + tl.arange(0, BLOCK)[None, :]
+        if (CHUNKS + i) * BLOCK > WIDTH:
             tl.store(rows + columns * step, row[i], mask=live & (columns < WIDTH))
         else:
             tl.store(rows + columns * step, row[i], mask=live)

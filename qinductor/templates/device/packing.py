@@ -1,4 +1,4 @@
-"""The twin of ``ops/packing.py``.
+"""The device function of ``ops/packing.py``.
 
 Codes are loaded as words of eight, and repeated within the thread that loaded them. Any other grain would
 send them through shared memory, or load them a byte at a time.

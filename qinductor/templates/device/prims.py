@@ -1,6 +1,6 @@
-"""The twins of ``ops/prims.py``. A norm takes whole rows, and every other step one tile.
+"""The device functions of ``ops/prims.py``. A norm takes whole rows, and every other primitive one tile.
 
-Steps that the CUDA GEMM has too spell out each ``fma`` as it does, so that no compiler has a choice.
+Primitives that the CUDA GEMM has too spell out each ``fma`` as it does, so that no compiler has a choice.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""NVIDIA's twins of ``portable.py``."""
+"""NVIDIA's versions of ``portable.py``."""
 
 import triton
 import triton.language as tl

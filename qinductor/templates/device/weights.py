@@ -1,4 +1,4 @@
-"""The twin of ``Layout.quantize``, for 8-bit codes with a scale for each row."""
+"""The device function of ``Layout.quantize``, for 8-bit codes with a scale for each row."""
 
 import triton
 import triton.language as tl
