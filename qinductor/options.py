@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from qinductor import _torch, layouts
+from qinductor.reporting import Intended
 from qinductor.templates.tiles import Pins, Tile, parse_tile
 
 # Nothing follows an output head that could average its rounding error out.
@@ -23,7 +24,9 @@ OUTPUT_HEADS = (
 # The default `skip` has these too, for convolutions alone.
 # They read or write a UNet's residual stream with no norm between, and its outliers swamp INT8's steps.
 UNNORMED_CONVOLUTIONS = ("*.conv_in", "*.conv_out", "*.conv_shortcut", "*.nin_shortcut", "*.skip_connection")
-LORA_FACTOR = "LoRA factor"
+LORA_FACTOR = Intended("LoRA factor")
+CONV_IS_OFF = Intended("the option `conv` is off")
+SCHEME_IS_NONE = Intended("scheme is 'none'")
 _LORA_NAMES = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)
 
 
@@ -83,12 +86,12 @@ class Options:
         if 0 in sizes:
             return "the weight is empty"
         if any(size < self.min_features for size in sizes):
-            return f"narrower than min_features={self.min_features}"
+            return Intended(f"narrower than min_features={self.min_features}")
         return None
 
 
 def skip_reason(glob: str) -> str:
-    return f"matches {glob!r} in skip"
+    return Intended(f"matches {glob!r} in skip")
 
 
 def matches(glob: str, layer: str) -> bool:

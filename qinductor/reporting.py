@@ -1,10 +1,11 @@
 """What the compilations, ``quantize_`` and ``load_`` did, and the warnings for what they did not."""
 
 import copy
+import json
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
@@ -15,20 +16,6 @@ _NOTHING_COMPILED = (
     "for a bare `nn.Sequential` or `nn.Linear`, the reverse."
 )
 MOST_BYTES_ADVICE = "`print(qinductor.report())` lists them, and naming them in `skip` ends this warning."
-# A reason with one of these phrases is the user's choice or a documented default, and draws no warning.
-_INTENDED = (
-    "in skip",
-    "min_features",
-    "`conv` is off",
-    "scheme is 'none'",
-    "LoRA factor",
-    "modulation layer",
-    "in float32",
-    "tied to",
-    "ComfyUI measures",
-    "left in float by",
-    "quantized by the model",
-)
 
 
 class QinductorWarning(UserWarning):
@@ -41,6 +28,10 @@ class QinductorError(RuntimeError):
 
 class CheckpointError(QinductorError, ValueError):
     """A file cannot be read, or does not fit the model. Its message says if the model has changed."""
+
+
+class Intended(str):
+    """A reason for staying in float that draws no warning: the user's choice, or a documented default."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +64,7 @@ class Kernel:
     shape: str
     choice: str
     graph: int = 0
+    inlined: bool = False  # whether the op runs by its PyTorch definition, and on no kernel of ours
 
 
 @dataclass
@@ -94,17 +86,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts as plain values that ``json`` can write."""
-        return {
-            "layers": [asdict(layer) for layer in self.layers],
-            "stored": [asdict(layer) for layer in self.stored],
-            "fusions": dict(self.fusions),
-            "kernels": [asdict(kernel) for kernel in self.kernels],
-            "warnings": list(self.warnings),
-            "notes": list(self.notes),
-            "skips": dict(self.skips),
-            "graphs": self.graphs,
-            "quantizations": self.quantizations,
-        }
+        return json.loads(json.dumps(self, default=vars))
 
     def __str__(self) -> str:
         sections = [
@@ -161,11 +143,7 @@ def _share(layers: Sequence[Layer]) -> str:
 
 def most_bytes_left(layers: Sequence[Layer]) -> str | None:
     """The warning, if most of these weights' bytes stay in float although nobody meant them to."""
-    left = [
-        layer
-        for layer in layers
-        if not layer.scheme and not any(phrase in (layer.reason or "") for phrase in _INTENDED)
-    ]
+    left = [layer for layer in layers if not layer.scheme and not isinstance(layer.reason, Intended)]
     if 2 * _bytes(left) <= _bytes(layers):
         return None
     largest = max(left, key=lambda layer: layer.nbytes)
@@ -240,8 +218,8 @@ _resetter = SimpleNamespace(reset=reset)
 def record_stored(call: str, layers: Sequence[Layer], *, strict: bool) -> None:
     """Add the rows of one ``call`` of ``quantize_`` or ``load_``, before that changes the model.
 
-    Warns if most bytes stay in float for reasons without a phrase of ``_INTENDED``. Under ``strict`` it
-    raises instead, and records nothing.
+    Warns if most bytes stay in float for reasons that are not ``Intended``. Under ``strict`` it raises
+    instead, and records nothing.
     """
     from qinductor import _torch  # it imports Inductor and Triton, which `import qinductor` must not
 

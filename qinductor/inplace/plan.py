@@ -13,11 +13,12 @@ from qinductor.layouts import Layout, UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight, Value
 from qinductor.modules import precision
 from qinductor.modules.slots import Slot, by_tie
-from qinductor.options import matches
+from qinductor.options import CONV_IS_OFF, matches, skip_reason
+from qinductor.reporting import Intended
 
 # The attribute that tells the passes why a module's weights are to stay in float.
 _MARK = "kept_in_float"
-_OVERLAPS = "tied to part of another tensor, whose memory it overlaps"
+_OVERLAPS = Intended("tied to part of another tensor, whose memory it overlaps")
 
 
 @dataclass
@@ -81,17 +82,21 @@ def plan_for(
             if isinstance(value, QuantizedWeight) and (not is_float or quantizer.options.scheme == "none"):
                 found[name] = _why_not_held(slot, value.parts) or value.layout
             elif quantizer.options.scheme == "none" and name not in kept:
-                found[name] = "left in float by the checkpoint" if call == "load_" else "the scheme is 'none'"
+                found[name] = Intended(
+                    "left in float by the checkpoint" if call == "load_" else "the scheme is 'none'"
+                )
             else:
                 found[name] = (
-                    precision.KEPT if name in kept else _decide(quantizer, name, slot, name in values)
+                    Intended(precision.KEPT)
+                    if name in kept
+                    else _decide(quantizer, name, slot, name in values)
                 )
         if stays := [name for name, choice in found.items() if isinstance(choice, str)]:
-            other = f"tied to {layer_of(stays[0])}, which stays in float"
+            other = Intended(f"tied to {layer_of(stays[0])}, which stays in float")
             plan.reasons |= {name: x if isinstance(x, str) else other for name, x in found.items()}
             _mark(quantizer, plan, tied, kept)
         elif is_float and len({quantizer.order_of(slot) for slot in tied.values()}) > 1:
-            plan.reasons |= dict.fromkeys(tied, "tied to a layer of another kind")
+            plan.reasons |= dict.fromkeys(tied, Intended("tied to a layer of another kind"))
         else:
             plan.layouts |= {name: x for name, x in found.items() if not isinstance(x, str)}
     new = [name for name in floats if name in plan.layouts]
@@ -113,7 +118,7 @@ def plan_for(
 def _decide(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Layout | str:
     """The layout for a float matrix, or why it gets none."""
     if glob := _own_skip(quantizer, layer_of(name)):
-        return f"matches {glob!r} in skip"
+        return skip_reason(glob)
     if not (order := quantizer.order_of(slot)):
         return _why_no_layer(slot)
     if not has_value:
@@ -123,7 +128,7 @@ def _decide(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Lay
     try:
         layout = quantizer.layout_for(layer_of(name), n, k, slot.device, conv)
     except UnsupportedLayout as error:
-        return str(error)
+        return error.args[0]
     return _why_not_held(slot, layout.part_types(n, k)) or layout
 
 
@@ -174,11 +179,11 @@ def _kind_and_features(slot: Slot) -> tuple[str, int, int]:
 
 def _why_no_layer(slot: Slot) -> str:
     if slot.attribute == "weight" and isinstance(slot.module, Convolution):
-        return "the option `conv` is off"
+        return CONV_IS_OFF
     if slot.attribute == "weight" and isinstance(slot.module, nn.Embedding | nn.EmbeddingBag):
-        return "left in float by design: an embedding is looked up, not multiplied by"
+        return Intended("left in float by design: an embedding is looked up, not multiplied by")
     if slot.attribute in slot.module._buffers and "weight" not in slot.attribute:
-        return "left in float by design: it is a buffer"
+        return Intended("left in float by design: it is a buffer")
     if math.prod(slot.shape[:-2]) > 1:
         return "a bank of matrices, for which there is no layout"
     return "not the `weight` of a linear layer or a convolution"
@@ -186,7 +191,7 @@ def _why_no_layer(slot: Slot) -> str:
 
 def _why_no_value(slot: Slot) -> str:
     if not slot.dtype.is_floating_point or slot.dtype.itemsize == 1:
-        return f"quantized by the model, to {slot.dtype}"
+        return Intended(f"quantized by the model, to {slot.dtype}")
     return f"its weight is a {type(slot.value).__name__} of {slot.dtype}, not a plain 16- or 32-bit one"
 
 

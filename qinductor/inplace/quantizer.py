@@ -63,14 +63,14 @@ class Quantizer:
         options, target = self.options, hardware.target_of(device)
         scheme = target.resolve(options.scheme, conv=conv is not None)
         if scheme == "none":
-            raise layouts.UnsupportedLayout(f"the scheme is 'none' on {target.name}")
+            raise layouts.UnsupportedLayout(reporting.Intended(f"the scheme is 'none' on {target.name}"))
         if why := options.why_float(layer, *(_fans(conv) if conv else (n, k)), conv=bool(conv)):
             raise layouts.UnsupportedLayout(why)
         # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
         rotate = options.rotate and not (conv and conv.transposed)
         layout = layouts.named(scheme).fitted(k, target, rotate=rotate)
         if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
-            raise layouts.UnsupportedLayout("ComfyUI measures the model by this weight")
+            raise layouts.UnsupportedLayout(reporting.Intended("ComfyUI measures the model by this weight"))
         return layout
 
     def order_of(self, slot: Slot) -> tuple[int, ...] | None:

@@ -12,7 +12,7 @@ from qinductor._torch import V, ir
 from qinductor.lowerings import choices, hopper
 from qinductor.lowerings.prepare import current
 from qinductor.lowerings.select import aligned, contiguous_layout, dense, in_memory, scratch, select
-from qinductor.ops import attention
+from qinductor.ops import attention, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
 from qinductor.templates import attention as templates
@@ -63,7 +63,7 @@ def _pass_over_blocks(
         PTX=bool(target.sm),
         **constants,
     )
-    tiles = templates.block_tiles(target, int(width), "rope" in recipes.labels(decoded))
+    tiles = templates.block_tiles(target, int(width), recipes.has(decoded, prims.ROPES))
     if template is templates.POOL or rows.has_sums(decoded):
         tiles = tiles[:1]  # each has its own order of sums
     candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}

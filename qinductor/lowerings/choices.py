@@ -24,12 +24,19 @@ class Chosen:
 
 
 def record(
-    site: int, op: str, recipe: str, shape: Sequence[Any], choice: str, fallback: str | None = None
+    site: int,
+    op: str,
+    recipe: str,
+    shape: Sequence[Any],
+    choice: str,
+    fallback: str | None = None,
+    *,
+    inlined: bool = False,
 ) -> None:
     labels = recipe and "+".join(
         recipes.labels(recipes.decode(range(recipes.count_operands(recipe)), recipe))
     )
-    kernel = [f"{op}[{labels}]" if labels else op, " x ".join(map(str, shape)), choice]
+    kernel = [f"{op}[{labels}]" if labels else op, " x ".join(map(str, shape)), choice, 0, inlined]
     _torch.inductor_counters()[_PREFIX + json.dumps([site, kernel, fallback])] += 1
 
 

@@ -45,7 +45,9 @@ class PrepareOps(_torch.CustomGraphPass):
                     )
                     kernel = f"PyTorch definition: {reason}"
                     recipe = arguments.get("recipe", "")
-                    choices.record(arguments["site"], name, recipe, _output(node).shape, kernel, fallback)
+                    choices.record(
+                        arguments["site"], name, recipe, _output(node).shape, kernel, fallback, inlined=True
+                    )
                     _torch.inline_call(node, definition)
         for run in self.theirs:
             run(graph)

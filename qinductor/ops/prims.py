@@ -241,3 +241,7 @@ def join(*parts: Tensor, dim: int) -> Tensor:
 def keep(x: Tensor) -> Tensor:
     """Mark a value that the fused op returns as well."""
     return x
+
+
+NORMS = (layer_norm, rms_norm)
+ROPES = (rope, rope_matrix, rope_halves)

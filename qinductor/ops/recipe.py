@@ -6,7 +6,7 @@ are whatever stands for an operand at that stage: graph nodes, tensors or Induct
 """
 
 import ast
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, TypeAlias
@@ -82,6 +82,10 @@ def calls(recipe: Recipe) -> Iterator[Call]:
         for arg in recipe.args:
             yield from calls(arg)
         yield recipe
+
+
+def has(recipe: Recipe, wanted: Container[Primitive]) -> bool:
+    return any(call.prim in wanted for call in calls(recipe))
 
 
 def labels(recipe: Recipe) -> list[str]:

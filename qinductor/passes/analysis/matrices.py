@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from qinductor import _torch, reporting
 from qinductor.ops import codes
+from qinductor.options import CONV_IS_OFF, SCHEME_IS_NONE
 from qinductor.passes.analysis import calls, effects, linears, nodes
 from qinductor.passes.analysis.convolutions import Convolution, find_convolutions
 from qinductor.passes.analysis.linears import Linear
@@ -20,7 +21,6 @@ from qinductor.passes.context import Context
 from qinductor.passes.quantize.exemptions import named_matrices
 from qinductor.reporting import Layer
 
-CONV_IS_OFF = "the option `conv` is off"
 _UNTRACED = "it runs outside the graphs, since Dynamo does not trace {}"
 _UNSEEN = "in no graph of the first call: it was not used, or Dynamo left the code that uses it uncompiled"
 # Among the names of ATen's operators.
@@ -165,7 +165,7 @@ def _sized(name: str, weight: Tensor, *, convolves: bool = False) -> Layer:
 def _why_float(row: Layer, context: Context) -> str | None:
     """The user's own reason, if there is one."""
     if context.options.scheme == "none":
-        return "scheme is 'none'"
+        return SCHEME_IS_NONE
     return context.why_float(row.name)
 
 

@@ -55,7 +55,7 @@ def _effects(context: Context, kernels: Mapping[int, Kernel]) -> Iterator[tuple[
     options, layers = context.options, [layer for layer, _ in context.layers]
     convolutions = [layer for layer in layers if "conv" in layer.kind]
     # Where no template runs, a tile still turns the registered ops off.
-    templates = any("definition" not in x.choice for x in kernels.values()) or registry.of_users()
+    templates = any(not x.inlined for x in kernels.values()) or registry.of_users()
     gemms = any(site is not None and layer.kind in _GEMMS for layer, site in context.layers)
     stored = [f"{layer.scheme} weights keep their layout" for layer in layers if layer.scheme]
     in_scheme = bool(context.parts) or any(layer.scheme == options.scheme for layer in layers)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from qinductor import reporting
+from qinductor.options import CONV_IS_OFF
 from qinductor.passes.analysis import nodes
-from qinductor.passes.analysis.matrices import CONV_IS_OFF
 from qinductor.passes.context import Context
 from qinductor.passes.diagnostics.audit import MOST_BYTES
 from qinductor.passes.diagnostics.idle import describe, idle_options, skip_label

@@ -18,7 +18,7 @@ from qinductor.options import skip_reason
 from qinductor.passes.analysis import effects, linears, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.quantize.eligibility import Declined
-from qinductor.reporting import Layer
+from qinductor.reporting import Intended, Layer
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,12 @@ def recognise_products(graph: Graph, context: Context) -> None:
         except Declined as declined:
             node.meta["reported"] = True
             context.layers.append(
-                (replace(layer, reason=f"quantized by the model, and left as written: {declined}"), None)
+                (
+                    replace(
+                        layer, reason=Intended(f"quantized by the model, and left as written: {declined}")
+                    ),
+                    None,
+                )
             )
         else:
             scheme = "int8" if nodes.value(product.w).dtype == torch.int8 else "fp8"

@@ -37,7 +37,7 @@ def quantize_convolutions(graph: Graph, context: Context) -> None:
             layout, plan, window = eligibility.choose_for_convolution(conv, context, facts)
         except eligibility.Declined as declined:
             scheme = conv.stored.layout.name if conv.stored else None
-            reason = f"decoded for each call: {declined}" if scheme else str(declined)
+            reason = f"decoded for each call: {declined}" if scheme else declined.args[0]
             context.layers.append((conv.for_report(scheme, reason), None))
             continue
         reported = conv.for_report(layout.name, rotation=plan.input.rotation)

@@ -8,12 +8,14 @@ from qinductor import _torch, hardware, layouts
 from qinductor.layouts.weight import filter_order
 from qinductor.ops import fused
 from qinductor.ops.window import Window
+from qinductor.options import SCHEME_IS_NONE
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.analysis.conditioning import find_conditioning
 from qinductor.passes.analysis.convolutions import Convolution
 from qinductor.passes.analysis.linears import Linear, is_quantized
 from qinductor.passes.context import Context
 from qinductor.passes.quantize import plans
+from qinductor.reporting import Intended
 
 _OVERFLOW = f"a sum over more than {plans.MAX_INT8_SUM} inputs could overflow"
 # Parts that only a linear layer applies.
@@ -23,7 +25,7 @@ _FEW_PIXELS = 256
 
 
 class Declined(Exception):
-    """A layer stays in float, for the reason given."""
+    """A layer stays in float. The one argument is the reason."""
 
 
 class GraphFacts:
@@ -137,13 +139,13 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
     options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
     scheme = target.resolve(options.scheme, conv=isinstance(linear, Convolution))
     if is_quantized(linear):
-        raise Declined("quantized by the model, and left as written: its format is not recognised")
+        raise Declined(Intended("quantized by the model, and left as written: its format is not recognised"))
     if options.scheme == "none":
-        raise Declined("scheme is 'none'")
+        raise Declined(SCHEME_IS_NONE)
     if why := _exemption(linear, context):
         raise Declined(why)
     if options.scheme == "auto" and facts.has_stored_weights:
-        raise Declined("left in float by quantize_ or by the checkpoint")
+        raise Declined(Intended("left in float by quantize_ or by the checkpoint"))
     if scheme == "none":
         why = target.why_no_templates or f"{target.name} has no fast 8-bit GEMM"
         context.warnings.append(f"scheme 'auto' picks 'none' here: {why}")
@@ -170,7 +172,7 @@ def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
     if why := context.why_float(linear.name, conv=isinstance(linear, Convolution)):
         raise Declined(why)
     if linear.node in facts.conditioning and not context.options.modulation:
-        raise Declined("modulation layer: its error would reach every token alike")
+        raise Declined(Intended("modulation layer: its error would reach every token alike"))
     if not all(map(is_concrete_int, linear.fans)):
         raise Declined("the weight's size is dynamic")
     if why := context.options.why_float(linear.name, *map(int, linear.fans)):

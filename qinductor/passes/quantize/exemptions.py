@@ -19,6 +19,7 @@ from qinductor.modules.slots import plain_name
 from qinductor.options import Options, matches, skip_reason
 from qinductor.passes.analysis.linears import is_held
 from qinductor.passes.context import Context
+from qinductor.reporting import Intended
 
 
 def find_exemptions(graph: Graph, values: Sequence[Any], context: Context) -> None:
@@ -30,7 +31,7 @@ def find_exemptions(graph: Graph, values: Sequence[Any], context: Context) -> No
         attribute = next((key for key, x in _matrices(module) if x is value), "")
         reasons.learn(module, behind[-1][0])
         if reason := reasons.of(module, attribute):
-            context.exemptions[name] = reason
+            context.exemptions[name] = Intended(reason)
         description = f"qinductor: {name} {f'stays in float ({reason})' if reason else 'is not exempt'}"
         _torch.guard_module(source, partial(reasons.gives, reason, attribute), description)
 

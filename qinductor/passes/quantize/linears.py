@@ -53,7 +53,7 @@ def quantize_linears(graph: Graph, context: Context) -> None:
         try:
             layout, plan = eligibility.choose(linear, context, facts)
         except eligibility.Declined as declined:
-            context.layers.append((linear.for_report(reason=str(declined)), None))
+            context.layers.append((linear.for_report(reason=declined.args[0]), None))
             continue
         chosen = _Chosen(linear, layout, plan, len(context.layers))
         key = (
