@@ -1,4 +1,4 @@
-"""The public act-mul functions, which ``qinductor.ops`` exports. ``docs/ops.md`` gives their formats.
+"""The public act-mul functions, which ``qinductor.ops`` exports. ``docs/formats.md`` gives their formats.
 
 Each splits the last dimension of ``x`` into halves ``a`` and ``b``, and computes ``act(a) * b`` in float32.
 """

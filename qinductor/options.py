@@ -32,7 +32,7 @@ _LORA_NAMES = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)
 
 @dataclass(frozen=True)
 class Options:
-    """Everything that steers one compilation. ``docs/options.md`` gives each field's meaning."""
+    """Everything that steers one compilation. ``docs/api.md`` gives each field's meaning."""
 
     scheme: str = "auto"
     rotate: bool = True

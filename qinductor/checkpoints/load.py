@@ -38,7 +38,7 @@ def load_(
 ) -> inplace.Model:
     """Load a checkpoint into a model, which may be on the ``meta`` device. Returns the model.
 
-    Quantized layers stay as the file has them. ``docs/checkpoints.md`` lists the formats and the options.
+    Quantized layers stay as the file has them. ``docs/api.md`` lists the options.
     """
     quantizer = Quantizer.read({"scheme": "none", **options}, others=_OWN_OPTIONS)
     strict = quantizer.options.strict

@@ -32,7 +32,7 @@ def refuse_scattered(model: nn.Module) -> None:
 def quantize_(model: Model, **options: Any) -> Model:
     """Quantize the weights of linear layers, and with ``conv`` of convolutions, a layer at a time.
 
-    Returns the model, which runs eagerly as well as compiled. ``docs/checkpoints.md`` lists the options.
+    Returns the model, which runs eagerly as well as compiled. ``docs/api.md`` lists the options.
     """
     quantizer, slots = Quantizer.read(options), slots_of(model)
     refuse_scattered(model)

@@ -48,7 +48,7 @@ def rotation_for(in_features: int, largest: int = 256) -> int:
 class Layout:
     """How a weight ``[N, K]`` is stored: ``W = rotate((level * group_scale + offset) * row_scale)``.
 
-    ``docs/layouts.md`` gives each field's meaning. The kernels follow from the fields, so a new layout needs
+    ``docs/api.md`` gives each field's meaning. The kernels follow from the fields, so a new layout needs
     none of its own. The methods are internal.
     """
 

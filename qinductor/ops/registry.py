@@ -1,4 +1,4 @@
-"""Ops that may stand in for qinductor's own. ``docs/cuda-ops.md`` tells how to write one."""
+"""Ops that may stand in for qinductor's own. ``docs/custom-kernels.md`` tells how to write one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ from qinductor.passes.fusion import fuse
 
 def documented(family):
     """A family's row in the docs: its layers that are quantized, all its layers, and its fusions."""
-    page = Path(__file__).parents[2] / "docs" / "pipelines.md"
+    page = Path(__file__).parents[2] / "docs" / "fusions.md"
     row = next(line for line in page.read_text(encoding="utf-8").splitlines() if f"| {family} |" in line)
     quantized, layers = map(int, re.search(r"(\d+) of (\d+)", row).groups())
     return quantized, layers, {name: int(count) for count, name in re.findall(r"(\d+) `([a-z+]+)`", row)}

@@ -1,6 +1,6 @@
 """Load FLUX files in a real ComfyUI, and store each one's output beside it.
 
-    python tests/comfyui.py COMFYUI INPUTS FILE...
+    python tests/support/comfyui.py COMFYUI INPUTS FILE...
 
 It is a script because importing ComfyUI changes torch's settings.
 """
