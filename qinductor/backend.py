@@ -43,7 +43,7 @@ class Backend:
 
         scheduled = steps.current() is not None
         rewritten = passes.rewrite(gm, example_inputs, settings, selector(settings), scheduled)
-        if rewritten.has_self_attention:
+        if rewritten.context.has_self_attention:
             description = f"qinductor: called {'in' if scheduled else 'outside'} a step of a spike schedule"
             _torch.guard(lambda: (steps.current() is not None) == scheduled, description)
         for message in outcome.warnings_for(rewritten.context):
@@ -57,7 +57,7 @@ class Backend:
         local = rewritten.inputs.local(example_inputs)
         inputs = [local[position] for position in rewritten.inputs.kept]
         compiled, chosen = _compile(rewritten, inputs, settings)
-        rewritten.context.notes += why_no_cuda_ops(settings, inputs, chosen.kernels.values())
+        rewritten.context.notes += why_no_cuda_ops(settings, inputs, rewritten.gm.graph)
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
         outcome.add_to_report(rewritten.context, chosen.kernels)
@@ -92,7 +92,7 @@ def _compile(
         return compiled
 
     compiled = compile_with(rewritten.gm)
-    if variants := rewritten.variants:
+    if variants := rewritten.context.variants:
         sparse = compile_with(variants.sparse, variants.selection) if variants.sparse else None
         reusing = compile_with(variants.reusing, *variants.outputs)
         compiled = steps.Graphs(

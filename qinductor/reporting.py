@@ -53,6 +53,7 @@ class Layer:
     graph: int = 0
     kind: str = "linear"  # or such as "conv 3x3", or "bank of 8" for matrices that share one tensor
     nbytes: int = 0  # of the weight in float
+    taps: tuple[int, ...] = ()  # the size of a convolution's kernel
     call: str | None = None  # "quantize_" or "load_"; the row is then of no graph, and `graph` is -1
 
 
@@ -122,8 +123,8 @@ def _counts(layers: Sequence[Layer]) -> str:
         return f"{sum(layer.scheme is not None for layer in some)} of {len(some)} {noun}"
 
     linears = [layer for layer in layers if layer.kind == "linear"]
-    convolutions = [layer for layer in layers if "conv" in layer.kind]
-    others = [layer for layer in layers if layer.kind != "linear" and "conv" not in layer.kind]
+    convolutions = [layer for layer in layers if layer.taps]
+    others = [layer for layer in layers if layer.kind != "linear" and not layer.taps]
     counts = [count(linears, "linear layers")] if linears or not layers else []
     counts += [count(convolutions, "convolutions")] if convolutions else []
     counts += [count(others, "other weights")] if others else []

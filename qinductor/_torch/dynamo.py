@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -101,16 +101,22 @@ def fakes_like(traced: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in traced]
 
 
-def describe_op(target: Any) -> tuple[str, str, bool] | None:
-    """The namespace and name of a ``torch.ops`` operator and whether it writes to an argument."""
+class OpInfo(NamedTuple):
+    namespace: str = ""
+    name: str = ""
+    writes: bool = False  # to an argument
+
+
+def describe_op(target: Any) -> OpInfo:
+    """The names are empty unless the target is in ``torch.ops``."""
     if isinstance(target, OpOverloadPacket):
         schemas = [getattr(target, overload)._schema for overload in target.overloads()]
     elif isinstance(target, OpOverload):
         schemas = [target._schema]
     else:
-        return None
+        return OpInfo()
     namespace, name = schemas[0].name.split("::")
-    return namespace, name, any(schema.is_mutable for schema in schemas)
+    return OpInfo(namespace, name, any(schema.is_mutable for schema in schemas))
 
 
 def overload_of(op: Any) -> OpOverload | None:

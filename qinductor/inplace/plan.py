@@ -51,6 +51,11 @@ class Plan:
     def _row(self, name: str) -> reporting.Layer:
         slot, layout = self.slots[name], self.layouts.get(name)
         kind, inputs, outputs = _kind_and_features(slot)
+        taps = (
+            slot.module.kernel_size
+            if slot.attribute == "weight" and isinstance(slot.module, Convolution)
+            else ()
+        )
         return reporting.Layer(
             layer_of(name),
             inputs,
@@ -59,6 +64,7 @@ class Plan:
             reason=self.reasons.get(name),
             rotation=layout.rotation if layout else 1,
             kind=kind,
+            taps=taps,
             nbytes=math.prod(slot.shape) * slot.dtype.itemsize,
         )
 

@@ -23,8 +23,9 @@ from qinductor.ops.packing import Packing
 class Primitive:
     definition: Callable[..., Tensor]
     label: str  # its word in the name of a fusion; empty if it is not worth one
-    whole_row: bool  # whether each output depends on all of its row
-    by_head: bool  # whether it takes a row as heads, and changes some of them
+    whole_row: bool = False  # whether each output depends on all of its row
+    by_head: bool = False  # whether it takes a row as heads, and changes some of them
+    is_activation: bool = False  # if so, its definition is its first pattern too. It must map 0 to 0
 
     @property
     def name(self) -> str:
@@ -50,11 +51,9 @@ PRIMS: dict[str, Primitive] = {}
 MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 
 
-def primitive(
-    label: str, *, whole_row: bool = False, by_head: bool = False
-) -> Callable[[Callable[..., Tensor]], Primitive]:
+def primitive(label: str, **traits: bool) -> Callable[[Callable[..., Tensor]], Primitive]:
     def register(definition: Callable[..., Tensor]) -> Primitive:
-        return PRIMS.setdefault(definition.__name__, Primitive(definition, label, whole_row, by_head))
+        return PRIMS.setdefault(definition.__name__, Primitive(definition, label, **traits))
 
     return register
 
@@ -82,12 +81,12 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return x * (1 + scale) + shift
 
 
-@primitive("gelu")
+@primitive("gelu", is_activation=True)
 def gelu(x: Tensor) -> Tensor:
     return F.gelu(x)
 
 
-@primitive("gelu")
+@primitive("gelu", is_activation=True)
 def gelu_tanh(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
@@ -98,7 +97,7 @@ def gelu_tanh_precise(x: Tensor) -> Tensor:
     return gelu_tanh(x)
 
 
-@primitive("silu")
+@primitive("silu", is_activation=True)
 def silu(x: Tensor) -> Tensor:
     return F.silu(x)
 

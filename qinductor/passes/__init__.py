@@ -14,8 +14,8 @@ from qinductor.ops.registry import Selector
 from qinductor.options import Options
 from qinductor.passes.analysis import nodes
 from qinductor.passes.analysis.names import name_inputs
-from qinductor.passes.attention import variants
 from qinductor.passes.attention.sdpa import mark_self_attention, rewrite_attention
+from qinductor.passes.attention.variants import make_variants
 from qinductor.passes.context import Context, Weight
 from qinductor.passes.fusion.block_ops import substitute_block_ops
 from qinductor.passes.fusion.fuse import (
@@ -35,12 +35,22 @@ from qinductor.passes.prequantized.subclasses import open_subclasses
 from qinductor.passes.quantize.convolutions import quantize_convolutions
 from qinductor.passes.quantize.exemptions import find_exemptions
 from qinductor.passes.quantize.linears import quantize_linears
+from qinductor.passes.quantize.operands import drop_float_weights
 from qinductor.weights.inputs import Inputs
 from qinductor.weights.packs import Pack, Source
 
+# Each takes the graph and the context. Once Inductor has the graph, `lowerings/prepare.py` takes over.
 PASSES = (
+    # Learn whose weights the inputs are.
+    name_inputs,
+    find_exemptions,
+    # Leave the patterns fewer forms of the same math.
+    open_sharded_linears,
+    open_subclasses,
+    canonicalize,
     arrange_adapters,
     normalize_rope,
+    # Emit the fused ops, and grow their prologues and epilogues.
     fuse_head_norm_and_rope,
     recognise_quantizing,
     recognise_products,
@@ -49,8 +59,14 @@ PASSES = (
     absorb_producers,
     quantize_convolutions,
     expand_public_ops,
+    # Offer them to registered ops.
     substitute_block_ops,
     substitute_fused_ops,
+    drop_float_weights,
+    # Attention comes last, so that the variants of a spike schedule share all of the above.
+    mark_self_attention,
+    make_variants,
+    rewrite_attention,
 )
 
 
@@ -60,13 +76,11 @@ class Rewritten:
     inputs: Inputs
     parts: list[Tensor]  # fake tensors like the quantized parts, which are the last inputs
     context: Context
-    has_self_attention: bool
-    variants: variants.GraphVariants | None  # with these, `gm` is the dense variant
 
     @property
     def has_fused_ops(self) -> bool:
         """Or ops that stand in for them, or variants."""
-        return bool(self.context.kernels or self.variants) or any(
+        return bool(self.context.kernels or self.context.variants) or any(
             node.target in fused.DEFINITIONS for node in self.gm.graph.nodes
         )
 
@@ -78,40 +92,25 @@ def rewrite(
     selector: Selector | None = None,
     scheduled: bool = False,
 ) -> Rewritten:
-    """Run the passes on a copy of the graph, whose inputs in this call are ``values``.
-
-    Attention comes last, since a graph that is ``scheduled`` for spike attention is split before that.
-    """
+    """Run the passes on a copy of the graph, whose inputs in this call are ``values``."""
     gm = _torch.copy_graph(original)
     positions = {node: i for i, node in enumerate(gm.graph.find_nodes(op="placeholder"))}
-    context = Context(options, _torch.compiled_call(), selector)
+    context = Context(options, _torch.compiled_call(), selector, scheduled)
+    context.values = dict(zip(positions, values, strict=True))
     context.ends_in_break = _torch.ends_in_graph_break(original)
-    name_inputs(gm.graph, values, context.call.model)
-    find_exemptions(gm.graph, values, context)
-    sharded = open_sharded_linears(gm.graph)
-    open_subclasses(gm.graph)
-    canonicalize(gm.graph)
     for run in PASSES:
         run(gm.graph, context)
-
-    quantized = {weight.placeholder for weights, _ in context.parts for weight in weights}
-    kept = [node for node in positions if node.users or node not in quantized]
-    inputs = Inputs(
-        kept=tuple(positions[node] for node in kept),
-        packs=tuple(_pack(weights, layout, positions) for weights, layout in context.parts),
-        sharded=frozenset(positions[node] for node in sharded),
-    )
-    for node in quantized.difference(kept):
-        gm.graph.erase_node(node)
-
-    mark_self_attention(gm.graph, guards=scheduled)
-    has_self_attention = bool(variants.self_attention(gm.graph))
-    split = variants.make_variants(gm, context) if scheduled else None
-    rewrite_attention(gm.graph, context)
+    context.values.clear()
     gm.graph.lint()
     gm.recompile()
+
+    inputs = Inputs(
+        kept=tuple(at for node, at in positions.items() if not _torch.is_erased(node)),
+        packs=tuple(_pack(weights, layout, positions) for weights, layout in context.parts),
+        sharded=frozenset(at for node, at in positions.items() if node.meta.get("is_shard")),
+    )
     parts = [nodes.value(node) for parts in context.parts.values() for node in parts.values()]
-    return Rewritten(gm, inputs, parts, context, has_self_attention, split)
+    return Rewritten(gm, inputs, parts, context)
 
 
 def _pack(weights: Sequence[Weight], layout: Layout, positions: Mapping[Node, int]) -> Pack:

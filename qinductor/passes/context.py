@@ -4,8 +4,10 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from torch.fx import Node
+from torch import Tensor
+from torch.fx import GraphModule, Node
 
 from qinductor import _torch
 from qinductor.layouts import Layout
@@ -24,11 +26,24 @@ class Weight:
     order: tuple[int, ...]  # as in `QuantizedWeight`
 
 
+@dataclass(frozen=True)
+class GraphVariants:
+    """The two variants beside the dense one, and fake tensors like their last inputs."""
+
+    sparse: GraphModule | None  # None if no kernel takes any of the calls
+    selection: Tensor
+    reusing: GraphModule
+    outputs: list[Tensor]
+    sizes: list[int]  # the positions of the inputs that the shapes of the outputs depend on
+
+
 @dataclass
 class Context:
     options: Options
     call: _torch.CompiledCall
     selector: Selector | None = None  # None if no registered op may run
+    scheduled: bool = False  # whether the call is in a step of a spike schedule
+    values: dict[Node, Any] = field(default_factory=dict)  # of the inputs in this call, while the passes run
     # Each layer, with the site of the op that runs it if it is quantized.
     layers: list[tuple[Layer, int | None]] = field(default_factory=list)
     fusions: Counter[str] = field(default_factory=Counter)
@@ -39,6 +54,8 @@ class Context:
     parts: dict[tuple[tuple[Weight, ...], Layout], dict[str, Node]] = field(default_factory=dict)
     was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
     ends_in_break: bool = False
+    has_self_attention: bool = False
+    variants: GraphVariants | None = None  # with these, the graph itself is the dense variant
     exemptions: dict[str, str] = field(default_factory=dict)  # why a layer stays in float, by its name
     heeded: set[str] = field(default_factory=set)  # the options that had a say in how some layer or call runs
     exact_attention: list[str] = field(default_factory=list)  # why calls of attention were not taken

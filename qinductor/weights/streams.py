@@ -31,8 +31,8 @@ def _is_wait(node: Node) -> bool:
     """A method of a stream, or in later releases an op on the streams' numbers."""
     if node.op == "call_method":
         return node.target in _WAITS and not node.kwargs and all(map(_torch.fetches_object, node.args))
-    namespace, name, _ = _torch.describe_op(node.target) or ("", "", False)
-    return namespace == "streams" and name.startswith(_WAITS) and not node.all_input_nodes
+    op = _torch.describe_op(node.target)
+    return op.namespace == "streams" and op.name.startswith(_WAITS) and not node.all_input_nodes
 
 
 def _deferred(argument: Any) -> Callable[[], Any]:

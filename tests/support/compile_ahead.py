@@ -232,8 +232,9 @@ def attention_candidates(target, kind):
         return flux(*arguments), sdpa(*ragged[:3]), sdpa(*ragged[3:] * 3)
 
     def sparse_variant(rewritten, inputs, settings):
-        given = [*inputs, *_torch.fakes_like([rewritten.variants.selection])]
-        lowerings.compile_graph(rewritten.variants.sparse, given, settings.inductor, settings.pins, False)
+        variants = rewritten.context.variants
+        given = [*inputs, *_torch.fakes_like([variants.selection])]
+        lowerings.compile_graph(variants.sparse, given, settings.inductor, settings.pins, False)
 
     schedule = SpikeSchedule()
     schedule.start(1)

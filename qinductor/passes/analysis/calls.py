@@ -76,11 +76,11 @@ def _replayed(node: Node) -> _torch.Replay | None:
 
 def _replay(node: Node) -> _torch.Replay | None:
     name, op, given = nodes.name_of(node), _torch.describe_op(node.target), _tensors_given(node)
-    ours = op and op[0] == "qinductor" and not op[2]
+    ours = op.namespace == "qinductor" and not op.writes
     if node.op in ("placeholder", "get_attr", "output") or ours or name in _READS_ATTRIBUTE:
         return _NOTHING
     # Other people's functions and torch's private ones may change Python's state, and must not run twice.
-    if not op and (not name or (name.startswith("_") and not _torch.is_aten_name(name))):
+    if not op.name and (not name or (name.startswith("_") and not _torch.is_aten_name(name))):
         return None
     if not given:
         return _NOTHING._replace(has_result=bool(node.users) or nodes.value(node) is not None)

@@ -52,9 +52,9 @@ class Convolution(Linear):
         return self.in_features // groups * taps, self.out_features // groups * taps
 
     def for_report(self, scheme: str | None = None, reason: str | None = None, rotation: int = 1) -> Layer:
-        taps = "x".join(str(nodes.static_size(size)) for size in self.taps)
-        kind = f"{'transposed ' * self.is_transposed}conv {taps}"
-        return replace(super().for_report(scheme, reason, rotation), kind=kind)
+        taps = tuple(map(nodes.static_size, self.taps))
+        kind = f"{'transposed ' * self.is_transposed}conv {'x'.join(map(str, taps))}"
+        return replace(super().for_report(scheme, reason, rotation), kind=kind, taps=taps)
 
 
 def find_convolutions(graph: Graph) -> Iterator[Convolution]:

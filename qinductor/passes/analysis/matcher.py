@@ -4,6 +4,7 @@ Matching looks through nodes that keep their input's values, such as casts, trie
 ``*``, and never reaches back across a node with an effect.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -102,7 +103,18 @@ class Pattern:
     def __neg__(self) -> "Pattern":
         return Op("neg", input=self)
 
-    __radd__ = __add__
+    __radd__, __rmul__ = __add__, __mul__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> "Pattern":
+        """A torch function of patterns is the pattern of that call."""
+        signature = inspect.signature(torch.overrides.get_testing_overrides()[function])
+        given = signature.bind(*args, **kwargs or {}).arguments
+        parameters: dict[str, Any] = {
+            name: given[name] if p.default is p.empty else Default(p.default, given.get(name, p.default))
+            for name, p in signature.parameters.items()
+        }
+        return Op(function.__name__, **parameters)
 
 
 def match(pattern: Any, value: Any, found: Match) -> Iterator[Match]:

@@ -157,7 +157,8 @@ def _sized(name: str, weight: Tensor, *, convolves: bool = False) -> Layer:
     sizes: list[Any] = list(map(_torch.hint, weight.shape))
     nbytes = math.prod(sizes) * weight.dtype.itemsize
     if convolves and len(sizes) > 2:
-        return Layer(name, sizes[1], sizes[0], kind=f"conv {'x'.join(map(str, sizes[2:]))}", nbytes=nbytes)
+        kind = f"conv {'x'.join(map(str, sizes[2:]))}"
+        return Layer(name, sizes[1], sizes[0], kind=kind, nbytes=nbytes, taps=tuple(sizes[2:]))
     kind = "linear" if len(sizes) == 2 else f"bank of {math.prod(sizes[:-2])}"
     return Layer(name, sizes[-1], sizes[-2], kind=kind, nbytes=nbytes)
 

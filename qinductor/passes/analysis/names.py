@@ -1,30 +1,29 @@
 """The name of a layer, which ``skip`` matches and the report shows."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from qinductor import _torch
 from qinductor.passes.analysis import nodes
+from qinductor.passes.context import Context
 
 
-def name_inputs(graph: Graph, values: Sequence[Any], model: torch.nn.Module | None) -> None:
+def name_inputs(graph: Graph, context: Context) -> None:
     """Name each input by its place in the compiled module.
 
     Dynamo's own path to it starts at the frame being compiled, which after a graph break is somewhere inside.
     """
     paths: dict[int, str] = {}
-    for prefix, module in model.named_modules() if model else ():
+    for prefix, module in context.call.model.named_modules() if context.call.model else ():
         codes = (
             (name, x) for name, x in module.named_buffers(prefix, False) if name.endswith("weight_codes")
         )
         for name, tensor in (*module.named_parameters(prefix, recurse=False), *codes):
             if id(tensor) not in paths or isinstance(module, torch.nn.Linear):
                 paths[id(tensor)] = name
-    for placeholder, value in zip(graph.find_nodes(op="placeholder"), values, strict=True):
+    for placeholder, value in context.values.items():
         path = paths.get(id(value)) or _torch.source_of(placeholder)
         name = _plain(path).replace("weight_codes", "weight")
         placeholder.meta["layer_name"] = name.removesuffix(".weight") or placeholder.name

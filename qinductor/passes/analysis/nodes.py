@@ -19,20 +19,8 @@ _SYNONYMS = {"multiply": "mul", "negative": "neg", "concat": "cat", "concatenate
 _SYNONYMS |= {"truediv": "div", "true_divide": "div", "divide": "div", "clip": "clamp", "clip_": "clamp_"}
 _SYNONYMS |= {f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge", "lshift", "rshift")}
 _READS_SIZES = ("size", "numel", "dim", "stride", "sym_size", "sym_numel", "sym_stride")
-_CASTS = {
-    "to",
-    "_to_copy",
-    "type",
-    "type_as",
-    "float",
-    "half",
-    "bfloat16",
-    "char",
-    "byte",
-    "short",
-    "int",
-    "long",
-}
+_CASTS = {"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16"}
+_CASTS |= {"char", "byte", "short", "int", "long"}
 _RESHAPES = {"view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"}
 _RESHAPES |= {"unsqueeze", "getitem", "contiguous", "clone", "alias", *_CASTS}
 
@@ -44,8 +32,8 @@ def name_of(node: Any) -> str:
     name = ""
     if node.op == "call_method":
         name = str(node.target)
-    elif op := _torch.describe_op(node.target):
-        name = op[1] if op[0] == "aten" else ""
+    elif (op := _torch.describe_op(node.target)).name:
+        name = op.name if op.namespace == "aten" else ""
     elif node.op == "call_function" and not isinstance(node.target, _torch.HigherOrderOperator):
         library = (getattr(node.target, "__module__", None) or "").partition(".")[0]
         name = getattr(node.target, "__name__", "") if library in _LIBRARIES else ""
@@ -165,6 +153,12 @@ def emit(before: Node, target: Callable[..., Any] | str, *args: Any, **kwargs: A
         return insert(before, target, args, kwargs, function(*fake_args, **fake_kwargs))
 
 
+def emit_changed(before: Node, call: Node, **changes: Any) -> Node:
+    """Insert another call of the same op, with some of its arguments changed."""
+    op: Any = call.target
+    return emit(before, op, *(_torch.bound_arguments(call) | changes).values())
+
+
 def insert(before: Node, target: Any, args: Any, kwargs: Any, traced: Any) -> Node:
     """``emit``, for a call whose value is known."""
     with before.graph.inserting_before(before):
@@ -212,7 +206,7 @@ def erase_unused(candidates: Iterable[Node]) -> None:
 def erase_with_inputs(candidates: Iterable[Node]) -> None:
     """``erase_unused``, and then the views, indexing and qinductor ops that only those nodes needed."""
     for node in sorted(candidates, reverse=True):
-        ours = (_torch.describe_op(node.target) or [""])[0] == "qinductor"
+        ours = _torch.describe_op(node.target).namespace == "qinductor"
         if not node.users and not _torch.is_erased(node) and (ours or name_of(node) in _RESHAPES):
             inputs = node.all_input_nodes
             node.graph.erase_node(node)

@@ -18,6 +18,7 @@ from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion import substitution
+from qinductor.passes.fusion.absorb import recipe_of
 
 _OPTIONAL = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
 _PERMUTES = ("permute", "transpose")
@@ -101,8 +102,8 @@ def _tie(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return all(_torch.hint(a) == _torch.hint(b) for a, b in pairs) and all(bool(a == b) for a, b in pairs)
 
 
-def mark_self_attention(graph: Graph, guards: bool) -> None:
-    """Mark the calls whose keys are the queries' own tokens: in this call, or with ``guards`` in all.
+def mark_self_attention(graph: Graph, context: Context) -> None:
+    """Mark the calls whose keys are the queries' own tokens: in this call, or under a schedule in all.
 
     A prompt may happen to be as long as an image. But then the queries come of an input that the keys do not,
     which shows if the graph has the layer that makes the keys.
@@ -123,11 +124,11 @@ def mark_self_attention(graph: Graph, guards: bool) -> None:
     for call in calls:
         q, k, _ = call.heads
         queries, keys = (
-            size if guards else _torch.hint(size) for size in (nodes.value(x).shape[2] for x in (q, k))
+            size if context.scheduled else _torch.hint(size)
+            for size in (nodes.value(x).shape[2] for x in (q, k))
         )
-        call.node.meta["self_attention"] = (k not in projected or inputs[q] <= inputs[k]) and bool(
-            queries == keys
-        )
+        if (k not in projected or inputs[q] <= inputs[k]) and queries == keys:
+            call.node.meta["self_attention"] = context.has_self_attention = True
 
 
 def rewrite_attention(graph: Graph, context: Context, selection: Node | None = None) -> None:
@@ -158,23 +159,23 @@ def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None,
     assert scale
     emit = partial(nodes.emit, at)
 
-    def carry(op: Any, recipe: Recipe, *arguments: Any) -> Node:
+    def emit_fused(op: Any, recipe: Recipe, *arguments: Any) -> Node:
         return emit(op, *recipes.encode(recipe), *arguments, next(context.sites))
 
-    k_sums, keys = carry(attention.pool, k), nodes.value(k).shape[2]
+    k_sums, keys = emit_fused(attention.pool, k), nodes.value(k).shape[2]
     keys = keys if isinstance(keys, int) else emit("size", k, 2)
     kept = selection and emit(
-        attention.SELECT_BLOCKS, carry(attention.pool, q), k_sums, keys, scale, selection
+        attention.SELECT_BLOCKS, emit_fused(attention.pool, q), k_sums, keys, scale, selection
     )
     scales: list[Node | None] = [None] * 3
     if codes:
         # A pooled head is read twice. Running its norm and RoPE twice would cost FLUX 25 µs on an H100.
-        scaled = Call(prims.times, (q if selection else _recipe_of(q, at),), {"factor": scale * LOG2_E})
+        scaled = Call(prims.times, (q if selection else _prologue_of(q, at),), {"factor": scale * LOG2_E})
         # The softmax ignores what all keys have in common, so that need not take up their codes.
         mean = emit("div", emit("sum", k_sums, 2, True), keys)
         centred = Call(prims.rescale, (k, None, None, emit("neg", mean)))
         heads = ((scaled, False), (centred, False), (v, True))
-        quantized = [carry(attention.quantize_blocks, x, codes, transposed) for x, transposed in heads]
+        quantized = [emit_fused(attention.quantize_blocks, x, codes, transposed) for x, transposed in heads]
         operands = [emit(operator.getitem, x, 0) for x in quantized]
         scales, scale = [emit(operator.getitem, x, 1) for x in quantized], 1 / LOG2_E
     else:
@@ -186,7 +187,7 @@ def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None,
         substitution.substitute(result, context)
 
 
-def _recipe_of(head: Node, at: Node) -> Recipe:
+def _prologue_of(head: Node, at: Node) -> Recipe:
     """The recipe of a pass that makes a head for attention alone, turned as the head is. Else the head."""
     source, order = head, [0, 1, 2, 3]
     for view, parent in _views_behind(head):
@@ -212,8 +213,7 @@ def _recipe_of(head: Node, at: Node) -> Recipe:
         whole = nodes.emit(at, operator.getitem, part, (None,) * (4 - nodes.value(part).dim()))
         return nodes.emit(at, "permute", whole, order)
 
-    arguments: Any = source.args
-    return turned(recipes.decode(*arguments[:2]))
+    return turned(recipe_of(source))
 
 
 def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:

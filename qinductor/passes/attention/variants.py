@@ -5,12 +5,12 @@ dense one also return the outputs of self-attention, ``[B, S, H, D]``, which the
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from qinductor import _torch
@@ -18,31 +18,23 @@ from qinductor.ops import fused, prims
 from qinductor.ops.attention import Selection
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.attention.sdpa import Attention, rewrite_attention
-from qinductor.passes.context import Context
+from qinductor.passes.context import Context, GraphVariants
 from qinductor.passes.fusion.columns import Product
-
-
-@dataclass(frozen=True)
-class GraphVariants:
-    """The two variants beside the dense one, and fake tensors like their last inputs."""
-
-    sparse: GraphModule | None  # None if no kernel takes any of the calls
-    selection: Tensor
-    reusing: GraphModule
-    outputs: list[Tensor]
-    sizes: list[int]  # the positions of the inputs that the shapes of the outputs depend on
 
 
 def self_attention(graph: Graph) -> list[Node]:
     return [call.node for call in Attention.all_in(graph) if call.is_self_attention]
 
 
-def make_variants(gm: GraphModule, context: Context) -> GraphVariants | None:
+def make_variants(graph: Graph, context: Context) -> None:
     """The given graph, whose attention is not rewritten yet, becomes the dense variant."""
-    if not self_attention(gm.graph):
-        reasons = (call.why_untouched() or "its keys are other tokens" for call in Attention.all_in(gm.graph))
+    if not context.scheduled:
+        return
+    if not context.has_self_attention:
+        reasons = (call.why_untouched() or "its keys are other tokens" for call in Attention.all_in(graph))
         context.notes += [f"attention is left out of the spike schedule: {why}" for why in reasons]
-        return None
+        return
+    gm: Any = graph.owning_module
     sparse, reusing = _torch.copy_graph(gm), _torch.copy_graph(gm)
     # The dense variant tells the report of all that is left in the reusing one.
     unreported = replace(context, layers=[], fusions=Counter(), notes=[], warnings=[])
@@ -53,18 +45,17 @@ def make_variants(gm: GraphModule, context: Context) -> GraphVariants | None:
         _return_outputs(each.graph)
     with _torch.tracing(outputs):
         selection = outputs[0].new_empty(len(Selection._fields), dtype=torch.float32)
-    rewrite_attention(sparse.graph, context, _add_input(sparse.graph, "selection", selection))
+    chosen = _add_input(sparse.graph, "selection", selection)
+    rewrite_attention(sparse.graph, context, chosen)
     for each in (sparse, reusing):
         each.graph.lint()
         each.recompile()
 
     context.fusions["cached attention"] += len(outputs)
     symbols = free_symbols(outputs)
-    inputs = map(nodes.value, gm.graph.find_nodes(op="placeholder"))
+    inputs = map(nodes.value, graph.find_nodes(op="placeholder"))
     sizes = [at for at, x in enumerate(inputs) if isinstance(x, torch.SymInt) and free_symbols(x) & symbols]
-    return GraphVariants(
-        sparse if "spike attention" in context.fusions else None, selection, reusing, outputs, sizes
-    )
+    context.variants = GraphVariants(sparse if chosen.users else None, selection, reusing, outputs, sizes)
 
 
 def _add_input(graph: Graph, name: str, traced: Tensor) -> Node:

@@ -53,10 +53,10 @@ _LACKING = {
 
 def _effects(context: Context, kernels: Mapping[int, Kernel]) -> Iterator[tuple[str, bool, list[str]]]:
     options, layers = context.options, [layer for layer, _ in context.layers]
-    convolutions = [layer for layer in layers if "conv" in layer.kind]
+    convolutions = [layer for layer in layers if layer.taps]
     # Where no template runs, a tile still turns the registered ops off.
     templates = any(not x.inlined for x in kernels.values()) or registry.of_users()
-    gemms = any(site is not None and layer.kind in _GEMMS for layer, site in context.layers)
+    gemms = any(site is not None and set(layer.taps) <= {1} for layer, site in context.layers)
     stored = [f"{layer.scheme} weights keep their layout" for layer in layers if layer.scheme]
     in_scheme = bool(context.parts) or any(layer.scheme == options.scheme for layer in layers)
     yield "scheme", in_scheme or options.scheme == "none", stored or _reasons(layers)
@@ -66,9 +66,6 @@ def _effects(context: Context, kernels: Mapping[int, Kernel]) -> Iterator[tuple[
     yield "cuda_ops", bool(kernels), []
     for name in ("rotate", "activations", "modulation", "fast_accum"):
         yield name, name in context.heeded, []
-
-
-_GEMMS = ("linear", "conv 1", "conv 1x1", "conv 1x1x1")
 
 
 def _reasons(layers: list[Layer]) -> list[str]:

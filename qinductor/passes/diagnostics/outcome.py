@@ -31,7 +31,7 @@ def warnings_for(context: Context) -> list[str]:
         context.explained.update(idle, [MOST_BYTES])
     if messages or context.options.scheme == "none":
         return messages
-    if context.parts or context.was_quantized or _took_attention(context):
+    if context.parts or context.was_quantized or "attention" in context.heeded or context.variants:
         return []
     if not (why := _why_nothing_is_quantized(context)):
         return []
@@ -42,10 +42,6 @@ def warnings_for(context: Context) -> list[str]:
     context.explained.update(idle, [MOST_BYTES])
     others = describe({label: reasons for label, reasons in idle.items() if not label.startswith("scheme=")})
     return [" ".join(filter(None, (f"no layer was quantized ({why}).", others, _SEE_REPORT)))]
-
-
-def _took_attention(context: Context) -> bool:
-    return any(name.endswith(" attention") for name in context.fusions)
 
 
 def _is_a_hooked_layer(context: Context) -> bool:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qinductor.ops import prims
+from qinductor import _torch
+from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.prims import Primitive
 from qinductor.ops.recipe import Call, Recipe
@@ -120,6 +121,13 @@ def _form(recipe: Recipe) -> tuple[Any, ...]:
     return recipes.encode(recipe)[1], *(operand.dtype for operand in traced_operands(recipe))
 
 
+def recipe_of(node: Node) -> Recipe:
+    """The recipe of a fused op, over graph nodes."""
+    call = _torch.bound_arguments(node)
+    product = [fused.PRODUCT] if node.target in (fused.scaled_mm, fused.scaled_conv) else []
+    return recipes.decode([*product, *call["operands"]], call["recipe"])
+
+
 def traced_operands(recipe: Recipe) -> list[Tensor]:
     operands = recipes.encode(recipe)[0]
     return [nodes.value(x.node if isinstance(x, patterns.Pairs) else x) for x in operands]
@@ -129,7 +137,7 @@ def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Any], str]:
     """A recipe as the two arguments of a fused op."""
     operands, text = recipes.encode(recipe)
     # The parts of a `join` must keep their common type.
-    joins = any(call.prim is prims.join for call in recipes.calls(recipe))
+    joins = recipes.has(recipe, [prims.join])
 
     def emit(x: Any) -> Any:
         if isinstance(x, patterns.Pairs):

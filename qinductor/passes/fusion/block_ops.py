@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from qinductor import _torch
 from qinductor.ops import block_ops, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion import columns, substitution
+from qinductor.passes.fusion.absorb import recipe_of
 from qinductor.passes.fusion.columns import Columns, Product
 
 
@@ -55,8 +57,7 @@ class _Heads:
 
     @classmethod
     def at(cls, node: Node) -> "_Heads | None":
-        arguments: Any = node.args
-        rope = recipes.decode(*arguments[:2])
+        rope = recipe_of(node)
         if not _is_call(rope, prims.rope, prims.rope_matrix) or nodes.value(node).dim() != 4:
             return None
         normed, *tables = rope.args
@@ -95,7 +96,11 @@ def _is_call(recipe: recipes.Recipe, *wanted: prims.Primitive) -> bool:
 def _quantize_behind(product: Product) -> Any:
     """The plain ``quantize`` that feeds a product and nothing else."""
     source = product.x.args[0] if product.x.target is operator.getitem else None
-    if not isinstance(source, Node) or source.target is not fused.quantize or len(source.args) != 4:
+    if (
+        not isinstance(source, Node)
+        or source.target is not fused.quantize
+        or _torch.bound_arguments(source)["rule"]
+    ):
         return None
     private = set(source.users) == {product.x, product.x_scales}
     return source if private and all(set(part.users) == {product.node} for part in source.users) else None
@@ -114,9 +119,8 @@ def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
         (reader for view in views for reader in columns.value_readers(view)), before=at
     )
     given = [*q.rope.args[1:], *(stream.weight for stream in (*q.streams, *k.streams))]
-    given += [
-        x for stream in q.streams for x in (stream.product.node, *_quantize_behind(stream.product).args[0])
-    ]
+    for stream in q.streams:
+        given += [stream.product.node, *_quantize_behind(stream.product).all_input_nodes]
     if waiting.intersection(given):
         return
 
@@ -180,11 +184,12 @@ def _prepare_call(
     q: _Stream, k: _Stream, rope: prims.Primitive, tables: list[Node], at: Node, context: Context
 ) -> Any:
     product, start = q.product, q.columns.start
-    operands, recipe, _, site = _quantize_behind(product).args
+    quantize = _torch.bound_arguments(_quantize_behind(product))
     w, w_scales, bias = product.weights(at, start, start + 3 * q.columns.width)
-    call = {"operands": operands, "recipe": recipe, "w": w, "dtype": product.dtype, "w_scales": w_scales}
+    call = {name: quantize[name] for name in ("operands", "recipe")}
+    call |= {"w": w, "dtype": product.dtype, "w_scales": w_scales}
     call |= {"bias": bias, "q_weight": q.weight, "k_weight": k.weight, "eps": q.eps, "rope": rope.name}
-    sites = [site, product.site, next(context.sites), next(context.sites)]
+    sites = [quantize["site"], product.site, next(context.sites), next(context.sites)]
     return call | {"tables": tables, "fast_accum": product.fast_accum, "sites": sites}
 
 
@@ -204,7 +209,7 @@ def _offer_finish(down: Product, context: Context) -> None:
     at, quantize = down.node, _quantize_behind(down)
     if not quantize:
         return
-    hidden, rotation, attended = recipes.decode(*quantize.args[:2]), 1, None
+    hidden, rotation, attended = recipe_of(quantize), 1, None
     if _is_call(hidden, prims.rotate):
         hidden, rotation = hidden.args[0], hidden.constants["group"]
     if _is_call(hidden, prims.concat) and len(hidden.args) == 2:
@@ -237,7 +242,10 @@ def _offer_finish(down: Product, context: Context) -> None:
         **dict(zip(("up", "up_scales", "up_bias"), up.weights(at, own.start, own.stop), strict=True)),
     }
     call |= {"activation": hidden.prim.name, "attended": attended, "rotation": rotation, **tail}
-    call |= {"fast_accum": down.fast_accum, "sites": [site, quantize.args[3], down.site]}
+    call |= {
+        "fast_accum": down.fast_accum,
+        "sites": [site, _torch.bound_arguments(quantize)["site"], down.site],
+    }
     winner = substitution.offer(block_ops.ssb_finish, [call], context)
     if winner is None:
         nodes.erase_unused(nodes.between(start, at))

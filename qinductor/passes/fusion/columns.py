@@ -13,6 +13,7 @@ from qinductor.ops import block_ops, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
+from qinductor.passes.fusion.absorb import recipe_of
 
 _VIEWS = {"narrow", "getitem", "split", "chunk", "unbind", "unflatten", "reshape", "view", "rearrange"}
 _VIEWS |= {"permute", "transpose", "flatten", "to"}
@@ -65,16 +66,18 @@ class Product:
 
     @classmethod
     def at(cls, node: Node) -> "Product | None":
-        arguments: Any = node.args
-        if node.target is not fused.scaled_mm or len(arguments) != 7 or nodes.is_float(arguments[0]):
+        if node.target is not fused.scaled_mm:
             return None
-        x, w, operands, text, *rest = arguments
-        recipe = recipes.decode([fused.PRODUCT, *operands], text)
+        call, recipe = _torch.bound_arguments(node), recipe_of(node)
+        x, w = call["x"], call["w"]
+        if nodes.is_float(x) or call["w_blocks"] or call["packing"]:
+            return None
         x_scales, w_scales, bias = recipes.rescale_operands(recipe)
         columns, rows = nodes.value(w).shape[:1], [*nodes.value(x).shape[:-1], 1]
         shapes = ((x_scales, rows), (w_scales, columns), (bias or w_scales, columns))
         fits = all(operand and nodes.equal(nodes.value(operand).shape, shape) for operand, shape in shapes)
-        return cls(node, recipe, x, x_scales, w, w_scales, bias, *rest) if fits else None
+        settings = {name: call[name] for name in ("dtype", "fast_accum", "site")}
+        return cls(node, recipe, x, x_scales, w, w_scales, bias, **settings) if fits else None
 
     @classmethod
     def behind(cls, view: Node) -> "Product | None":

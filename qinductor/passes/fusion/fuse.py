@@ -5,28 +5,32 @@ import operator
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
+from qinductor import _torch
 from qinductor.ops import act_mul, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion import patterns
-from qinductor.passes.fusion.absorb import Absorption, emit_operands, traced_operands
+from qinductor.passes.fusion.absorb import Absorption, emit_operands, recipe_of, traced_operands
 
-_NORMS = (prims.layer_norm, prims.rms_norm)
-_ROPES = (prims.rope, prims.rope_matrix, prims.rope_halves)
-_ACTIVATIONS = (prims.gelu, prims.gelu_tanh, prims.silu)
-_PRODUCERS = (*_NORMS, *_ACTIVATIONS, prims.multiply, prims.modulate, prims.adapt, prims.concat, prims.join)
+_PRODUCERS = (*prims.NORMS, prims.multiply, prims.modulate, prims.adapt, prims.concat, prims.join)
 # Up to this many values a pass takes the time of its launch, and Inductor can join it with its neighbours.
 _FEW_VALUES = 1 << 18
+
+
+def is_producer(prim: prims.Primitive) -> bool:
+    """Whether a prologue takes the primitive."""
+    return prim.is_activation or prim in _PRODUCERS
 
 
 def absorb_producers(graph: Graph, context: Context) -> None:
     """Let each ``quantize``, and each pass that stands for one, compute its own input."""
     for node in [n for n in graph.nodes if n.target is fused.quantize or n.meta.get("feeds_gemm")]:
-        (x, *others), text, *rest = node.args
+        call = _torch.bound_arguments(node)
+        (x, *others), text = call["operands"], call["recipe"]
         fed = _adapters_fed_by(node, x)
-        producer, absorption = Absorption(node, fed=fed).grow(x, _PRODUCERS.__contains__)
+        producer, absorption = Absorption(node, fed=fed).grow(x, is_producer)
         if not _has_static_rows(producer):
             producer, absorption = x, Absorption(node)
         recipe, total = recipes.decode([producer, *others], text), None
@@ -37,7 +41,8 @@ def absorb_producers(graph: Graph, context: Context) -> None:
         elif not isinstance(recipe, Call):  # the GEMM reads the floats itself
             _replace(node, nodes.emit(node, "to", recipe, nodes.value(node).dtype), absorption)
             continue
-        node.args = (*emit_operands(recipe, node), *rest)
+        call["operands"], call["recipe"] = emit_operands(recipe, node)
+        node.args = tuple(call.values())
         if total:
             _keep(node, total)
         nodes.erase_unused(absorption.taken)
@@ -60,7 +65,7 @@ def _with_residual(recipe: Recipe, absorption: Absorption) -> tuple[Recipe, Abso
     if not isinstance(recipe, Call) or recipe.prim in (prims.concat, prims.join):
         return recipe, absorption, None
     x, *rest = recipe.args
-    grow = _grow_sum if isinstance(x, Node) and recipe.prim in _NORMS else _with_residual
+    grow = _grow_sum if isinstance(x, Node) and recipe.prim in prims.NORMS else _with_residual
     x, absorption, total = grow(x, absorption)
     return Call(recipe.prim, (x, *rest), recipe.constants), absorption, total
 
@@ -83,9 +88,8 @@ def _grow_sum(node: Node, absorption: Absorption) -> tuple[Recipe, Absorption, N
 
 def _keep(quantize: Node, total: Node) -> None:
     """Have the op return the kept value as well, for the nodes after it."""
-    operands, text, dtype, site, *spec = quantize.args
-    arguments = (operands, text, dtype, site, "".join(spec), nodes.value(total).dtype)  # type: ignore[arg-type]
-    keeping = nodes.emit(quantize, fused.quantize_and_keep, *arguments)
+    call = _torch.bound_arguments(quantize) | {"kept": nodes.value(total).dtype}
+    keeping = nodes.emit(quantize, fused.quantize_and_keep, *call.values())
     quantize.replace_all_uses_with(keeping)
     effects.substitute(total, nodes.emit(quantize, operator.getitem, keeping, 2))
     quantize.graph.erase_node(quantize)
@@ -108,15 +112,16 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
             absorption = absorption.taking([gemm])
             alone = gemm not in (*call.args[1:], *terms) and absorption.frees(gemm)
             if gemm.target is fused.scaled_mm and alone and effects.same_segment(gemm, node):
-                x, w, operands, text, _, *rest = gemm.args
+                weight_only = nodes.is_float(_torch.bound_arguments(gemm)["x"])
                 ends_graph = all(user.op == "output" for user in node.users)
-                if call.prim is prims.add and not (nodes.is_float(x) or ends_graph):
+                if call.prim is prims.add and not (weight_only or ends_graph):
                     continue
-                inner = recipes.decode([fused.PRODUCT, *operands], text)
-                inner = recipes.decode([inner, *terms], with_terms)
+                inner = recipes.decode([recipe_of(gemm), *terms], with_terms)
                 recipe, absorption = absorption.with_first(call, inner, lambda prim: prim is prims.join)
                 (_, *operands), text = emit_operands(recipe, node)
-                y = nodes.emit(node, fused.scaled_mm, x, w, operands, text, nodes.value(node).dtype, *rest)
+                y = nodes.emit_changed(
+                    node, gemm, operands=operands, recipe=text, dtype=nodes.value(node).dtype
+                )
                 _replace(node, y, absorption)
                 context.fusions["+".join(["gemm", *recipes.labels(adapted), call.prim.label])] += 1
                 break
@@ -127,13 +132,10 @@ def expand_public_ops(graph: Graph, context: Context) -> None:
     for op, expand in act_mul.EXPANSIONS.items():
         for node in graph.find_nodes(op="call_function", target=op):
             fused_op, arguments = expand(next(context.sites), *node.args)
-            node.replace_all_uses_with(nodes.insert(node, fused_op, arguments, {}, nodes.value(node)))
+            node.replace_all_uses_with(new := nodes.insert(node, fused_op, arguments, {}, nodes.value(node)))
             graph.erase_node(node)
             context.was_quantized = True
-            context.count_fusion(
-                recipes.decode(*arguments[:2]),
-                "{}+quantize" if fused_op is fused.quantize else "{}",
-            )
+            context.count_fusion(recipe_of(new), "{}+quantize" if fused_op is fused.quantize else "{}")
 
 
 def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
@@ -146,12 +148,12 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
     for node in reversed(list(graph.nodes)):
         if node in erased or not _is_inference(node):
             continue
-        for call, absorption in Absorption(node).readings(node, _ROPES.__contains__):
+        for call, absorption in Absorption(node).readings(node, prims.ROPES.__contains__):
             normed, absorption = absorption.grow(
-                call.args[0], (*_NORMS, prims.adapt, prims.join).__contains__
+                call.args[0], (*prims.NORMS, prims.adapt, prims.join).__contains__
             )
             recipe = Call(call.prim, (normed, *call.args[1:]), call.constants)
-            if ("norm" in recipes.labels(recipe) or _is_slow_alone(recipe)) and _has_static_rows(recipe):
+            if (recipes.has(recipe, prims.NORMS) or _is_slow_alone(recipe)) and _has_static_rows(recipe):
                 traced = nodes.value(node)
                 arguments = (traced.dtype, nodes.memory_order(traced), next(context.sites))
                 heads = nodes.emit(node, fused.map_rows, *emit_operands(recipe, node), *arguments)
@@ -164,7 +166,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
 def _is_slow_alone(rope: Call) -> bool:
     """Whether a RoPE reads much that lies in memory anyway, which Inductor does well below memory's speed."""
     x = recipes.encode(rope)[0][0]
-    if rope.prim is prims.rope or any(call.prim is prims.join for call in recipes.calls(rope)):
+    if rope.prim is prims.rope or recipes.has(rope, [prims.join]):
         return False
     while base := nodes.viewed(x):
         x = base

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -25,7 +26,9 @@ from qinductor.passes.analysis.matcher import (
     Test,
 )
 
-_PATTERNS: list[tuple[Primitive, Pattern]] = []
+_PATTERNS: list[tuple[Primitive, Any]] = [
+    (prim, prim(Operand("x"))) for prim in prims.PRIMS.values() if prim.is_activation
+]
 
 
 def pattern(becomes: Primitive) -> Callable[[Callable[..., Pattern]], None]:
@@ -77,16 +80,6 @@ def _modulate(x: Pattern, scale: Pattern, shift: Pattern) -> Pattern:
     return x * (1 + scale) + shift
 
 
-@pattern(becomes=prims.gelu)
-def _gelu(x: Pattern) -> Pattern:
-    return Op("gelu", input=x, approximate=Default("none", "none"))
-
-
-@pattern(becomes=prims.gelu_tanh)
-def _gelu_tanh(x: Pattern) -> Pattern:
-    return Op("gelu", input=x, approximate="tanh")
-
-
 @pattern(becomes=prims.gelu_tanh)
 def _gelu_tanh_by_hand(x: Pattern) -> Pattern:
     cubic = x + Op("pow", input=x, exponent=3) * 0.044715
@@ -94,8 +87,8 @@ def _gelu_tanh_by_hand(x: Pattern) -> Pattern:
 
 
 @pattern(becomes=prims.silu)
-def _silu(x: Pattern) -> Pattern:
-    return Either(Op("silu", input=x, inplace=Default(False, False)), x * Op("sigmoid", input=x))
+def _silu_by_hand(x: Pattern) -> Pattern:
+    return x * Op("sigmoid", input=x)
 
 
 @pattern(becomes=prims.gate_residual)

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from qinductor import _torch
 from qinductor.passes.analysis import calls, effects, nodes
+from qinductor.passes.context import Context
 
 # Each write, and the function or method that computes what it writes.
 _OUT_OF_PLACE: dict[str, Callable[..., Any] | str] = {
@@ -23,7 +24,7 @@ _OUT_OF_PLACE: dict[str, Callable[..., Any] | str] = {
 }
 
 
-def canonicalize(graph: Graph) -> None:
+def canonicalize(graph: Graph, context: Context) -> None:
     for node in graph.find_nodes(op="call_method", target="t_"):
         _transpose_out_of_place(node)
     effects.mark_untraced_facts(graph)

@@ -23,8 +23,8 @@ def normalize_rope(graph: Graph, context: Context) -> None:
     for node in list(graph.nodes):
         if nodes.name_of(node) == "view_as_real":
             _from_complex(node)
-        elif (op := _torch.describe_op(node.target)) and op[0] == "comfy_kitchen":
-            _from_kitchen(node, op[1])
+        elif (op := _torch.describe_op(node.target)).namespace == "comfy_kitchen":
+            _from_kitchen(node, op.name)
         elif nodes.name_of(node) in ("flatten", "reshape") and nodes.is_inference(node):
             _from_lanes(node)
 

@@ -16,12 +16,13 @@ from torch.fx import Graph, Node
 
 from qinductor import _torch
 from qinductor.passes.analysis import nodes
+from qinductor.passes.context import Context
 
 
-def open_sharded_linears(graph: Graph) -> set[Node]:
-    """Returns the inputs that now stand for their local shard."""
+def open_sharded_linears(graph: Graph, context: Context) -> None:
+    """The weights and biases then stand for their local shard."""
     if "torch.distributed.tensor" not in sys.modules:
-        return set()
+        return
     linears = {node: found for node in graph.nodes if (found := _local_operands(node))}
     while shared := [
         n for n, (_, *held) in linears.items() if any(h and h.users.keys() - linears for h in held)
@@ -29,11 +30,10 @@ def open_sharded_linears(graph: Graph) -> set[Node]:
         del linears[shared[0]]
     inputs = {node for _, *held in linears.values() for node in held if node}
     for node in inputs:
-        node.meta["example_value"] = _torch.local_shard(nodes.value(node))
+        node.meta.update(example_value=_torch.local_shard(nodes.value(node)), is_shard=True)
         _torch.mark_static(node)
     for node in linears:
         _open(node, *_operands(node))
-    return inputs
 
 
 def _is_dtensor(node: Any) -> bool:

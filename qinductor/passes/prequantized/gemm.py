@@ -84,7 +84,7 @@ def _of_codes(node: Node, context: Context) -> _Product | None:
         optional = {"bias": None, "scale_result": None, "out_dtype": None, "use_fast_accum": False}
         found = nodes.arguments(node, "input", "mat2", "scale_a", "scale_b", **optional)
         fast_accum = bool(found and found[-1])
-    elif op and op[:2] == ("sdnq", "scaled_mm"):
+    elif (op.namespace, op.name) == ("sdnq", "scaled_mm"):
         found = nodes.arguments(node, "a", "b", "scale_a", "scale_b", bias=None, out_dtype=None)
     if not found or not all(map(_is_codes, found[:2])):
         return None

@@ -9,9 +9,10 @@ from torch.fx import Graph, Node, map_arg
 from qinductor import _torch
 from qinductor.ops import codes
 from qinductor.passes.analysis import effects, nodes
+from qinductor.passes.context import Context
 
 
-def open_subclasses(graph: Graph) -> None:
+def open_subclasses(graph: Graph, context: Context) -> None:
     for node in list(graph.nodes):
         found = nodes.name_of(node) == "linear" and nodes.arguments(node, "input", "weight", bias=None)
         if found and _holds_codes(found[1]) and not nodes.needs_gradient(node):

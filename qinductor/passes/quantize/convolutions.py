@@ -19,7 +19,7 @@ from qinductor.ops.window import Window
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.analysis.convolutions import Convolution, find_convolutions
 from qinductor.passes.context import Context
-from qinductor.passes.fusion.absorb import Absorption
+from qinductor.passes.fusion.absorb import Absorption, recipe_of
 from qinductor.passes.quantize import eligibility, images, operands
 from qinductor.passes.quantize.plans import OperandPlan
 
@@ -117,12 +117,11 @@ def _absorb_sum(node: Node, context: Context) -> None:
         absorption = Absorption(node).taking([product, planes, *found.computed, *found.passed])
         alone = absorption.frees(product) and effects.same_segment(product, node)
         if alone and nodes.same_shape(planes, node) and nodes.value(term).device == nodes.value(node).device:
-            arguments: Any = product.args
-            x, w, scales, text, _, *rest = arguments  # both ops begin so
             term = images.as_image(term, node, nodes.value(node).dim())
-            recipe = Call(prims.add, (recipes.decode([fused.PRODUCT, *scales], text), term))
-            (_, *scales), text = recipes.encode(recipe)
-            image = nodes.emit(node, product.target, x, w, scales, text, nodes.value(node).dtype, *rest)
+            (_, *terms), text = recipes.encode(Call(prims.add, (recipe_of(product), term)))
+            image = nodes.emit_changed(
+                node, product, operands=terms, recipe=text, dtype=nodes.value(node).dtype
+            )
             _substitute(node, image)
             nodes.erase_unused([node, *absorption.taken])
             context.fusions["conv+residual"] += 1

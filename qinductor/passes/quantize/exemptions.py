@@ -22,9 +22,9 @@ from qinductor.passes.context import Context
 from qinductor.reporting import Intended
 
 
-def find_exemptions(graph: Graph, values: Sequence[Any], context: Context) -> None:
+def find_exemptions(graph: Graph, context: Context) -> None:
     reasons = _Reasons(context.options)
-    for placeholder, value in zip(graph.find_nodes(op="placeholder"), values, strict=True):
+    for placeholder, value in context.values.items():
         if not (is_held(placeholder) and value.dim() > 1 and (behind := _torch.modules_behind(placeholder))):
             continue
         (module, source), name = behind[0], placeholder.meta["layer_name"]

@@ -7,7 +7,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from qinductor import _torch, hardware
 from qinductor.layouts import Layout
@@ -77,6 +77,13 @@ def new_parts(stack: Sequence[Linear], layout: Layout, width: int, context: Cont
             _torch.mark_static(placeholder)
             context.parts[key][name] = placeholder
     return context.parts[key]
+
+
+def drop_float_weights(graph: Graph, context: Context) -> None:
+    """Erase the inputs whose quantized parts have taken their place."""
+    for node in {weight.placeholder for weights, _ in context.parts for weight in weights}:
+        if not node.users:
+            graph.erase_node(node)
 
 
 def prepare_weight(
