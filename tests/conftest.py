@@ -30,7 +30,7 @@ import cuda_stand_in  # noqa: E402
 from candidates import EachCandidate  # noqa: E402
 
 from qinductor import hardware  # noqa: E402
-from qinductor.autotune import selector  # noqa: E402
+from qinductor.autotune import timer  # noqa: E402
 from qinductor.backend import backend  # noqa: E402
 from qinductor.cuda.sm90 import gemm as cuda_gemm  # noqa: E402
 
@@ -92,9 +92,9 @@ def hopper(kernels, monkeypatch):
 
 @pytest.fixture
 def registered_ops_win(monkeypatch):
-    """Each race is run, and won by the last op that gives the right result."""
+    """Each op is checked, and the last that gives the right result wins."""
     times = itertools.count(0, -1)
-    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(timer, "milliseconds", lambda *_: next(times))
 
 
 @pytest.fixture

@@ -160,10 +160,9 @@ def test_a_pin_that_suits_many_rows_is_possible_on_few():
 @pytest.mark.parametrize(
     "pin", [Pin.of(Tile(128, 256, 128)), Pin(values=(("block_n", 256), ("num_warps", 4)))]
 )
-def test_a_wide_tile_that_is_pinned_on_four_warps_runs_on_eight(pin):
-    with pytest.warns(qinductor.QinductorWarning, match="runs on 8 warps"):
-        (candidate,) = gemm.candidates(H100, FLUX, pin)
-    assert str(candidate) == "triton tma 128x256x128 group=8 warps=8 stages=3"
+def test_a_wide_tile_that_is_pinned_on_four_warps_is_an_error(pin):
+    with pytest.raises(qinductor.QinductorError, match=r"NUM_WARPS=4.* too few registers"):
+        gemm.candidates(H100, FLUX, pin)
 
 
 @pytest.mark.parametrize("pin", [Pin.of(Tile(128, 128, 128, num_stages=4)), Pin(values=(("num_warps", 4),))])

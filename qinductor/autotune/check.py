@@ -1,4 +1,4 @@
-"""Random arguments to try a registered op on, and what is wrong with its results."""
+"""The correctness check: random arguments to run a candidate on, and what is wrong with its results."""
 
 import math
 from collections.abc import Sequence
@@ -53,7 +53,13 @@ def _noise(like: Tensor, generator: torch.Generator, scale: float | None) -> Ten
     return noise.to(like.dtype).as_strided(sizes, strides)
 
 
-def fault(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
+def fault(
+    actual: Sequence[Tensor],
+    expected: Sequence[Tensor],
+    decibels: int = _LEAST_DECIBELS,
+    by_row: bool = False,
+) -> str | None:
+    """None if the noise in each result, or in each of its rows, lies so many decibels below the signal."""
     given, wanted = ([(tuple(x.shape), x.dtype, x.device) for x in results] for results in (actual, expected))
     if given != wanted:
         return f"it returns {given}, not {wanted}"
@@ -61,9 +67,8 @@ def fault(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> str | None:
         known = right.float().isfinite()
         if not result.float().where(known, 0).isfinite().all():
             return "its result is not finite where qinductor's is"
-        signal, noise = (
-            x.where(known, 0).norm().item() for x in (right.float(), result.float() - right.float())
-        )
-        if not noise <= signal * 10 ** (-_LEAST_DECIBELS / 20):
-            return f"its result differs from qinductor's by {noise / (signal or math.nan):.0%}"
+        values = right.float(), result.float() - right.float()
+        signal, noise = (x.where(known, 0).norm(dim=-1 if by_row else None) for x in values)
+        if (wrong := ~(noise <= signal * 10 ** (-decibels / 20))).any():
+            return f"its result differs from qinductor's by {(noise / signal)[wrong].max().item():.0%}"
     return None

@@ -1,36 +1,27 @@
 """Decide which op runs a call, before the graph that holds the call is compiled.
 
-A built-in op rounds otherwise than the templates, so no clock has a say: it runs whatever it accepts. A
+A built-in op rounds otherwise than the templates, so it is never timed: it runs whatever it accepts. A
 user's op is checked and timed against what would run without it. A block op is several kernels, and an op
 may have several results, so each candidate is compiled as a small graph of its own.
 """
 
 import operator
-import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from qinductor import _torch, hardware, lowerings, reporting
-from qinductor.autotune import check
+from qinductor.autotune import check, timer
 from qinductor.cuda import cudnn  # noqa: F401
 from qinductor.cuda.sm90 import block_ops as _built_in  # noqa: F401  (importing registers them)
 from qinductor.cuda.sm90 import gemm
-from qinductor.ops import block_ops, registry
+from qinductor.ops import block_ops, fused, registry
 from qinductor.ops.registry import Arguments, Candidate
 from qinductor.options import Options
 from qinductor.templates.tiles import Pins
-
-_RUNS, _HELD_CYCLES = 16, 50_000_000
-
-
-class _Wrong(Exception):
-    """Holds a candidate and its fault."""
 
 
 class Autotuner:
@@ -53,46 +44,39 @@ class Autotuner:
             notes += [f"{candidate.name} declined {name}: {why}" for why in refusals if why]
             accepting += [] if refusals else [candidate]
         own = next((op for op in accepting if op.is_built_in), None)
-        running = [op for op in accepting if not op.is_built_in]
-        while running:
-            key = (
-                repr(_torch.tree_map_only(Tensor, _geometry, [*map(_without_sites, calls)])),
-                own,
-                *running,
-            )
-            try:
-                if key not in self._timings:
-                    self._timings[key] = self._measure(target, calls, own, running)
-            except _Wrong as error:
-                wrong, fault = error.args
-                reporting.warn(
-                    f"{wrong.name} is left out as a candidate for {name}: {fault}",
-                    strict=self._options.strict,
-                )
-                running.remove(wrong)
-                continue
-            best = min(self._timings[key], key=self._timings[key].__getitem__)
-            to = best.name if best else "the templates"
-            notes += [f"{other.name} lost {name} to {to}" for other in running if other is not best]
-            return best
-        return own
+        users = [op for op in accepting if not op.is_built_in]
+        if not users:
+            return own
+        key = (repr(_torch.tree_map_only(Tensor, _geometry, [*map(_without_sites, calls)])), own, *users)
+        if key not in self._timings:
+            self._timings[key] = self._measure(target, calls, own, users)
+        times = self._timings[key]
+        best = min(times, key=times.__getitem__, default=own)
+        to = best.name if best else "the templates"
+        notes += [f"{op.name} lost {name} to {to}" for op in users if op in times and op is not best]
+        return best
 
     def _measure(
-        self, target: Any, calls: Sequence[Arguments], own: Candidate | None, running: Sequence[Candidate]
+        self, target: Any, calls: Sequence[Arguments], own: Candidate | None, users: Sequence[Candidate]
     ) -> dict[Candidate | None, float]:
+        """The times of ``own`` and of the users' ops that agree with it. Empty if none does."""
         with _torch.apart_from_this_graph():
             examples = check.examples(calls)
             runs = {own: self._compile(target, own, examples)}
             expected = runs[own]()
-            for op in running:
+            for op in users:
                 try:
-                    runs[op] = self._compile(target, op, examples)
-                    actual = runs[op]()
+                    run = self._compile(target, op, examples)
+                    fault = check.fault(run(), expected)
                 except Exception as error:
-                    raise _Wrong(op, f"on random arguments it raised {error!r}") from error
-                if fault := check.fault(actual, expected):
-                    raise _Wrong(op, fault)
-            return {op: _milliseconds(run, expected[0].device) for op, run in runs.items()}
+                    fault = f"on random arguments it raised {error!r}"
+                if fault:
+                    message = f"{op.name} is left out as a candidate for {registry.name_of(target)}: {fault}"
+                    reporting.warn(message, strict=self._options.strict)
+                else:
+                    runs[op] = run
+            device = expected[0].device
+            return {op: timer.milliseconds(run, device) for op, run in runs.items() if len(runs) > 1}
 
     def _compile(
         self, target: Any, candidate: Candidate | None, calls: Sequence[Arguments]
@@ -109,20 +93,6 @@ class Autotuner:
         config = {**self._options.inductor, "triton.cudagraphs": False}
         compiled, _ = lowerings.compile_graph(GraphModule({}, graph), tensors, config, Pins())
         return partial(compiled, *tensors)
-
-
-def _milliseconds(run: Callable[[], Any], device: torch.device) -> float:
-    """The GPU is held up until all runs are queued. In a model, too, earlier work hides their launches."""
-    if device.type != "cuda":
-        return _torch.benchmarker.benchmark(run, device=device)
-    with torch.cuda.device(device):
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(_RUNS)]
-        _torch.hold_gpu(_HELD_CYCLES)
-        for event in events:
-            run()
-            event.record()
-        torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(stop) for start, stop in pairwise(events))
 
 
 def _without_sites(call: Arguments) -> dict[str, Any]:
@@ -144,13 +114,11 @@ def _why_off(options: Options) -> str | None:
     return "a tile is pinned" if options.pins != Pins() else None
 
 
-def why_no_cuda_ops(
-    options: Options, inputs: Sequence[Any], kernels: Iterable[reporting.Kernel]
-) -> list[str]:
+def why_no_cuda_ops(options: Options, inputs: Sequence[Any], graph: Graph) -> list[str]:
     """Notes for the report: on the users' ops, and on the CUDA GEMM if the graph has a GEMM on a GPU."""
     off = _why_off(options)
     notes = [f"{op.name} is offered nothing: {off}" for op in registry.of_users() if off]
-    if not any(kernel.op.startswith("scaled_mm") for kernel in kernels):
+    if not graph.find_nodes(op="call_function", target=fused.scaled_mm):
         return notes
     targets = dict.fromkeys(hardware.target_of(x.device) for x in inputs if isinstance(x, Tensor))
     reasons = (off or gemm.why_unavailable(target) for target in targets if target.is_gpu)

@@ -1,18 +1,17 @@
 """Time the GEMM of codes on each candidate tile, for someone who wants to pin one."""
 
 import math
-import statistics
 import textwrap
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qinductor import _torch, hardware, layouts, lowerings, reporting
+from qinductor.autotune import check, timer
 from qinductor.ops import fused
 from qinductor.reporting import QinductorError
 from qinductor.templates import gemm
@@ -27,7 +26,7 @@ _CALLS_A_REPLAY = 10
 
 
 @dataclass
-class Trial:
+class Timing:
     tile: Tile | None  # None stands for the autotuner's own choice, which may be a library's GEMM
     microseconds: list[float] = field(default_factory=list)  # by shape
     fault: str | None = None
@@ -52,76 +51,71 @@ class Tuner:
     def layout(self, device: torch.device) -> layouts.Layout:
         """Raises ``QinductorError`` if the device has no Triton GEMM of the scheme."""
         target = hardware.target_of(device)
-        if not target.is_gpu and _torch.inductor_config.cpu_backend != "triton":
-            raise QinductorError("qinductor: tiles are tuned on a GPU, and there is none")
         scheme = target.resolve(self.scheme)
         layout = layouts.named("int8" if scheme == "none" else scheme).fitted(1, target, rotate=False)
         if why := target.why_no_triton_gemm(layout.codes.dtype):
             raise QinductorError(f"qinductor: there is no tile to tune: {why}")
         return layout
 
-    def rank(self, device: torch.device, own: Sequence[Tile] = ()) -> list[Trial]:
+    def rank(self, device: torch.device, own: Sequence[Tile] = ()) -> list[Timing]:
         """Try the user's ``own`` tiles and the usual ones on every shape. The fastest in sum comes first."""
         layout, target = self.layout(device), hardware.target_of(device)
         problems = [gemm.Problem(*shape, torch.bfloat16) for shape in self.shapes]
         usual = (found.tile for problem in problems for found in gemm.candidates(target, problem, Pin()))
-        trials = [Trial(tile) for tile in dict.fromkeys([*own, *usual, None])]
+        timings = [Timing(tile) for tile in dict.fromkeys([*own, *usual, None])]
         with torch.inference_mode(False), torch.no_grad():
             for problem in problems:
                 x, w, rows, *rest = _operands(problem, layout, self.scalar_scale, device)
                 expected = fused.scaled_mm(x, w, [rows, *rest], _RECIPE, torch.float32, True, 0)
-                # Each trial has a result of its own, so none passes on memory that an earlier one filled.
-                for factor, trial in enumerate(trials, 1):
+                # Each tile has a result of its own, so none passes on memory that an earlier one filled.
+                for factor, timing in enumerate(timings, 1):
                     arguments = (x, w, rows * factor, rest[0], rest[1] * factor)
-                    trial.fault = trial.fault or self._try(trial, problem, arguments, expected * factor)
-        return sorted(trials, key=lambda trial: trial.total)
+                    timing.fault = timing.fault or self._try(timing, problem, arguments, expected * factor)
+        return sorted(timings, key=lambda timing: timing.total)
 
-    def _try(self, trial: Trial, problem: gemm.Problem, arguments: Any, expected: Tensor) -> str | None:
-        """Add the time for one problem to the trial, or return why it has none."""
-        pin = Pin.of(trial.tile) if trial.tile else Pin()
+    def _try(self, timing: Timing, problem: gemm.Problem, arguments: Any, expected: Tensor) -> str | None:
+        """Add the time for one problem to the timing, or return why it has none."""
+        tile, device = timing.tile, expected.device
+        if tile and (why := gemm.why_impossible(hardware.target_of(device), problem, tile)):
+            return f"impossible: {why}"
+        run = partial(_compile(Pin.of(tile) if tile else Pin()), *arguments)
         try:
-            gemm.candidates(hardware.target_of(expected.device), problem, pin)
-        except QinductorError as impossible:
-            return "impossible: " + str(impossible).rpartition(": ")[2]
-        run = _compile(pin)
-        try:
-            actual = run(*arguments)
+            actual = run()
         except Exception as error:  # whatever Triton makes of a tile that the estimates let pass
             return f"failed: {type(error).__name__}: {textwrap.shorten(str(error), 160)}"
-        noise = (actual - expected).square().sum(1) / expected.square().sum(1)
-        if not (decibels := -10 * noise.max().log10().item()) > _LEAST_DECIBELS:
-            return f"wrong result at {problem.m} x {problem.n} x {problem.k}: {decibels:.0f} dB"
-        times = _times(lambda: run(*arguments), expected.device, self.warmup + self.iterations)
-        trial.microseconds.append(statistics.median([*times][self.warmup :]))
+        if fault := check.fault([actual.float()], [expected], _LEAST_DECIBELS, by_row=True):
+            return f"wrong at {problem.m} x {problem.n} x {problem.k}: {fault}"
+        replay = timer.milliseconds(_captured(run, device), device, self.warmup, self.iterations)
+        timing.microseconds.append(replay * 1000 / _CALLS_A_REPLAY)
         return None
 
-    def table(self, trials: Sequence[Trial]) -> str:
+    def table(self, timings: Sequence[Timing]) -> str:
         header = ["rank", "tile", *("{}x{}x{}, us".format(*shape) for shape in self.shapes), "result"]
-        rows = []
-        for rank, trial in enumerate(trials, 1):
-            times = ["" if trial.fault else f"{t:.1f}" for t in trial.microseconds]
-            times += [""] * (len(self.shapes) - len(times))
-            rows.append(["" if trial.fault else rank, trial.tile or "no pin", *times, trial.fault or "right"])
+        rows: list[list[Any]] = []
+        for rank, timing in enumerate(timings, 1):
+            fault = timing.fault
+            times = [""] * len(self.shapes) if fault else [f"{t:.1f}" for t in timing.microseconds]
+            rows.append(["" if fault else rank, timing.tile or "no pin", *times, fault or "right"])
         return reporting.table(header, rows)
 
-    def advice(self, trials: Sequence[Trial], device: torch.device) -> str:
+    def advice(self, timings: Sequence[Timing], device: torch.device) -> str:
         """Lines for an environment file that pin the best tile."""
-        tile = winner(trials)
+        tile = winner(timings)
         lines = ["# To pin the best tile for every GEMM:", *Pin.of(tile, "QINDUCTOR_").lines()]
         if self.layout(device).codes.dtype == torch.int8:
             lines += ["# Or for INT8 alone, unless INT8_TRITON_AUTOTUNE is 1:"]
             lines += Pin.of(tile, "INT8_TRITON_").lines()
-        if trials[0].tile is None:
+        if timings[0].tile is None:
             lines += [
                 "# No pin was faster still: the autotuner then picks for each shape, and among libraries."
             ]
         return "\n".join(lines)
 
 
-def winner(trials: Sequence[Trial]) -> Tile:
-    for trial in trials:
-        if trial.tile and not trial.fault:
-            return trial.tile
+def winner(timings: Sequence[Timing]) -> Tile:
+    for timing in timings:
+        if timing.tile and not timing.fault:
+            return timing.tile
     raise QinductorError("qinductor: no tile gave a right result on every shape")
 
 
@@ -149,23 +143,10 @@ def _compile(pin: Pin) -> Callable[..., Tensor]:
     return torch.compile(_torch.with_own_cache(call), backend=backend, dynamic=False, fullgraph=True)
 
 
-def _times(call: Callable[[], Any], device: torch.device, count: int) -> Iterator[float]:
-    """Microseconds a call. A GPU replays a CUDA graph, or Python would be timed instead of a small GEMM."""
-    if device.type == "cpu":
-        for _ in range(count):
-            start = time.perf_counter()
+def _captured(call: Callable[[], Any], device: torch.device) -> Callable[[], None]:
+    """Several calls as a CUDA graph. Without one, Python would be timed instead of a small GEMM."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(_CALLS_A_REPLAY):
             call()
-            yield (time.perf_counter() - start) * 1e6
-        return
-    with torch.cuda.device(device):
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            for _ in range(_CALLS_A_REPLAY):
-                call()
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
-        events[0].record()
-        for event in events[1:]:
-            graph.replay()
-            event.record()
-        torch.cuda.synchronize()
-    yield from (a.elapsed_time(b) * 1000 / _CALLS_A_REPLAY for a, b in pairwise(events))
+    return graph.replay

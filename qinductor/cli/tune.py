@@ -7,6 +7,7 @@ import re
 import torch
 
 from qinductor.autotune import tuning
+from qinductor.reporting import QinductorError
 from qinductor.templates.tiles import TOOLKIT_DEFAULT, Pins, parse_tile
 
 # The two large layers of a FLUX.1 single block at 1024 × 1024.
@@ -40,16 +41,22 @@ def run(arguments: argparse.Namespace) -> int:
     own = [*map(parse_tile, arguments.tile)]
     scalar = arguments.weight_scale == "scalar"
     tuner = tuning.Tuner(shapes, arguments.scheme, scalar, arguments.warmup, arguments.iterations)
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = _gpu()
     layout = tuner.layout(device)
     if pin := Pins.read(os.environ).of(layout.codes.dtype):
         own.append(pin.apply(TOOLKIT_DEFAULT))
-    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    where = torch.cuda.get_device_name(device)
     print(f"Timing {layout.name} GEMMs on {where}. Each tile is compiled for each shape.\n", flush=True)
-    trials = tuner.rank(device, own)
-    print(tuner.table(trials), end="\n\n")
-    print(tuner.advice(trials, device))
+    timings = tuner.rank(device, own)
+    print(tuner.table(timings), end="\n\n")
+    print(tuner.advice(timings, device))
     return 0
+
+
+def _gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        raise QinductorError("qinductor: tiles are tuned on a GPU, and there is none")
+    return torch.device("cuda")
 
 
 def _parse_shape(text: str) -> tuning.Shape:

@@ -23,17 +23,16 @@ TARGETS = {name_of(op): op for op in _OPS}
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """An op that may run the calls of ``target`` that it ``accepts``."""
+
     target: Any
     op: Any
     accepts: Callable[[Any], bool | str]
+    is_built_in: bool = False
 
     @property
     def name(self) -> str:
         return self.op.name()
-
-    @property
-    def is_built_in(self) -> bool:
-        return self.name.startswith("qinductor::")
 
     def takes(self, arguments: Arguments) -> dict[str, Any]:
         """Those of a call's arguments that the op declares."""
@@ -74,7 +73,7 @@ def built_in(target: Any, accepts: Callable[[Any], bool | str]) -> Callable[[Cal
     """Register a function as a ``composite`` op, which runs every call that it accepts."""
 
     def register(definition: Callable[..., Any]) -> Candidate:
-        _registered.append(Candidate(target, fused.composite(definition), accepts))
+        _registered.append(Candidate(target, fused.composite(definition), accepts, is_built_in=True))
         return _registered[-1]
 
     return register

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from qinductor import reporting
 from qinductor.hardware import Target
 from qinductor.ops.fused import BLOCK, FEW_ROWS, MICROSCALED_BLOCK_K
 from qinductor.reporting import QinductorError
@@ -48,8 +47,6 @@ _HOPPER = (
     # Triton 3.6 waits for every INT8 wgmma. Two of these fit on an SM, and use its tensor cores in turn.
     Tile(128, 128, 128, num_warps=4, num_stages=3),
 )
-# Users may have pinned this, since earlier releases of `qinductor tune` offered it.
-_NEEDS_EIGHT_WARPS = replace(_HOPPER[0], num_warps=4)
 _MANY_ROWS = (
     Tile(128, 256, 64, num_warps=8, num_stages=3),
     Tile(128, 128, 64, num_warps=4, num_stages=4),
@@ -155,19 +152,14 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
     small, usual = _small_tiles(target, problem), _tiles_for(problem, tma, pin)
     if len(small) > 1 and problem.m > SMALL_M and not pin:
         usual = usual[-1:]  # the larger ones would leave most processors idle
-    pinned = dict.fromkeys(map(pin.apply, usual if pin else [*usual, *small]))
-    for tile in pinned:
+    for tile in dict.fromkeys(map(pin.apply, usual if pin else [*usual, *small])):
         if not (why := why_impossible(target, problem, tile)):
             # A small tile's programs all run at once, and would only wait for their TMA descriptors.
-            walks = tma and tile not in small
-            found.append((walks and persistent(target, problem, tile)) or portable(target, tile))
-    if found:
-        return found
-    for tile in pinned:
-        if tma and replace(tile, group_size_m=8) == _NEEDS_EIGHT_WARPS:
-            reporting.warn(f"the pinned tile {tile} has too few registers, and runs on 8 warps", strict=False)
-            return candidates(target, problem, Pin.of(replace(tile, num_warps=8)))
-    raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
+            persists = tma and tile not in small
+            found.append((persists and persistent(target, problem, tile)) or portable(target, tile))
+    if not found:
+        raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
+    return found
 
 
 def row_limits(target: Target, problem: Problem) -> list[int]:

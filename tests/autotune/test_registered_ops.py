@@ -1,4 +1,4 @@
-"""A user's op is offered the calls that it accepts, checked, raced, and accounted for in the report."""
+"""A user's op is offered the calls that it accepts, checked, timed, and accounted for in the report."""
 
 import itertools
 import runpy
@@ -12,7 +12,7 @@ from torch import Tensor
 
 import qinductor
 from qinductor import hardware
-from qinductor.autotune import check, selector
+from qinductor.autotune import check, timer
 from qinductor.cuda import nvrtc
 from qinductor.ops import block_ops, fused, registry
 
@@ -63,17 +63,17 @@ def test_the_report_tells_why_an_op_declined(registered_ops_win):
 
 def test_the_faster_one_wins(monkeypatch):
     times = iter([1.0, 2.0])  # of the templates, then of the op
-    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(timer, "milliseconds", lambda *_: next(times))
     qinductor.register_candidate("quantize", op := wrapped("slow", fused.quantize), lambda call: True)
     run_layer()
     assert "tests::slow lost quantize to the templates" in notes()
     assert op.calls == 1
 
 
-def test_an_op_is_raced_in_every_compilation(monkeypatch):
+def test_an_op_is_checked_in_every_compilation(monkeypatch):
     """It may have been edited since."""
     times = itertools.count()
-    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
+    monkeypatch.setattr(timer, "milliseconds", lambda *_: next(times))
     qinductor.register_candidate("quantize", op := wrapped("again", fused.quantize), lambda call: True)
     for _ in range(2):
         torch.compiler.reset()
@@ -82,10 +82,11 @@ def test_an_op_is_raced_in_every_compilation(monkeypatch):
 
 
 def test_a_built_in_op_runs_untried_and_is_what_a_users_op_must_beat(monkeypatch):
-    times = iter([1.0, 2.0])  # enough for one race
-    monkeypatch.setattr(selector, "_milliseconds", lambda *_: next(times))
-    monkeypatch.setattr(registry.Candidate, "is_built_in", property(lambda op: op.name == "tests::ours"))
-    qinductor.register_candidate("quantize", ours := wrapped("ours", fused.quantize), lambda call: True)
+    times = iter([1.0, 2.0])  # enough for one comparison
+    monkeypatch.setattr(timer, "milliseconds", lambda *_: next(times))
+    ours = wrapped("ours", fused.quantize)
+    built_in = registry.Candidate(fused.quantize, ours._opoverload, lambda call: True, is_built_in=True)
+    registry._registered.append(built_in)
     assert run_layer().kernels[0].choice == "tests::ours"
     assert ours.calls == 1
     torch.compiler.reset()
@@ -109,9 +110,17 @@ def test_an_op_with_a_wrong_result_is_left_out(registered_ops_win, change, fault
         assert run_layer().layers[0].kernel != "tests::wrong"
 
 
+def test_a_right_op_still_wins_beside_a_wrong_one(registered_ops_win):
+    for name, change in (("right", lambda y: y), ("negated", torch.neg)):
+        qinductor.register_candidate("scaled_mm", wrapped(name, fused.scaled_mm, change), lambda call: True)
+    with pytest.warns(qinductor.QinductorWarning, match="tests::negated is left out .* by 200%"):
+        assert run_layer().layers[0].kernel == "tests::right"
+    assert "lost" not in notes()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("depth", [32, 64, 1024, 15360])
-def test_the_trial_shows_any_term_that_an_op_leaves_out(dtype, depth):
+def test_the_check_shows_any_term_that_an_op_leaves_out(dtype, depth):
     x, w = (torch.empty(rows, depth, dtype=torch.int8) for rows in (40, 96))
     operands = [torch.empty(40, 1), torch.empty(96), *(torch.empty(n, dtype=dtype) for n in (96, (40, 96)))]
     call = {"x": x, "w": w, "operands": operands, "recipe": "add(rescale(t0, t1, t2, t3), t4)"}
@@ -125,7 +134,7 @@ def test_the_trial_shows_any_term_that_an_op_leaves_out(dtype, depth):
         term.copy_(kept)
 
 
-def test_the_trial_has_negative_activations():
+def test_the_check_has_negative_activations():
     (call,) = check.examples([{"operands": [torch.empty(40, 64)], "recipe": "t0"}])
     assert call["operands"][0].min() < -1
 
@@ -156,7 +165,7 @@ def test_a_users_ops_run_a_convolution_and_its_norm(registered_ops_win):
     assert all(kernel.choice.startswith("tests::") for kernel in qinductor.report().kernels)
 
 
-def test_a_users_ops_run_both_halves_of_a_single_block(registered_ops_win):
+def test_a_users_ops_run_both_block_ops_of_a_single_block(registered_ops_win):
     for name in ("ssb_prepare", "ssb_finish"):
         qinductor.register_candidate(name, wrapped(name, getattr(block_ops, name)), lambda call: True)
     block, arguments, residuals = flux_block("diffusers", "single", heads=3, head_dim=24, device=DEVICE)

@@ -8,10 +8,21 @@ from torch import nn
 import qinductor
 from qinductor import cli
 from qinductor.autotune import tuning
+from qinductor.cli import tune
 from qinductor.options import Options
 from qinductor.templates.tiles import Tile
 
 QUICK = ["--warmup", "1", "--iterations", "2"]
+
+
+@pytest.fixture
+def kernels(kernels, monkeypatch):
+    """Without a GPU, the command times Triton's interpreter."""
+    if kernels.type == "cpu":
+        monkeypatch.setattr(tune, "_gpu", lambda: kernels)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "the CPU")
+        monkeypatch.setattr(tuning, "_captured", lambda call, device: call)
+    return kernels
 
 
 def kernel_of(device, **options):
@@ -44,6 +55,15 @@ def test_it_ranks_right_tiles_and_its_lines_pin_the_best(kernels, capsys, monkey
     assert " ".join(best.split()[1:5]) in kernel_of(kernels, scheme=scheme)
 
 
+def test_a_tile_is_never_ranked_under_fewer_warps_than_it_needs(kernels, capsys):
+    arguments = ["--shape", "130x72x64", "--scheme", "int8", "--tile", "128,256,128,8,4,3", *QUICK]
+    assert not cli.main(["tune", *arguments])
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "128x256x128" in line)
+    assert "warps=4" in line
+    assert "impossible" in line
+    assert line.endswith("too few registers")
+
+
 def test_a_tile_with_a_wrong_row_is_not_ranked(kernels, monkeypatch):
     own, compile_tile = Tile(32, 64, 32, 3, 2, 2), tuning._compile
 
@@ -55,13 +75,13 @@ def test_a_tile_with_a_wrong_row_is_not_ranked(kernels, monkeypatch):
 
     monkeypatch.setattr(tuning, "_compile", spoiled)
     monkeypatch.setattr(tuning.gemm, "_FEW_ROWS", [own])
-    trials = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
-    assert [(trial.tile, trial.fault) for trial in trials] == [
+    timings = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
+    assert [(timing.tile, timing.fault) for timing in timings] == [
         (None, None),
-        (own, "wrong result at 9 x 32 x 32: -0 dB"),
+        (own, "wrong at 9 x 32 x 32: its result differs from qinductor's by 100%"),
     ]
     with pytest.raises(qinductor.QinductorError, match="no tile gave a right result"):
-        tuning.winner(trials)
+        tuning.winner(timings)
 
 
 def test_a_tile_that_triton_refuses_is_listed_and_the_others_are_still_timed(kernels, monkeypatch):
@@ -73,7 +93,7 @@ def test_a_tile_that_triton_refuses_is_listed_and_the_others_are_still_timed(ker
     monkeypatch.setattr(tuning, "_compile", lambda pin: refuse if pin else compile_tile(pin))
     best, *others = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
     assert (best.tile, len(best.microseconds)) == (None, 1)
-    assert {trial.fault for trial in others} == {"failed: RuntimeError: out of resource: shared memory"}
+    assert {timing.fault for timing in others} == {"failed: RuntimeError: out of resource: shared memory"}
 
 
 @pytest.mark.parametrize(
