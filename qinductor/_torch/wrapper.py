@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 
 from qinductor._torch.inductor import also_writes
 
-__all__ = ["is_template", "launched_between", "write_into"]
+__all__ = ["launched_between", "write_into"]
 
 
 @dataclass
@@ -54,15 +54,10 @@ def launched_between(size: Any, above: int | None, up_to: int | None) -> Iterato
             operation.codegen = partial(conditional, operation.codegen)
 
 
-def is_template(output: Any) -> bool:
-    return isinstance(V.graph.get_buffer(output.get_name()), ir.TritonTemplateBuffer)
-
-
 def write_into(output: Any, buffer: Any) -> None:
-    """Give the extern kernel behind ``output`` a buffer as its ``out``. Its own is then empty."""
+    """If an extern kernel is behind ``output``, give it a buffer as its ``out``. Its own is then empty."""
     kernel = V.graph.get_buffer(output.get_name())
-    kernel.output_view, kernel.layout = (
-        buffer,
-        ir.FixedLayout(buffer.get_device(), buffer.get_dtype(), [0], [1]),
-    )
-    also_writes(output, buffer)
+    if not isinstance(kernel, ir.TritonTemplateBuffer):
+        kernel.output_view = buffer
+        kernel.layout = ir.FixedLayout(buffer.get_device(), buffer.get_dtype(), [0], [1])
+        also_writes(output, buffer)

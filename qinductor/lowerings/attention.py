@@ -11,7 +11,15 @@ from qinductor import _torch, hardware
 from qinductor._torch import V, ir
 from qinductor.lowerings import choices, hopper
 from qinductor.lowerings.prepare import current
-from qinductor.lowerings.select import aligned, contiguous_layout, dense, in_memory, scratch, select
+from qinductor.lowerings.select import (
+    aligned,
+    contiguous_layout,
+    dense,
+    in_memory,
+    scratch,
+    select,
+    triton_choice,
+)
 from qinductor.ops import attention, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
@@ -52,22 +60,16 @@ def _pass_over_blocks(
     operands, target = [*map(in_memory, operands)], hardware.target_of(layout.device)
     decoded = recipes.decode(operands, recipe)
     batch, heads, tokens, width = sizes = recipes.shape(decoded, lambda x: x.get_size())
+    inputs = [*written, *operands]
     choice = partial(
-        template.generate,
-        input_nodes=[*written, *operands],
-        layout=layout,
-        call_sizes=[batch * heads, tokens],
-        mutated_inputs=written or None,
-        RECIPE=repr(recipe),
-        WALKS_RECIPE=True,
-        PTX=bool(target.sm),
-        **constants,
+        triton_choice, template, inputs, layout, len(written), call_sizes=[batch * heads, tokens]
     )
+    constants = {"RECIPE": repr(recipe), "WALKS_RECIPE": True, "PTX": bool(target.sm), **constants}
     tiles = templates.block_tiles(target, int(width), recipes.has(decoded, prims.ROPES))
     if template is templates.POOL or rows.has_sums(decoded):
         tiles = tiles[:1]  # each has its own order of sums
-    candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}
-    output, winner = select(name, recipe, candidates, [*written, *operands], layout)
+    offered = {str(tile): choice(**constants, **tile.constants()) for tile in tiles}
+    output, winner = select(name, recipe, offered, inputs, layout)
     choices.record(site, name, recipe, sizes, winner)
     return output
 
@@ -93,9 +95,10 @@ def attend(
     layout = ir.FixedLayout(q.get_device(), dtype, sizes, strides)
     target = hardware.target_of(layout.device)
     choice = partial(
-        templates.ATTEND.generate,
-        input_nodes=inputs,
-        layout=layout,
+        triton_choice,
+        templates.ATTEND,
+        inputs,
+        layout,
         call_sizes=[batch * heads, queries],
         PTX=bool(target.sm),
         CODES=codes,
@@ -107,14 +110,13 @@ def attend(
         DEPTH=attention.LEVEL_DEPTH,
     )
     # The CUDA kernel rounds the softmax's weights in its own way, so it is never timed against Triton's.
-    cuda = hopper.attention_candidates(inputs, layout) if codes and current().cuda_ops else {}
+    cuda = hopper.attention_choices(inputs, layout) if codes and current().cuda_ops else {}
     tiles = templates.attention_tiles(target, codes)
-    candidates = cuda or {str(tile): partial(choice, **tile.constants(sparse)) for tile in tiles}
+    offered = cuda or {str(tile): choice(tma=tile.tma, **tile.constants(sparse)) for tile in tiles}
     examples = {len(inputs) - 1: _every_other_block} if sparse else {}
-    output, winner = select("attend", "", candidates, inputs, layout, examples)
-    choices.record(
-        site, "attend[{}]".format("+".join(["fp8"] * codes + ["spike"] * sparse)), "", sizes, winner
-    )
+    output, winner = select("attend", "", offered, inputs, layout, examples)
+    labels = "+".join(["fp8"] * codes + ["spike"] * sparse)
+    choices.record(site, f"attend[{labels}]", "", sizes, winner)
     return output
 
 

@@ -1,7 +1,6 @@
 """Lower ``scaled_conv``."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ import torch
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices
 from qinductor.lowerings.gemm import lay_out_operands
-from qinductor.lowerings.select import contiguous_layout, dense, hint, select
+from qinductor.lowerings.select import contiguous_layout, dense, hint, select, triton_choice
 from qinductor.ops import fused
 from qinductor.ops.window import Window
 from qinductor.templates import conv, gemm
@@ -36,34 +35,32 @@ def scaled_conv(
     promoted = fused.promotes_sums(w.get_dtype(), fast_accum)
     product = gemm.Problem(math.prod(hints), n // parsed.groups, k, dtype, promoted, residual_bytes)
     problem = conv.Problem(product, parsed, hints)
-    constants = {
-        "RECIPE": repr(recipe),
-        "PTX": bool(target.sm),
-        "ACC_TYPE": "tl.int32" if is_int8 else "tl.float32",
-        "FAST_ACCUM": not promoted,
-        "WEIGHT_ONLY": False,
-        "K": k,
-        "CHANNELS": problem.channels,
-        "TAPS": parsed.taps,
-        "STRIDE": parsed.stride,
-        "DILATION": parsed.dilation,
-        "BEFORE": parsed.before,
-        "GROUPS": parsed.groups,
-    }
     inputs = [x, w, *operands]
-    candidates = {
-        str(candidate): partial(
-            candidate.kernel.template.generate,
-            input_nodes=inputs,
-            layout=layout,
-            call_sizes=candidate.call_sizes(pixels, n, parsed.groups),
-            PART_BOX=candidate.part_box,
-            BOX=candidate.box,
-            **constants,
-            **candidate.kernel.constants(),
+    offered = {
+        str(config): triton_choice(
+            config.template,
+            inputs,
+            layout,
+            tma=bool(config.programs),
+            call_sizes=conv.call_sizes(config, pixels, n, parsed.groups),
+            PART_BOX=conv.part_box(config),
+            BOX=config.box,
+            RECIPE=repr(recipe),
+            PTX=bool(target.sm),
+            ACC_TYPE="tl.int32" if is_int8 else "tl.float32",
+            FAST_ACCUM=not promoted,
+            WEIGHT_ONLY=False,
+            K=k,
+            CHANNELS=problem.channels,
+            TAPS=parsed.taps,
+            STRIDE=parsed.stride,
+            DILATION=parsed.dilation,
+            BEFORE=parsed.before,
+            GROUPS=parsed.groups,
+            **config.constants(),
         )
-        for candidate in conv.candidates(target, problem)
+        for config in conv.candidates(target, problem)
     }
-    output, winner = select("scaled_conv", f"{recipe} {promoted} {window}", candidates, inputs, layout)
+    output, winner = select("scaled_conv", f"{recipe} {promoted} {window}", offered, inputs, layout)
     choices.record(site, "scaled_conv", recipe, layout.size, winner)
     return output

@@ -13,7 +13,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare, ranges
 from qinductor.lowerings.select import (
-    Candidates,
+    LIBRARY_LAUNCH,
+    Choice,
+    Choices,
     aligned,
     contiguous_layout,
     dense,
@@ -21,6 +23,7 @@ from qinductor.lowerings.select import (
     in_memory,
     remembered,
     select,
+    triton_choice,
 )
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
@@ -90,8 +93,8 @@ class _Gemm:
         """What the GEMM's kernels and the pass after a library GEMM have in common."""
         return {"call_sizes": [self.rows, self.problem.n], "PTX": bool(self.target.sm)}
 
-    def select(self, candidates: Candidates, name: str = "scaled_mm") -> tuple[Any, str]:
-        return select(name, self.variant, candidates, self.inputs, self.layout)
+    def select(self, offered: Choices, name: str = "scaled_mm") -> tuple[Any, str]:
+        return select(name, self.variant, offered, self.inputs, self.layout)
 
     def proxy(self, rows: int) -> "_Gemm":
         """The same call on a static number of rows, in buffers that only the autotuner fills."""
@@ -145,7 +148,7 @@ def scaled_mm(
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
     if recipes.has_heads(recipe):  # only in a block op that the CUDA GEMM accepted: Triton cannot run it
         call = replace(call, operands=[*map(aligned, operands)])
-        output, winner = call.select(_cuda(call))
+        output, winner = call.select(hopper.gemm_choices(call.inputs, recipe, layout))
     elif declined:
         output, winner = call.select(_library(call))
         winner += f": {declined}"
@@ -185,14 +188,14 @@ def _select_for_each_range(call: _Gemm) -> tuple[Any, str]:
         own, winner = replace(calls[at], into=output and dense(output)), winners[at]
         with _torch.launched_between(call.rows, *span):
             result, _ = own.select({winner: _candidates(own, not at)[winner]})
-        if at and not _torch.is_template(result):
+        if at:
             _torch.write_into(result, own.into)
         output = output or result
         parts.append(f"up to {span.up_to} rows {winner}" if at else winner)
     return output, "; ".join(parts)
 
 
-def _winner(call: _Gemm, running: list[str], compiled: int) -> str:
+def _winner(call: _Gemm, timed: list[str], compiled: int) -> str:
     """The fastest of some candidates on ``call.problem.m`` rows, in a graph that is compiled at others."""
     problem = call.problem
     row_bytes = problem.k * problem.x_bytes + problem.n * (problem.output.itemsize + problem.residual_bytes)
@@ -201,21 +204,22 @@ def _winner(call: _Gemm, running: list[str], compiled: int) -> str:
     def find_winner() -> str:
         proxy = call.proxy(rows)
         offered = _candidates(proxy)
-        return proxy.select({name: offered[name] for name in running}, f"scaled_mm_at_{problem.m}")[1]
+        return proxy.select({name: offered[name] for name in timed}, f"scaled_mm_at_{problem.m}")[1]
 
     kinds = (call.variant, call.layout.device, *(x.get_dtype() for x in call.inputs))
-    return remembered((problem, rows, kinds, *running), find_winner) if running[1:] else running[0]
+    return remembered((problem, rows, kinds, *timed), find_winner) if timed[1:] else timed[0]
 
 
-def _candidates(call: _Gemm, makes_result: bool = True) -> Candidates:
+def _candidates(call: _Gemm, makes_result: bool = True) -> Choices:
     """The likeliest winner comes first. A kernel for a lower range of rows writes another's result."""
     if call.weight_only:
         return _templates(call) if call.problem.m <= gemm.SMALL_M else _library(call)
     suits = call.problem.m > gemm.SMALL_M and not call.problem.promoted and prepare.current().cuda_ops
-    cuda = _cuda(call) if suits and hopper.accepts(call.inputs, call.recipe, call.layout) else {}
+    arguments = call.inputs, call.recipe, call.layout
+    cuda = hopper.gemm_choices(*arguments) if suits and hopper.accepts(*arguments) else {}
     if cuda and any(prim.prim is prims.gelu for prim in recipes.calls(call.rounding_recipe)):
         return cuda  # NVRTC's `erf` and Triton's differ in their last bits
-    theirs = _library(call) if _may_race(call, _library_call(call), makes_result) else {}
+    theirs = _library(call) if _library_suits(call, makes_result) else {}
     if call.is_int8:
         return cuda | _templates(call) | theirs
     # cuBLAS picks a tile for each size, but needs a pass for any primitive after `rescale`.
@@ -223,19 +227,16 @@ def _candidates(call: _Gemm, makes_result: bool = True) -> Candidates:
     return first | _templates(call)
 
 
-def _cuda(call: _Gemm) -> Candidates:
-    return hopper.candidates(call.inputs, call.recipe, call.layout)
-
-
-def _templates(call: _Gemm) -> Candidates:
+def _templates(call: _Gemm) -> Choices:
     written = _given((call.into,))
     layout = contiguous_layout(call.layout.device, call.layout.dtype, [0]) if written else call.layout
     return {
-        str(candidate): partial(
-            candidate.template.generate,
-            input_nodes=[*written, *call.inputs],
-            layout=layout,
-            mutated_inputs=written or None,
+        str(config): triton_choice(
+            config.template,
+            [*written, *call.inputs],
+            layout,
+            mutated=len(written),
+            tma=bool(config.programs),
             OVERWRITES=bool(written),
             RECIPE=repr(recipes.encode(call.rounding_recipe)[1]),
             K=call.problem.k,
@@ -245,9 +246,9 @@ def _templates(call: _Gemm) -> Candidates:
             EXTRAS=repr(" ".join(call.extras)),
             PACKING=repr(astuple(Packing.parse(call.packing))) if call.packing else None,
             **call.constants(),
-            **candidate.constants(),
+            **config.constants(),
         )
-        for candidate in gemm.candidates(call.target, call.problem, call.pin)
+        for config in gemm.candidates(call.target, call.problem, call.pin)
     }
 
 
@@ -283,8 +284,9 @@ def _library_call(call: _Gemm) -> _LibraryCall | None:
     )
 
 
-def _may_race(call: _Gemm, found: _LibraryCall | None, makes_result: bool) -> bool:
+def _library_suits(call: _Gemm, makes_result: bool) -> bool:
     """Whether a library rounds where the templates do, and needs little more memory."""
+    found = _library_call(call)
     if found is None or found.rest is fused.PRODUCT:
         return found is not None
     if not makes_result:
@@ -293,7 +295,7 @@ def _may_race(call: _Gemm, found: _LibraryCall | None, makes_result: bool) -> bo
     return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= _SPARE_BYTES
 
 
-def _library(call: _Gemm) -> Candidates:
+def _library(call: _Gemm) -> Choices:
     found = _library_call(call)
     if found is None:
         return {}
@@ -309,4 +311,5 @@ def _library(call: _Gemm) -> Candidates:
         product = found.function.bind(found.inputs, layout, **found.settings)
         return library.LibraryChoice(product, None if finished else make_pass, call.inputs, call.layout)
 
-    return {found.name if finished else f"{found.name} + triton epilogue": make_choice}
+    description = found.name if finished else f"{found.name} + triton epilogue"
+    return {description: Choice(make_choice, LIBRARY_LAUNCH)}

@@ -1,6 +1,6 @@
-"""The CUDA kernels as candidates, and the lowerings of the ops that have no other."""
+"""The CUDA kernels as choices, and the lowerings of the ops that have no other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +12,9 @@ from qinductor.cuda.sm90 import attention, gemm, launch
 from qinductor.lowerings import choices
 from qinductor.lowerings.library import LibraryChoice
 from qinductor.lowerings.select import (
-    Candidates,
+    CUDA_LAUNCH,
+    Choice,
+    Choices,
     aligned,
     contiguous_layout,
     dense,
@@ -51,32 +53,25 @@ def accepts(inputs: Sequence[Any], recipe: str, layout: Any) -> bool:
     return not why and all(map(has_aligned_rows, inputs))
 
 
-def candidates(inputs: Sequence[Any], recipe: str, layout: Any) -> Candidates:
-    bind = partial(_MULTIPLY.bind, inputs, layout)
-    return _for_each_tile(bind, inputs, recipe, layout)
-
-
-def _for_each_tile(bind: Callable[..., Any], inputs: Sequence[Any], recipe: str, layout: Any) -> Candidates:
+def gemm_choices(inputs: Sequence[Any], recipe: str, layout: Any, bind: Any = None) -> Choices:
+    """One for each tile. ``bind`` makes a variant's call, if that is more than the GEMM of ``inputs``."""
     x, w, operands = _described(inputs)
 
-    def make_choice(tile: gemm.Tile) -> Any:
+    def make(tile: gemm.Tile) -> Any:
         variant = gemm.Variant.of(x, w, operands, recipe, layout.dtype, tile)
-        call = bind(variant=variant.text())
+        call = (bind or partial(_MULTIPLY.bind, inputs, layout))(variant=variant.text())
         return LibraryChoice(call, None, call.input_nodes, layout, partial(nvrtc.cubin, variant.source()))
 
-    return {f"cuda {tile}": partial(make_choice, tile) for tile in gemm.tiles(w, recipe, layout.dtype)}
+    tiles = gemm.tiles(w, recipe, layout.dtype)
+    return {f"cuda {tile}": Choice(partial(make, tile), CUDA_LAUNCH) for tile in tiles}
 
 
-def attention_candidates(inputs: Sequence[Any], layout: Any) -> Candidates:
+def attention_choices(inputs: Sequence[Any], layout: Any) -> Choices:
     """For ``attend`` on codes."""
     if not attention.accepts(hardware.target_of(layout.device), int(layout.size[-1])):
         return {}
-
-    def make_choice() -> Any:
-        call = _ATTEND.bind(inputs, layout)
-        return LibraryChoice(call, None, inputs, layout, partial(nvrtc.cubin, attention.source(layout.dtype)))
-
-    return {"cuda 128x128": make_choice}
+    call, build = _ATTEND.bind(inputs, layout), partial(nvrtc.cubin, attention.source(layout.dtype))
+    return {"cuda 128x128": Choice(partial(LibraryChoice, call, None, inputs, layout, build), CUDA_LAUNCH)}
 
 
 @_torch.register_lowering(fused.scaled_mm_quantize, type_promotion_kind=None)
@@ -87,8 +82,7 @@ def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before:
     layout = contiguous_layout(x.get_device(), scale_groups.CODES, [*leading, width])
     scales = scratch(contiguous_layout(layout.device, torch.float32, [*leading, 1]))
     inputs = [scales, *own, *floats]
-    bind = partial(_MULTIPLY_AND_QUANTIZE.bind, inputs, layout)
-    offered = _for_each_tile(bind, own, recipe, layout)
+    offered = gemm_choices(own, recipe, layout, partial(_MULTIPLY_AND_QUANTIZE.bind, inputs, layout))
     codes, winner = select("scaled_mm_quantize", recipe, offered, inputs, layout)
     _torch.also_writes(codes, scales)
     choices.record(site, "scaled_mm_quantize", recipe, layout.size, winner)

@@ -1,9 +1,10 @@
 """The pass that runs inside Inductor. It inlines the ops that no kernel accepts, and keys the caches."""
 
 import hashlib
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from qinductor.lowerings import choices, heads, library, zero_copy
 from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, QuantSpec
+from qinductor.ops.heads import scaled_mm_heads
 from qinductor.templates import gemm, rows
 from qinductor.templates.tiles import Pins
 
@@ -36,19 +38,8 @@ class PrepareOps(_torch.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for op, definition in fused.DEFINITIONS.items():
             for node in graph.find_nodes(op="call_function", target=op):
-                arguments = _torch.named_arguments(node)
-                if declined := _why_no_kernel(node, arguments):
-                    reason, is_fallback = declined
-                    name = definition.__name__.removesuffix("_and_keep")
-                    fallback = (
-                        f"{name} runs by its slower PyTorch definition: {reason}" if is_fallback else None
-                    )
-                    kernel = f"PyTorch definition: {reason}"
-                    recipe = arguments.get("recipe", "")
-                    choices.record(
-                        arguments["site"], name, recipe, _output(node).shape, kernel, fallback, inlined=True
-                    )
-                    _torch.inline_call(node, definition)
+                if declined := _why_no_kernel(node):
+                    _inline(node, definition, declined)
         for run in self.theirs:
             run(graph)
         if self.cuda_ops and self.pins == Pins():
@@ -78,28 +69,41 @@ def _output(node: Node) -> Tensor:
     return traced if isinstance(traced, Tensor) else traced[0]
 
 
-def _why_no_kernel(node: Node, arguments: dict[str, Any]) -> tuple[str, bool] | None:
-    """Why an op must run by its definition, and whether that is slower than the user may expect."""
-    output = _output(node)
+class _Declined(NamedTuple):
+    """Why an op must run by its definition."""
+
+    reason: str
+    warns: bool = True  # whether that is slower than the user may expect
+
+
+def _inline(node: Node, definition: Callable[..., Any], declined: _Declined) -> None:
+    call, name = _torch.bound_arguments(node), definition.__name__.removesuffix("_and_keep")
+    choice = f"PyTorch definition: {declined.reason}"
+    fallback = f"{name} runs by its slower {choice}" if declined.warns else None
+    shape = _output(node).shape
+    choices.record(call["site"], name, call.get("recipe", ""), shape, choice, fallback, inlined=True)
+    _torch.inline_call(node, definition)
+
+
+def _why_no_kernel(node: Node) -> _Declined | None:
+    why_declined, output = _LIMITS[node.target], _output(node)
     target = hardware.target_of(output.device)
     if statically_known_true(output.numel() == 0):
-        return "no rows", False
+        return _Declined("no rows", warns=False)
     if not target.is_gpu and _torch.inductor_config.cpu_backend != "triton":
-        return f"on {target.name}", False
-    if node.target is fused.scaled_mm:
-        return _why_no_gemm(target, **arguments)
-    if node.target in (fused.scaled_conv, fused.scaled_mm_quantize, *attention.FUSED_OPS):
-        return None  # the pass has asked the target
-    recipe = recipes.decode(arguments["operands"], arguments["recipe"])
-    spec = QuantSpec.parse(arguments["rule"], arguments["dtype"]) if "rule" in arguments else None
-    if rows.held_columns(recipe, spec, int(recipes.shape(recipe)[-1])) > rows.MAX_WIDTH:
-        return f"a row of more than {rows.MAX_WIDTH} values does not fit in registers", True
-    if any(
-        c.prim is prims.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(recipe)
-    ):
-        return f"the kernels rotate at most {rows.MAX_ROTATION} columns", True
-    reason = target.why_no_templates
-    return (reason, True) if reason else None
+        return _Declined(f"on {target.name}", warns=False)
+    return why_declined(target, **_torch.named_arguments(node)) if why_declined else None
+
+
+def _why_no_row_kernel(
+    target: hardware.Target, operands: Any, recipe: str, dtype: torch.dtype, rule: str | None = None, **_: Any
+) -> _Declined | None:
+    tree, spec = recipes.decode(operands, recipe), None if rule is None else QuantSpec.parse(rule, dtype)
+    if rows.held_columns(tree, spec, int(recipes.shape(tree)[-1])) > rows.MAX_WIDTH:
+        return _Declined(f"a row of more than {rows.MAX_WIDTH} values does not fit in registers")
+    if any(c.prim is prims.rotate and c.constants["group"] > rows.MAX_ROTATION for c in recipes.calls(tree)):
+        return _Declined(f"the kernels rotate at most {rows.MAX_ROTATION} columns")
+    return _Declined(target.why_no_templates) if target.why_no_templates else None
 
 
 def _why_no_gemm(
@@ -110,15 +114,25 @@ def _why_no_gemm(
     w_blocks: Tensor | None,
     packing: str,
     **_: Any,
-) -> tuple[str, bool] | None:
+) -> _Declined | None:
     if packing:
         reason = target.why_no_templates
     elif x.dtype not in EIGHT_BIT:
         if statically_known_true(x.numel() > gemm.SMALL_M * x.shape[-1]):
-            return "weight-only on many rows, so the weight is decoded for a float GEMM", False
+            return _Declined(
+                "weight-only on many rows, so the weight is decoded for a float GEMM", warns=False
+            )
         reason = target.why_no_templates
     elif w_blocks is None and library.accepts(target, w.dtype, w.shape[0], w.shape[1], dtype):
         reason = None
     else:
         reason = target.why_no_triton_gemm(w.dtype)
-    return (reason, True) if reason else None
+    return _Declined(reason) if reason else None
+
+
+# What each op's kernels cannot do. None if the pass that emits the op has asked the target already.
+_LIMITS: dict[Any, Callable[..., _Declined | None] | None] = {
+    fused.scaled_mm: _why_no_gemm,
+    **dict.fromkeys([fused.quantize, fused.quantize_and_keep, fused.map_rows], _why_no_row_kernel),
+    **dict.fromkeys([fused.scaled_conv, fused.scaled_mm_quantize, scaled_mm_heads, *attention.FUSED_OPS]),
+}

@@ -10,7 +10,7 @@ import torch
 from qinductor import _torch, hardware
 from qinductor._torch import ir
 from qinductor.lowerings import choices
-from qinductor.lowerings.select import contiguous_layout, hint, in_memory, scratch, select
+from qinductor.lowerings.select import contiguous_layout, hint, in_memory, scratch, select, triton_choice
 from qinductor.ops import fused
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import QuantSpec
@@ -68,20 +68,12 @@ def _lower(
     dim = _row_dim(operands[0], sizes)
     along = sizes[dim] if dim else 1
     outer = math.prod(size for at, size in enumerate(sizes[:-1], -len(sizes)) if at != dim)
-    choice = partial(
-        template.generate,
-        input_nodes=[*written, *operands],
-        layout=layout,
-        call_sizes=[outer, along],
-        mutated_inputs=written or None,
-        RECIPE=repr(recipe),
-        PTX=bool(target.sm),
-        ROW_DIM=dim,
-        **constants,
-    )
+    inputs = [*written, *operands]
+    choice = partial(triton_choice, template, inputs, layout, len(written), call_sizes=[outer, along])
+    constants = {"RECIPE": repr(recipe), "PTX": bool(target.sm), "ROW_DIM": dim, **constants}
     tiles = rows.candidates(target, recipes.decode(operands, recipe), spec, hint(along), sizes[-1])
-    candidates = {f"triton {tile}": partial(choice, **tile.constants()) for tile in tiles}
-    output, winner = select(name, f"{recipe} {spec}", candidates, [*written, *operands], layout)
+    offered = {str(tile): choice(**constants, **tile.constants()) for tile in tiles}
+    output, winner = select(name, f"{recipe} {spec}", offered, inputs, layout)
     choices.record(site, name, recipe, sizes, winner)
     return output
 

@@ -1,7 +1,8 @@
-"""Prepare a kernel's operands, and hand its candidates to Inductor's autotuner."""
+"""Prepare a kernel's operands, and hand its choices to Inductor's autotuner."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import sympy
@@ -11,14 +12,22 @@ from qinductor import _torch
 from qinductor._torch import V, ir
 from qinductor.reporting import QinductorError
 
-Candidates = dict[str, Callable[[], Any]]
+# Roughly the milliseconds that a server's CPU spends on each kind of launch.
+TRITON_LAUNCH, CUDA_LAUNCH, TMA_LAUNCH, LIBRARY_LAUNCH = 0.016, 0.020, 0.035, 0.045
+
+
+class Choice(NamedTuple):
+    """One of Inductor's choices, which is made only if it is timed or has won."""
+
+    make: Callable[[], Any]
+    launch_ms: float
+
+
+Choices = dict[str, Choice]  # by their descriptions in the report
 
 # The winner for each problem. A model poses each one dozens of times, and even a candidate whose timing
 # Inductor has cached must be rendered and imported.
 _winners: dict[Hashable, str] = {}
-
-# Roughly what a server's CPU spends on launching a candidate, by the start of its description.
-_LAUNCH_MS = {"cuda": 0.020, "triton tma": 0.035, "triton": 0.016, "": 0.045}
 
 
 def hint(size: Any) -> int:
@@ -86,41 +95,39 @@ def scratch(layout: Any) -> Any:
     return ir.ExternKernel.realize_input(box)
 
 
+def triton_choice(
+    template: Any, inputs: Sequence[Any], layout: Any, mutated: int = 0, tma: bool = False, **constants: Any
+) -> Choice:
+    """The kernel writes the first ``mutated`` of its inputs."""
+    nodes = {"input_nodes": inputs, "layout": layout, "mutated_inputs": inputs[:mutated] or None}
+    return Choice(partial(template.generate, **nodes, **constants), TMA_LAUNCH if tma else TRITON_LAUNCH)
+
+
 def select(
     name: str,
-    recipe: str,
-    candidates: Mapping[str, Callable[[], Any]],
+    variant: str,
+    choices: Choices,
     inputs: Sequence[Any],
     layout: Any,
     examples: Mapping[int, Callable[[Any], torch.Tensor]] | None = None,
 ) -> tuple[Any, str]:
-    """The fastest candidate's output and description. A candidate makes one of Inductor's choices.
+    """The fastest choice's output and description.
 
-    ``examples`` make the inputs, by position, that noise cannot stand for.
+    ``variant`` tells apart the calls whose operands are alike. ``examples`` make the inputs, by position,
+    that noise cannot stand for.
     """
     if _torch.inductor_config.cpp_wrapper:
         raise QinductorError("qinductor: its kernels are launched from Python. Turn `cpp_wrapper` off.")
     if not _torch.inductor_config.triton.cudagraphs:
         name += "_launched"
-    problem = (
-        name,
-        recipe,
-        layout.device,
-        *candidates,
-        *(_geometry(x.get_layout()) for x in inputs),
-        _geometry(layout),
-    )
-    running = [_winners[problem]] if problem in _winners else list(candidates)
-    choices = [candidates[description]() for description in running]
-    if not _torch.inductor_config.triton.cudagraphs:
-        for description, choice in zip(running, choices, strict=True):
-            _count_launch(choice, description)
-    for choice in choices:
-        _write_as(choice, layout.dtype)
+    layouts = *(x.get_layout() for x in inputs), layout
+    problem = name, variant, layout.device, *choices, *map(_geometry, layouts)
+    timed = [_winners[problem]] if problem in _winners else list(choices)
+    made = [_make(choices[description], layout.dtype) for description in timed]
     makers = {**dict.fromkeys(range(len(inputs)), _one_example_a_buffer()), **(examples or {})}
-    output, winner = _torch.autotune(f"qinductor_{name}", choices, inputs, _as_integers(layout), makers)
-    _winners[problem] = running[winner]
-    return sealed(output), running[winner]
+    output, winner = _torch.autotune(f"qinductor_{name}", made, inputs, _as_integers(layout), makers)
+    _winners[problem] = timed[winner]
+    return sealed(output), timed[winner]
 
 
 def remembered(problem: Hashable, find_winner: Callable[[], str]) -> str:
@@ -131,16 +138,17 @@ def remembered(problem: Hashable, find_winner: Callable[[], str]) -> str:
     return _winners[problem]
 
 
-def _count_launch(choice: Any, description: str) -> None:
+def _make(choice: Choice, dtype: torch.dtype) -> Any:
     """A launch that outlasts its kernel idles the GPU, unless earlier work is queued. So half counts."""
-    launch = next(time for start, time in _LAUNCH_MS.items() if description.startswith(start))
-    benchmark = choice.benchmark
+    made, launch = choice.make(), 0 if _torch.inductor_config.triton.cudagraphs else choice.launch_ms
+    benchmark = made.benchmark
 
-    def with_launch(*args: Any, **kwargs: Any) -> float:
-        kernel = benchmark(*args, **kwargs)
+    def with_launch(*inputs: torch.Tensor, out: torch.Tensor) -> float:
+        kernel = benchmark(*inputs, out=out.view(dtype))  # which undoes `_as_integers`
         return kernel + max(launch - kernel, 0) / 2
 
-    choice.benchmark = with_launch
+    made.benchmark = with_launch
+    return made
 
 
 def sealed(output: Any) -> Any:
@@ -159,11 +167,6 @@ def _as_integers(layout: Any) -> Any:
     if layout.dtype.itemsize > 1:
         return layout
     return ir.FixedLayout(layout.device, torch.int8, layout.size, layout.stride, layout.offset)
-
-
-def _write_as(choice: Any, dtype: torch.dtype) -> None:
-    benchmark = choice.benchmark
-    choice.benchmark = lambda *inputs, out: benchmark(*inputs, out=out.view(dtype))
 
 
 def _one_example_a_buffer() -> Callable[[Any], torch.Tensor]:

@@ -89,7 +89,7 @@ def _places(layout: Any, dim: int) -> list[Any]:
 
 
 def _allocate_end_to_end(buffers: Sequence[Any]) -> Any:
-    """Inductor's own concatenation, but flat: that one would copy buffers whose strides are already fixed."""
+    """Inductor's own concatenation, in one dimension: that one would copy buffers with fixed strides."""
     if isinstance(buffers[0].layout, ir.NonOwningLayout):  # another of their `cat`s came first
         return buffers[0].layout.view.data
     *starts, total = accumulate((buffer.get_numel() for buffer in buffers), initial=0)

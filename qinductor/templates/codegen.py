@@ -102,10 +102,10 @@ class Codegen:
         stride = self._show(array.strides[dim])
         return f"({stride} // 8 * 8)" if array.aligned[dim] else stride
 
-    def unravel(self, flat: str, without: int = 0) -> str:
+    def unravel(self, row: str, without: int = 0) -> str:
         """Lines that set the indices from a row's number."""
         dims = [dim for dim in self._dims if dim != without]
-        lines = [f"rest = {flat}"] if dims else []
+        lines = [f"rest = {row}"] if dims else []
         for dim in dims[:-1]:
             size = self._show(self._walked[dim])
             lines += [f"i{-dim} = (rest % {size}).to(tl.int64)", f"rest = rest // {size}"]

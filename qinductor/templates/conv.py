@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +13,8 @@ from qinductor.templates import gemm
 from qinductor.templates.template import Template
 from qinductor.templates.tiles import Tile
 
-GATHERING = Template("conv", gemm.a_program_a_tile)
-BOXED = Template("conv_tma", gemm.resident_programs)
+GATHERING = Template("conv", gemm.a_program_a_tile, "gathering")
+BOXED = Template("conv_tma", gemm.resident_programs, "tma")
 
 # On an H100 one of these was within 5% of the best of about twenty tiles, on five layers of a VAE and SDXL.
 _BOXES = (
@@ -54,41 +54,29 @@ class Problem:
         return self.aligned and {*self.window.stride, self.window.groups} == {1}
 
 
-@dataclass(frozen=True)
-class Candidate:
-    kernel: gemm.Candidate
-    box: tuple[int, ...] = ()  # the pixels of a tile, if TMA loads them
-
-    def __str__(self) -> str:
-        form = f"tma box={'x'.join(map(str, self.box))}" if self.box else "gathering"
-        return f"triton {form} {self.kernel.tile}"
-
-    @property
-    def part_box(self) -> tuple[int, ...]:
-        """The pixels that the epilogue takes at a time: a slice of the box's outer dimensions."""
-        sides, left = [], self.kernel.parts
-        for side in self.box:
-            sides.append(max(side // left, 1))
-            left = max(left // side, 1)
-        return tuple(sides)
-
-    def call_sizes(self, pixels: Sequence[Any], outputs: int, groups: int) -> list[Any]:
-        """The rows and columns that the tiles cover."""
-        sides = self.box or [1] * len(pixels)
-        rows = math.prod(round_up(size, side) for size, side in zip(pixels, sides, strict=True))
-        return [rows, round_up(outputs // groups, self.kernel.tile.block_n) * groups]
+def part_box(config: gemm.Config) -> tuple[int, ...]:
+    """The pixels that the epilogue takes at a time: a slice of the box's outer dimensions."""
+    sides, left = [], config.parts
+    for side in config.box:
+        sides.append(max(side // left, 1))
+        left = max(left // side, 1)
+    return tuple(sides)
 
 
-def candidates(target: Target, problem: Problem) -> list[Candidate]:
-    found = []
+def call_sizes(config: gemm.Config, pixels: Sequence[Any], outputs: int, groups: int) -> list[Any]:
+    """The rows and columns that the tiles cover."""
+    rows = math.prod(map(round_up, pixels, config.box or [1] * len(pixels)))
+    return [rows, round_up(outputs // groups, config.tile.block_n) * groups]
+
+
+def candidates(target: Target, problem: Problem) -> Iterator[gemm.Config]:
     for tile in dict.fromkeys(_fitted(tile, problem) for tile in _tiles_for(target, problem)):
         if gemm.why_impossible(target, problem.product, tile):
             continue
-        if kernel := target.has_tma and problem.fits_boxes and gemm.persistent(target, problem.product, tile):
-            found.append(Candidate(replace(kernel, template=BOXED), _box(problem.pixels, tile.block_m)))
+        if config := target.has_tma and problem.fits_boxes and gemm.persistent(target, problem.product, tile):
+            yield replace(config, template=BOXED, box=_box(problem.pixels, tile.block_m))
         else:
-            found.append(Candidate(replace(gemm.portable(target, tile), template=GATHERING)))
-    return found
+            yield replace(gemm.portable(target, tile), template=GATHERING)
 
 
 def _tiles_for(target: Target, problem: Problem) -> Sequence[Tile]:

@@ -33,12 +33,11 @@ def resident_programs(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: A
     return min(a_program_a_tile(m, n, meta, cdiv=cdiv)[0], meta["PROGRAMS"]), 1, 1
 
 
-PORTABLE = Template("gemm", a_program_a_tile)
-PERSISTENT = Template("gemm_tma", resident_programs)
-UNPACKING = Template("gemm_unpack", a_program_a_tile)
-MICROSCALED = Template("gemm_microscaled", a_program_a_tile)
+PORTABLE = Template("gemm", a_program_a_tile, "portable")
+PERSISTENT = Template("gemm_tma", resident_programs, "tma")
+UNPACKING = Template("gemm_unpack", a_program_a_tile, "unpacking")
+MICROSCALED = Template("gemm_microscaled", a_program_a_tile, "microscaled")
 EPILOGUE = Template("epilogue", a_program_a_tile)
-_FORMS = {PORTABLE: "portable", PERSISTENT: "tma", UNPACKING: "unpacking", MICROSCALED: "microscaled"}
 
 EPILOGUE_TILE = {"BLOCK_M": 4, "BLOCK_N": 1024, "num_warps": 4, "num_stages": 1}
 
@@ -116,14 +115,18 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Config:
+    """A kernel of a GEMM or a convolution: the template, and the constants that are tuned."""
+
     template: Template
     tile: Tile
     parts: int  # the epilogue takes a tile in this many ranges of columns
-    programs: int = 0  # of the persistent kernel
+    programs: int = 0  # of a persistent kernel, which loads by TMA
+    box: tuple[int, ...] = ()  # the pixels of a convolution's tile, if TMA loads them
 
     def __str__(self) -> str:
-        return f"triton {_FORMS[self.template]} {self.tile}"
+        box = f" box={'x'.join(map(str, self.box))}" if self.box else ""
+        return f"triton {self.template.label}{box} {self.tile}"
 
     def constants(self) -> dict[str, int]:
         tile = self.tile
@@ -139,14 +142,14 @@ class Candidate:
         }
 
 
-def candidates(target: Target, problem: Problem, pin: Pin) -> list[Candidate]:
+def candidates(target: Target, problem: Problem, pin: Pin) -> list[Config]:
     """The kernels to time. A tile has one kernel, so pinning a winner's tile gives that winner."""
     if problem.packed and problem.x_bytes == 1:
-        return [Candidate(MICROSCALED, _MICROSCALED, _parts(target, _MICROSCALED))]
+        return [Config(MICROSCALED, _MICROSCALED, _parts(target, _MICROSCALED))]
     if problem.packed:
         tiles = {1: _UNPACKING_A_ROW, 2: (_UNPACKING_A_ROW[0], *_UNPACKING)}.get(problem.m, _UNPACKING)
         fitting = (tile for tile in tiles if _unpacking_bytes(problem, tile) <= target.shared_memory)
-        return [Candidate(UNPACKING, tile, 1) for tile in fitting]
+        return [Config(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > SMALL_M and problem.x_bytes == 1
     found, why = [], None
     small, usual = _small_tiles(target, problem), _tiles_for(problem, tma, pin)
@@ -172,13 +175,13 @@ def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
     """The two smallest that are not mostly empty, and of which no processor gets more than two."""
     if not problem.aligned or problem.k < _SHORTEST_DEEP_SUM:
         return []
-    tallest = FEW_ROWS if problem.x_bytes > 1 else max(2 * problem.m - 1, FEW_ROWS)
+    most_rows = FEW_ROWS if problem.x_bytes > 1 else max(2 * problem.m - 1, FEW_ROWS)
     # Promoted sums are as precise as their tile is shallow.
     tiles = (replace(tile, block_k=BLOCK) if problem.promoted else tile for tile in _SMALL)
     return [
         tile
         for tile in tiles
-        if tile.block_m <= tallest
+        if tile.block_m <= most_rows
         and -(-problem.m // tile.block_m) * -(-problem.n // tile.block_n) <= 2 * target.processors
         and not why_impossible(target, problem, tile)
     ][:2]
@@ -231,11 +234,11 @@ def _parts(target: Target, tile: Tile) -> int:
     return max(1, min(_sums_a_thread(target, tile) // _EPILOGUE_VALUES, tile.block_n // 16))
 
 
-def portable(target: Target, tile: Tile) -> Candidate:
-    return Candidate(PORTABLE, tile, _parts(target, tile))
+def portable(target: Target, tile: Tile) -> Config:
+    return Config(PORTABLE, tile, _parts(target, tile))
 
 
-def persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None:
+def persistent(target: Target, problem: Problem, tile: Tile) -> Config | None:
     """Its next tile is loading during the epilogue, which therefore needs shared memory of its own."""
     if (
         max(tile.block_m, tile.block_n, tile.block_k) > _MAX_TMA_BOX
@@ -248,4 +251,4 @@ def persistent(target: Target, problem: Problem, tile: Tile) -> Candidate | None
     fit = min(
         target.shared_memory // (_operand_bytes(target, problem, tile) + staging), max(8 // tile.num_warps, 1)
     )
-    return Candidate(PERSISTENT, tile, parts, fit * target.processors) if fit else None
+    return Config(PERSISTENT, tile, parts, fit * target.processors) if fit else None

@@ -40,7 +40,7 @@ class RowTile:
 
     def __str__(self) -> str:
         form = "tiles" if self.chunks > 1 else "rows"
-        return f"{form} {self.block_m}x{self.block_n} warps={self.num_warps}"
+        return f"triton {form} {self.block_m}x{self.block_n} warps={self.num_warps}"
 
     def constants(self) -> dict[str, int]:
         return {

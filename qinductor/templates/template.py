@@ -102,12 +102,15 @@ def _is_aligned(size: Any, stride: Any) -> bool:
 
 
 class Template(_torch.TritonTemplate):
-    """The kernel in ``<name>.py.jinja``. Among its choices' constants are ``PTX``, and any ``RECIPE``."""
+    """The kernel in ``<name>.py.jinja``. Among its choices' constants are ``PTX``, and any ``RECIPE``.
+
+    ``label`` tells it from the op's other kernels in the report.
+    """
 
     kernel_type = _Kernel
 
-    def __init__(self, name: str, grid: Callable[..., tuple[Any, Any, Any]]) -> None:
+    def __init__(self, name: str, grid: Callable[..., tuple[Any, Any, Any]], label: str = "") -> None:
         file = f"{name}.py.jinja"
         text = (_FOLDER / file).read_text(encoding="utf-8")
         super().__init__(f"qinductor_{name}", _torch.SymbolicGridFn(grid), text)
-        self.template = _Source(file)
+        self.template, self.label = _Source(file), label

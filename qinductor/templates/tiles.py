@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, fields, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -103,7 +103,7 @@ def _toolkit_autotunes(environ: Mapping[str, str]) -> bool:
 
 
 def _variables(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
-    texts = {field.name: environ.get(prefix + field.name.upper(), "").strip() for field in fields(Tile)}
+    texts = {name: environ.get(prefix + name.upper(), "").strip() for name in LIMITS}
     return {name: text for name, text in texts.items() if text}
 
 
@@ -121,7 +121,7 @@ def _read_toolkit_pin(environ: Mapping[str, str]) -> Pin:
     texts = _variables(environ, "INT8_TRITON_")
     if not texts or _toolkit_autotunes(environ):
         return Pin()
-    values = {name: getattr(TOOLKIT_DEFAULT, name) for name in LIMITS}
+    values = asdict(TOOLKIT_DEFAULT)
     for name, text in texts.items():
         try:
             values[name] = max(int(text), getattr(_TOOLKIT_FLOOR, name))

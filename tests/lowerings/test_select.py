@@ -10,7 +10,7 @@ from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._inductor.utils import fresh_cache
 
 from qinductor import lowerings
-from qinductor.lowerings import gemm, select
+from qinductor.lowerings import gemm, prepare, select
 from qinductor.ops import fused
 from qinductor.templates.tiles import Pins
 
@@ -57,6 +57,16 @@ def test_a_library_is_not_timed_if_its_product_is_large(gemm_kernels, kernels, m
     text = "rescale(t0, None, None, None)"
     gemm_kernels.compile(lambda site, x, w: fused.scaled_mm(x, w, [], text, torch.float16, True, site))(x, w)
     assert any("_int_mm" in choice for choice in gemm_kernels.offered) == offered
+
+
+def test_every_op_states_the_limits_of_its_kernels():
+    assert set(prepare._LIMITS) == set(fused.DEFINITIONS)
+
+
+def test_an_op_that_states_no_limits_is_an_error(monkeypatch):
+    monkeypatch.delitem(prepare._LIMITS, fused.quantize)
+    with pytest.raises(Exception, match=r"KeyError.*qinductor\.quantize"):
+        compiled(torch.nn.Linear(32, 32), scheme="int8")(torch.randn(20, 32))
 
 
 @pytest.mark.gpu
