@@ -1,3 +1,3 @@
-"""Quantized files: ``container`` reads and writes bytes, ``reader`` finds the layers in them, and ``load``,
-``save`` and ``convert`` move them to and from models.
+"""Quantized files: ``container`` reads and writes bytes, ``reader`` finds the layers in them with the
+help of the ``formats``, and ``load``, ``save`` and ``convert`` move them to and from models.
 """

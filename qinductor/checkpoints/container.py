@@ -73,6 +73,11 @@ class Entry:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def is_float(self) -> bool:
+        """Whether its type is one that models compute in, and so not one of codes."""
+        return self.dtype.is_floating_point and self.dtype.itemsize > 1
+
     def load(self, device: torch.device | str = "cpu") -> Tensor:
         """On the ``meta`` device nothing is read."""
         if self.foreign:

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from qinductor import reporting
-from qinductor.checkpoints import comfy, folders, libraries, notes, save
+from qinductor.checkpoints import folders, libraries, notes, save
 from qinductor.checkpoints.container import Entry
+from qinductor.checkpoints.formats import comfy
 from qinductor.checkpoints.matching import NEIGHBOURS
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.save import Item
@@ -60,7 +61,7 @@ def convert(
     items, layers, layouts, reasons = {}, [], [], Counter[str]()
     for name, entry in checkpoint.entries.items():
         like = entry if entry.foreign else checkpoint.read(name, device="meta")
-        has_scales = len(checkpoint.layers.get(name, ())) > 1
+        has_scales = len(checkpoint.stored(name)) > 1
         items[name] = Item(like, partial(checkpoint.read, name)) if has_scales else Item.of(entry)
         if isinstance(like, Entry) or not _is_matrix(name, like):
             continue

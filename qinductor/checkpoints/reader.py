@@ -1,20 +1,16 @@
 """A checkpoint as a lazy mapping, in which all the tensors of a quantized layer are one value."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from qinductor.checkpoints import comfy, folders, grouping, scales, sdnq
+from qinductor.checkpoints import folders, grouping, scales
 from qinductor.checkpoints.container import Entry
+from qinductor.checkpoints.formats.base import REGISTRY
 from qinductor.checkpoints.notes import Notes
-from qinductor.layouts import UnsupportedLayout
-from qinductor.layouts import sdnq as sdnq_layout
-from qinductor.layouts.serialized import SerializedLayer
+from qinductor.layouts.serialized import SerializedLayer, UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight
-from qinductor.modules.precision import prefixes_of
 from qinductor.reporting import CheckpointError
 
 
@@ -22,7 +18,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     """Only headers and markers are read until a value is asked for, and no file is mapped or kept open."""
 
     entries: dict[str, Entry]  # by the model's names. A quantized weight has the entry of its codes
-    layers: dict[str, grouping.Tensors]  # each quantized weight's tensors, by what follows the layer's name
+    layers: dict[str, grouping.Layer]  # the quantized weights
 
     def __init__(self, path: folders.Spelled) -> None:
         self.path = folders.located(path)
@@ -30,55 +26,24 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
         self.notes = Notes.read(self.metadata)
         self._own = {name: stored.pop(key) for key, name in self.notes.own.items() if key in stored}
         self._by_layer = grouping.by_layer(stored)
-        stored = {stem + leaf: entry for stem, own in self._by_layer.items() for leaf, entry in own.items()}
-        self.names = {*stored, *self._own}  # whatever they turn out to be
-
-        # A description that cannot be read is kept as its error, which is raised when the layer is read.
-        self._descriptions = {
-            name: _checked(description)
-            for name, description in comfy.header_descriptions(self.metadata, stored)
-        }
-        self._lost = min(self._descriptions.keys() - stored.keys(), default=None)
-        for stem, tensors in self._by_layer.items():
-            if comfy.MARKER in tensors and f"{stem}weight" not in self._descriptions:
-                try:
-                    self._descriptions[f"{stem}weight"] = _checked(comfy.read_marker(tensors[comfy.MARKER]))
-                except UnsupportedLayout as error:
-                    self._descriptions[f"{stem}weight"] = error
+        self._formats = [kind(self.path, self.metadata, self._by_layer) for kind in REGISTRY]
+        # Of all tensors, whatever they turn out to be.
+        self.names = {*self._own, *(stem + leaf for stem, own in self._by_layer.items() for leaf in own)}
         self.group({})
 
     def group(self, in_model: Mapping[str, torch.dtype]) -> None:
         """Find the quantized layers, given the types of a model's tensors under the file's names."""
-        saved_by_us = any(map(comfy.is_ours, self._descriptions.values()))
-        self.entries, self.layers, self._legacy_flags = {}, {}, {}
+        in_model = {name: dtype for name, dtype in in_model.items() if name not in self._own}
+        self.entries, self.layers = {}, {}
         for stem, stored in self._by_layer.items():
-            tensors, parts = dict(stored), {}
-            description = self._descriptions.get(f"{stem}weight")
-            is_own = stem + comfy.LEGACY_FLAG in in_model or comfy.is_ours(description)
-            if comfy.LEGACY_FLAG in tensors and not is_own:
-                self._legacy_flags[stem] = tensors.pop(comfy.LEGACY_FLAG)
-            if "weight" in tensors:
-                parts = grouping.parts_of(
-                    tensors,
-                    description,
-                    in_model={
-                        leaf: in_model[stem + leaf]
-                        for leaf in tensors
-                        if stem + leaf in in_model and stem + leaf not in self._own
-                    },
-                    saved_by_us=saved_by_us,
-                    is_sdnq=lambda: self._sdnq is not None,
-                )
-            if parts:
-                self.layers[f"{stem}weight"] = parts
-            self.entries |= {
-                stem + leaf: x for leaf, x in tensors.items() if leaf == "weight" or leaf not in parts
-            }
+            tensors = dict(stored)
+            own = {leaf: in_model[stem + leaf] for leaf in stored if stem + leaf in in_model}
+            if layer := grouping.quantized_layer(self._formats, stem, tensors, own):
+                self.layers[f"{stem}weight"] = layer
+                for leaf in layer.parts.keys() - {"weight"}:
+                    del tensors[leaf]
+            self.entries |= {stem + leaf: entry for leaf, entry in tensors.items()}
         self.entries |= self._own
-
-    @cached_property
-    def _sdnq(self) -> sdnq.Config | None:
-        return sdnq.find_config(self.path)
 
     def __getitem__(self, name: str) -> Tensor | QuantizedWeight:
         return self.read(name)
@@ -95,12 +60,12 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     def __repr__(self) -> str:
         return f"<checkpoint {self.path}: {len(self)} tensors, {len(self.layers)} of them quantized>"
 
-    def tensors(self, name: str) -> grouping.Tensors:
+    def stored(self, name: str) -> list[Entry]:
         """All that the file holds of a value."""
-        return self.layers.get(name) or {"weight": self.entries[name]}
+        return [*self.layers[name].parts.values()] if name in self.layers else [self.entries[name]]
 
     def nbytes(self, name: str) -> int:
-        return sum(entry.nbytes for entry in self.tensors(name).values())
+        return sum(entry.nbytes for entry in self.stored(name))
 
     def read(
         self, name: str, shape: tuple[int, ...] | None = None, device: torch.device | str = "cpu"
@@ -111,7 +76,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
             if entry.foreign:
                 raise UnsupportedLayout(f"torch has no type for {entry.foreign[0]} {list(entry.foreign[1])}")
             if name in self.layers:
-                return self._read_layer(name, shape, device)
+                return _read_layer(name, self.layers[name], shape, device)
             if shape not in (None, entry.shape):
                 raise UnsupportedLayout(
                     f"it has the shape {list(entry.shape)}, and the model's has {list(shape or ())}"
@@ -123,69 +88,20 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     def error(self, name: str, cause: object) -> CheckpointError:
         return CheckpointError(f"qinductor: {self.entries[name].path}: cannot read {name}: {cause}")
 
-    def describe(self, name: str) -> tuple[dict[str, Any], dict[str, Entry]]:
-        """A quantized layer's description, and its tensors under today's names."""
-        entries = dict(self.layers[name])
-        entries.pop(comfy.MARKER, None)
-        description = self._descriptions.get(name)
-        if isinstance(description, UnsupportedLayout):
-            raise description
-        if description is None and {"scale", f"{sdnq.OLD_PREFIX}scale"} & entries.keys():
-            description = {"sdnq": sdnq.describe(name, entries, self._sdnq)}
-            return description, {own.removeprefix(sdnq.OLD_PREFIX): entry for own, entry in entries.items()}
-        for old, new in comfy.LEGACY_NAMES.items():
-            if old in entries and new not in entries:
-                entries[new] = entries.pop(old)
-        if description is not None:
-            return description, entries
-        if len(entries) > 1 and self._lost:
-            raise UnsupportedLayout(
-                f"it has no description, and the header describes {self._lost}, which is not in the file"
-            )
-        flags = self._legacy_flags
-        flag = next((flags[stem] for stem in prefixes_of(name) if stem in flags), None)
-        return comfy.implied_description(entries, flag), entries
 
-    def _read_layer(
-        self, name: str, shape: tuple[int, ...] | None, device: torch.device | str
-    ) -> QuantizedWeight:
-        description, entries = self.describe(name)
-        if 0 in entries["weight"].shape:
-            raise UnsupportedLayout("its weight is empty")
-        only_checks = torch.device(device).type == "meta"
-        tensors = {
-            own: entry.load("cpu" if only_checks and own != "weight" else device)
-            for own, entry in entries.items()
-        }
-        saved = SerializedLayer(
-            description.get("sdnq", description), tensors, shape or _recorded_shape(description)
-        )
-        if "sdnq" in description:
-            layout, shape, order, parts = sdnq_layout.read(saved)
-            weight = QuantizedWeight(
-                layout,
-                shape,
-                parts,
-                order,
-                "float" if saved.setting("weight_only", False) else "dynamic",
-            )
-        else:
-            weight = comfy.read(saved)
-        if tensors:
-            raise UnsupportedLayout(f"{weight.layout.name} has no use for its {', '.join(tensors)}")
-        scales.check(weight)
-        return weight.to(device)
-
-
-def _checked(description: Any) -> dict[str, Any] | UnsupportedLayout:
-    if not isinstance(description, dict):
-        return UnsupportedLayout("its description is not a JSON object")
-    return {key: value for key, value in description.items() if key != "sdnq"}
-
-
-def _recorded_shape(description: Mapping[str, Any]) -> tuple[int, ...] | None:
-    shape = description.get("orig_shape")
-    return tuple(shape) if isinstance(shape, list) and all(type(n) is int and n > 0 for n in shape) else None
+def _read_layer(
+    name: str, layer: grouping.Layer, shape: tuple[int, ...] | None, device: torch.device | str
+) -> QuantizedWeight:
+    description, entries = layer.format.describe(name, layer.parts)
+    if 0 in entries["weight"].shape:
+        raise UnsupportedLayout("its weight is empty")
+    for_scales = "cpu" if torch.device(device).type == "meta" else device
+    tensors = {leaf: x.load(device if leaf == "weight" else for_scales) for leaf, x in entries.items()}
+    weight = layer.format.read(SerializedLayer(description, tensors, shape))
+    if tensors:
+        raise UnsupportedLayout(f"{weight.layout.name} has no use for its {', '.join(tensors)}")
+    scales.check(weight)
+    return weight.to(device)
 
 
 def read_checkpoint(path: folders.Spelled) -> Mapping[str, Tensor | QuantizedWeight]:
@@ -194,11 +110,11 @@ def read_checkpoint(path: folders.Spelled) -> Mapping[str, Tensor | QuantizedWei
     A layer that cannot be read raises ``CheckpointError`` here, unless all it lacks is the model's shapes.
     """
     checkpoint = Checkpoint(path)
-    for name in checkpoint.layers:
+    for name, layer in checkpoint.layers.items():
         try:
-            is_sdnq = "sdnq" in checkpoint.describe(name)[0]
+            layer.format.describe(name, layer.parts)
         except UnsupportedLayout as error:
             raise checkpoint.error(name, error) from None
-        if not is_sdnq:
+        if not layer.format.needs_model:
             checkpoint.read(name, device="meta")
     return checkpoint

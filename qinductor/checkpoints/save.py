@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qinductor import reporting
-from qinductor.checkpoints import comfy, container, flux, folders, grouping, libraries, scales
+from qinductor.checkpoints import container, flux, folders, grouping, libraries, scales
 from qinductor.checkpoints.container import Entry
+from qinductor.checkpoints.formats import comfy
 from qinductor.checkpoints.notes import Notes
 from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.base import BY_ROW

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import qinductor
 from qinductor import cli
-from qinductor.checkpoints.comfy import FORMATS
+from qinductor.checkpoints.formats.comfy import FORMATS
 
 pytestmark = pytest.mark.skipif("COMFYUI_HOME" not in os.environ, reason="needs COMFYUI_HOME")
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import qinductor
 from qinductor import Layout, layouts
-from qinductor.checkpoints.comfy import FORMATS
+from qinductor.checkpoints.formats.comfy import FORMATS
 from qinductor.ops import packing
 
 NORMAL_QUANTILES = torch.special.ndtri(torch.linspace(0.03, 0.97, 16)).tolist()

@@ -17,7 +17,7 @@ from models import comfyui_sized_flux
 
 import qinductor
 from qinductor import cli, hardware
-from qinductor.checkpoints.comfy import FORMATS
+from qinductor.checkpoints.formats.comfy import FORMATS
 from qinductor.integrations.comfyui import blocks
 from qinductor.options import Options
 from qinductor.weights import store

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qinductor import _torch, hardware
 from qinductor.backend import backend
-from qinductor.checkpoints.comfy import FP8_FORMATS
+from qinductor.checkpoints.formats.comfy import FP8_FORMATS
 from qinductor.integrations.comfyui import linears, memory
 
 # In `transformer_options`, which ComfyUI copies to each clone and hands to each call.

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qinductor import _torch, reporting
-from qinductor.checkpoints import comfy as comfy_files
+from qinductor.checkpoints.formats import comfy as comfy_files
 from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.serialized import FLOATS, SerializedLayer
 from qinductor.layouts.weight import QuantizedWeight

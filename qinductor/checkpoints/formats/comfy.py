@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from torch import Tensor
 
 from qinductor import layouts
 from qinductor.checkpoints.container import Entry, parse_object
+from qinductor.checkpoints.formats.base import Format, Tensors, is_like_a_part, register
 from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.serialized import FLOATS, SerializedLayer
 from qinductor.layouts.swizzle import swizzled_shape
 from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, text_as_tensor
+from qinductor.modules.precision import prefixes_of
 from qinductor.ops.packing import round_up
 from qinductor.reporting import CheckpointError
 
@@ -29,7 +32,9 @@ _TENSORS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 FORMATS = tuple(_TENSORS)
 FP8_FORMATS = {torch.float8_e4m3fn: FORMATS[0], torch.float8_e5m2: FORMATS[1]}
 HEADER_KEY, MARKER, LEGACY_FLAG = "_quantization_metadata", "comfy_quant", "scaled_fp8"
-LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
+FORM = "weight_form"  # the marker's name in a quantized model's `state_dict`
+_SCALES = ("weight_scale", "weight_scale_2", "weight_s_rel", "pre_quant_scale")
+_LEGACY_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}
 
 WEIGHT_ONLY = "full_precision_matrix_mult"
 # Our own field. ComfyUI ignores it, and scales an FP8 input by `input_scale`, or else by 1.
@@ -41,7 +46,87 @@ _WRITTEN_KEYS = {
 }
 
 
-def header_descriptions(
+@register
+@dataclass
+class Comfy(Format):
+    """A layer's description is in the header, or else in its marker, or else implied by its tensors."""
+
+    signs = (MARKER, *_SCALES, "weight_scale_inv", "scale_weight")
+    others = ("input_scale", "scale_input")
+    is_fallback = True
+
+    def __post_init__(self) -> None:
+        entries = {stem + leaf: x for stem, tensors in self.layers.items() for leaf, x in tensors.items()}
+        # A description that cannot be read is kept as its error, which is raised when the layer is read.
+        self._descriptions = {name: _checked(x) for name, x in _header_descriptions(self.metadata, entries)}
+        self._lost = min(self._descriptions.keys() - entries.keys(), default=None)
+        for stem, tensors in self.layers.items():
+            if MARKER in tensors and f"{stem}weight" not in self._descriptions:
+                self._descriptions[f"{stem}weight"] = _read_marker(tensors[MARKER])
+        self._saved_by_us = any(map(_is_ours, self._descriptions.values()))
+        self._legacy_flags: dict[str, Entry] = {}
+
+    @staticmethod
+    def rename(tensors: Tensors) -> None:
+        """A quantized model's ``state_dict``, as in ``save_pretrained``, is our format under other names."""
+        form, weight = tensors.get(FORM), tensors.get("weight")
+        if form and "weight_codes" in tensors:
+            tensors["weight"], tensors[MARKER] = tensors.pop("weight_codes"), tensors.pop(FORM)
+        elif form and form.dtype == torch.uint8 and not (weight and weight.nbytes):
+            # A file that holds shared tensors once has a tied layer's parts under the other layer's name.
+            del tensors[FORM]
+            tensors.pop("weight", None)
+
+    def listed_parts(self, stem: str, tensors: Tensors, own: Mapping[str, torch.dtype]) -> Tensors | None:
+        description = self._descriptions.get(f"{stem}weight")
+        self._legacy_flags.pop(stem, None)
+        if LEGACY_FLAG in tensors and LEGACY_FLAG not in own and not _is_ours(description):
+            self._legacy_flags[stem] = tensors.pop(LEGACY_FLAG)
+        if "weight" not in tensors:
+            return None
+        if description is None:
+            return {} if tensors["weight"].is_float and self._saved_by_us else None
+        needed, optional = _tensor_names(description)
+        if _is_ours(description):  # we write nothing that the format has no use for
+            extra = [x for x in tensors if x in optional and x not in own and _is_as_we_write(x, tensors[x])]
+        else:
+            extra = [x for x in tensors if x in optional or (x not in own and is_like_a_part(x))]
+        return {leaf: entry for leaf, entry in tensors.items() if leaf in needed or leaf in extra}
+
+    def essential(self, codes: Entry) -> tuple[str, ...]:
+        return self.signs + self.others if codes.dtype in FP8_FORMATS else self.signs
+
+    def recognizes(self, parts: Tensors) -> bool:
+        weight = parts["weight"]
+        has_input_scale = not weight.is_float and any(leaf in parts for leaf in self.others)
+        is_cast = weight.dtype in FP8_FORMATS and len(weight.shape) == 2
+        return super().recognizes(parts) or has_input_scale or is_cast
+
+    def describe(self, name: str, parts: Tensors) -> tuple[dict[str, Any], Tensors]:
+        entries = {leaf: entry for leaf, entry in parts.items() if leaf != MARKER}
+        for old, new in _LEGACY_NAMES.items():
+            if old in entries and new not in entries:
+                entries[new] = entries.pop(old)
+        description = self._descriptions.get(name)
+        if isinstance(description, UnsupportedLayout):
+            raise description
+        if description is not None:
+            return description, entries
+        if len(entries) > 1 and self._lost:
+            raise UnsupportedLayout(
+                f"it has no description, and the header describes {self._lost}, which is not in the file"
+            )
+        flags = (self._legacy_flags[stem] for stem in prefixes_of(name) if stem in self._legacy_flags)
+        return _implied_description(entries, next(flags, None)), entries
+
+    def read(self, saved: SerializedLayer) -> QuantizedWeight:
+        shape = saved.description.get("orig_shape")
+        if not saved.shape and isinstance(shape, list) and all(type(n) is int and n > 0 for n in shape):
+            saved = replace(saved, shape=tuple(shape))
+        return read(saved)
+
+
+def _header_descriptions(
     metadata: Sequence[Mapping[str, str]], entries: Mapping[str, Entry]
 ) -> Iterator[tuple[str, Any]]:
     """Each listed layer's weight and description. Either name may have a prefix that the other lacks."""
@@ -67,17 +152,27 @@ def _endings(name: str) -> list[str]:
     return [".".join(words[start:]) for start in range(len(words) - 1)]
 
 
-def read_marker(entry: Entry) -> Any:
+def _read_marker(entry: Entry) -> dict[str, Any] | UnsupportedLayout:
     if entry.dtype != torch.uint8 or entry.nbytes > _MAX_MARKER_BYTES:
-        raise UnsupportedLayout(f"its {MARKER} is not a short JSON text")
+        return UnsupportedLayout(f"its {MARKER} is not a short JSON text")
     text = bytes(entry.load().flatten().tolist())
     try:
-        return json.loads(text)
+        return _checked(json.loads(text))
     except (ValueError, RecursionError):
-        raise UnsupportedLayout(f"its {MARKER} is not valid JSON") from None
+        return UnsupportedLayout(f"its {MARKER} is not valid JSON")
 
 
-def is_ours(description: Any) -> bool:
+def _checked(given: Any) -> dict[str, Any] | UnsupportedLayout:
+    return given if isinstance(given, dict) else UnsupportedLayout("its description is not a JSON object")
+
+
+def _is_as_we_write(leaf: str, entry: Entry) -> bool:
+    if leaf == "input_scale":
+        return (entry.shape, entry.dtype) == ((), torch.float32)
+    return leaf != "pre_quant_scale" or len(entry.shape) == 1
+
+
+def _is_ours(description: Any) -> bool:
     """Whether ``write`` made a description. ComfyUI's own have no ``orig_shape``."""
     if not isinstance(description, dict):
         return False
@@ -85,7 +180,7 @@ def is_ours(description: Any) -> bool:
     return description.get("format") == OWN_FORMAT or (is_like and description.get("format") in FORMATS)
 
 
-def tensor_names(description: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _tensor_names(description: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The tensors that a layer so described needs, and those that it may have."""
     given = description if isinstance(description, dict) else {}
     needed, optional = _TENSORS.get(str(given.get("format")), ((), ()))
@@ -94,7 +189,7 @@ def tensor_names(description: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return ("weight", MARKER, *needed), optional
 
 
-def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None) -> dict[str, Any]:
+def _implied_description(entries: Tensors, legacy_flag: Entry | None) -> dict[str, Any]:
     """For a layer that the file does not describe, what its tensors leave no doubt about."""
     weight, scale = entries["weight"], entries.get("weight_scale")
     # ComfyUI runs such a layer in float, unless the file is a legacy one.
@@ -102,22 +197,15 @@ def implied_description(entries: Mapping[str, Entry], legacy_flag: Entry | None)
     if weight.dtype in FP8_FORMATS and scale is None:
         return unscaled_description(weight.dtype, has_input_scale="input_scale" in entries)
     if scale is not None and scale.dtype in FLOATS:
-        weight_only = legacy_flag is not None and legacy_flag.shape == (2,)
-        if weight.dtype in FP8_FORMATS:
-            return {
-                "format": FP8_FORMATS[weight.dtype],
-                WEIGHT_ONLY: weight_only,
-                _RECALCULATED: recalculated,
-            }
+        if name := FP8_FORMATS.get(weight.dtype):
+            weight_only = legacy_flag is not None and legacy_flag.shape == (2,)
+            return {"format": name, WEIGHT_ONLY: weight_only, _RECALCULATED: recalculated}
         if weight.dtype == torch.int8 and scale.shape[1:] in ((), (1,)) and len(scale.shape) != 1:
             return {"format": "int8_tensorwise"}
     elif scale is not None and "weight_scale_2" in entries and len(weight.shape) == 2:
         n, groups = weight.shape[0], weight.shape[1] // 8
-        modelopt, comfy = (
-            scale.shape == (n, groups),
-            scale.shape == swizzled_shape(n, groups) and n == round_up(n, 16),
-        )
-        if modelopt and comfy:
+        modelopt = scale.shape == (n, groups)
+        if modelopt and scale.shape == swizzled_shape(n, groups) and n == round_up(n, 16):
             raise UnsupportedLayout(
                 "it is nvfp4 without a description, and its shapes fit both ComfyUI's layout and ModelOpt's"
             )
@@ -144,12 +232,9 @@ def read(saved: SerializedLayer) -> QuantizedWeight:
     if "num_experts" in saved.description:
         raise UnsupportedLayout("banks of experts are not supported")
     layout, shape, parts = layouts.named(name).read(saved)
-    activations = (
-        "static" if name in FP8_FORMATS.values() and not saved.setting(_RECALCULATED, False) else "dynamic"
-    )
-    return QuantizedWeight(
-        layout, shape, parts, activations="float" if saved.setting(WEIGHT_ONLY, False) else activations
-    )
+    is_static = name in FP8_FORMATS.values() and not saved.setting(_RECALCULATED, False)
+    activations = "float" if saved.setting(WEIGHT_ONLY, False) else "static" if is_static else "dynamic"
+    return QuantizedWeight(layout, shape, parts, activations=activations)
 
 
 def _read_own(saved: SerializedLayer) -> QuantizedWeight:
@@ -175,7 +260,7 @@ def _read_own(saved: SerializedLayer) -> QuantizedWeight:
     }
     types |= {name: (shape, FLOATS) for name, shape in optional.items() if name in weight.parts}
     parts = {name: saved.take(_own_name(name), dtypes, shape) for name, (shape, dtypes) in types.items()}
-    return QuantizedWeight(weight.layout, weight.shape, parts, weight.order, weight.activations)
+    return replace(weight, parts=parts)
 
 
 def _fault_of(weight: QuantizedWeight) -> str | None:
