@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from qinductor import _torch, lowerings, passes, reporting
+from qinductor import _torch, logs, lowerings, passes, reporting
 from qinductor.autotune.selector import selector, why_no_cuda_ops
 from qinductor.lowerings.choices import Chosen
 from qinductor.options import Options
@@ -35,6 +35,7 @@ class Backend:
         **_: Any,
     ) -> Callable[..., Any]:
         _torch.call_on_reset(self)
+        logs.configure(os.environ)
         settings = Options.read({**({"mode": mode} if mode else {}), **(options or {})}, os.environ)
         config = dict(settings.inductor)
         self._used_cuda_graphs |= _torch.setting("triton.cudagraphs", config)

@@ -27,7 +27,7 @@ LAYERS = [
     {"options", "weights", "modules", "spike"},
     {"templates", "layouts", "cuda"},
     {"ops", "hardware"},
-    {"reporting"},
+    {"reporting", "logs"},
     {"_torch"},
 ]
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qinductor import _torch
+from qinductor import _torch, logs
 from qinductor.layouts import Layout
 from qinductor.ops import fused
 from qinductor.ops.registry import Selector
@@ -17,6 +17,7 @@ from qinductor.passes.analysis.names import name_inputs
 from qinductor.passes.attention.sdpa import mark_self_attention, rewrite_attention
 from qinductor.passes.attention.variants import make_variants
 from qinductor.passes.context import Context, Weight
+from qinductor.passes.diagnostics.missed import explain_missed_fusions
 from qinductor.passes.fusion.block_ops import substitute_block_ops
 from qinductor.passes.fusion.fuse import (
     absorb_consumers,
@@ -58,6 +59,7 @@ PASSES = (
     absorb_consumers,
     absorb_producers,
     quantize_convolutions,
+    explain_missed_fusions,
     expand_public_ops,
     # Offer them to registered ops.
     substitute_block_ops,
@@ -98,8 +100,10 @@ def rewrite(
     context = Context(options, _torch.compiled_call(), selector, scheduled)
     context.values = dict(zip(positions, values, strict=True))
     context.ends_in_break = _torch.ends_in_graph_break(original)
+    logs.log_graph("from Dynamo", gm.graph)
     for run in PASSES:
-        run(gm.graph, context)
+        with logs.logged(run.__name__, gm.graph, context.matches):
+            run(gm.graph, context)
     context.values.clear()
     gm.graph.lint()
     gm.recompile()

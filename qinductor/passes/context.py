@@ -71,6 +71,10 @@ class Context:
         """Why a layer of this name, with these fans in and out, is not to be quantized."""
         return self.exemptions.get(layer) or self.options.why_float(layer, *sizes, conv=conv)
 
+    def matches(self) -> Counter[str]:
+        """The layers and fusions so far, for the log."""
+        return Counter(f"{x.scheme or 'float'} {x.kind}" for x, _ in self.layers) + self.fusions
+
     def count_fusion(self, recipe: recipes.Recipe, name: str) -> None:
         """The labels of the recipe's primitives, if it has any, stand for the ``{}`` in ``name``."""
         if labels := recipes.labels(recipe):

@@ -1,6 +1,8 @@
 """What a node may do besides computing its value, and so what a rewrite must not move code across."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch.fx import Graph, Node
 
@@ -40,8 +42,17 @@ def number_segments(graph: Graph) -> None:
         segment += 2 * effect
 
 
+@contextmanager
+def ignored(graph: Graph) -> Iterator[None]:
+    """Put all nodes in one segment for a while, to see what would match then."""
+    segments = {node: node.meta.pop("segment", None) for node in graph.nodes}
+    yield
+    for node, segment in segments.items():
+        node.meta["segment"] = segment
+
+
 def same_segment(a: Node, b: Node) -> bool:
-    return a.meta["segment"] == b.meta["segment"]
+    return a.meta.get("segment") == b.meta.get("segment")
 
 
 def may_be_written(node: Node) -> bool:
