@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qinductor import _torch, hardware
+from qinductor import _torch, hardware, logs
 from qinductor.lowerings import choices, heads, library, zero_copy
 from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
@@ -36,15 +36,17 @@ class PrepareOps(_torch.CustomGraphPass):
         return hashlib.sha256(repr((source_hash(), self.pins, self.cuda_ops, theirs)).encode()).hexdigest()
 
     def __call__(self, graph: Graph) -> None:
-        for op, definition in fused.DEFINITIONS.items():
-            for node in graph.find_nodes(op="call_function", target=op):
-                if declined := _why_no_kernel(node):
-                    _inline(node, definition, declined)
-        for run in self.theirs:
-            run(graph)
-        if self.cuda_ops and self.pins == Pins():
-            heads.fuse_into_gemms(graph)
-        zero_copy.mark_concatenations(graph)
+        on_cuda = [heads.fuse_into_gemms] if self.cuda_ops and self.pins == Pins() else []
+        for run in (inline_declined_ops, *self.theirs, *on_cuda, zero_copy.mark_concatenations):
+            with logs.logged(getattr(run, "__name__", type(run).__name__), graph):
+                run(graph)
+
+
+def inline_declined_ops(graph: Graph) -> None:
+    for op, definition in fused.DEFINITIONS.items():
+        for node in graph.find_nodes(op="call_function", target=op):
+            if declined := _why_no_kernel(node):
+                _inline(node, definition, declined)
 
 
 def current() -> PrepareOps:
@@ -64,11 +66,6 @@ def source_hash() -> str:
     return digest.hexdigest()
 
 
-def _output(node: Node) -> Tensor:
-    traced = node.meta["val"]
-    return traced if isinstance(traced, Tensor) else traced[0]
-
-
 class _Declined(NamedTuple):
     """Why an op must run by its definition."""
 
@@ -80,13 +77,13 @@ def _inline(node: Node, definition: Callable[..., Any], declined: _Declined) -> 
     call, name = _torch.bound_arguments(node), definition.__name__.removesuffix("_and_keep")
     choice = f"PyTorch definition: {declined.reason}"
     fallback = f"{name} runs by its slower {choice}" if declined.warns else None
-    shape = _output(node).shape
+    shape = _torch.tensors_in(node.meta["val"])[0].shape
     choices.record(call["site"], name, call.get("recipe", ""), shape, choice, fallback, inlined=True)
     _torch.inline_call(node, definition)
 
 
 def _why_no_kernel(node: Node) -> _Declined | None:
-    why_declined, output = _LIMITS[node.target], _output(node)
+    why_declined, output = _LIMITS[node.target], _torch.tensors_in(node.meta["val"])[0]
     target = hardware.target_of(output.device)
     if statically_known_true(output.numel() == 0):
         return _Declined("no rows", warns=False)

@@ -40,7 +40,7 @@ from qinductor.passes.quantize.operands import drop_float_weights
 from qinductor.weights.inputs import Inputs
 from qinductor.weights.packs import Pack, Source
 
-# Each takes the graph and the context. Once Inductor has the graph, `lowerings/prepare.py` takes over.
+# Each edits Dynamo's graph. Those that work on Inductor's own are part of lowering: see `PrepareOps`.
 PASSES = (
     # Learn whose weights the inputs are.
     name_inputs,
