@@ -135,9 +135,8 @@ def traced_sizes(result: int = 0) -> list[Any]:
     return convert_shape_to_inductor(tensors_in(V.graph.current_node.meta["val"])[result].shape)
 
 
-def example_tensor(node: Any) -> torch.Tensor:
-    """A tensor for timing that stands for the whole buffer behind an IR node."""
-    return AlgorithmSelectorCache.benchmark_example_value(node)
+# A tensor for timing that stands for the whole buffer behind an IR node.
+example_tensor = AlgorithmSelectorCache.benchmark_example_value
 
 
 def autotune(

@@ -24,14 +24,8 @@ class Attempt:
         compiler = eval_frame.innermost_backend(given["compiler_fn"])
         self.backend = getattr(compiler, "compiler_fn", compiler)
         self.backend_arguments: Mapping[str, Any] = getattr(compiler, "kwargs", {})
-
-    @property
-    def function(self) -> str:
-        return getattr(self._code, "co_qualname", self._code.co_name)
-
-    @property
-    def recompile_limit(self) -> int:
-        return dynamo_config.recompile_limit
+        self.function: str = getattr(self._code, "co_qualname", self._code.co_name)
+        self.recompile_limit: int = dynamo_config.recompile_limit
 
     def graphs(self) -> list[Hashable]:
         """The function's, of every backend, the last one used first."""

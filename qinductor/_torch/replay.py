@@ -10,10 +10,9 @@ from torch import Tensor
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from qinductor._torch.dynamo import tracing
-from qinductor._torch.tensors import is_subclass
+from qinductor._torch.tensors import is_subclass, tensors_in, written_arguments
 
 __all__ = ["Replay", "is_aten_name", "may_return_argument", "replay"]
 
@@ -46,24 +45,21 @@ class _Recorder(TorchDispatchMode):
 
 
 def _written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = op._schema
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    names = {a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write}
-    statistics = {"running_mean", "running_var"} & given.keys()
-    # The oldest norms write these in training, and do not declare it.
-    if statistics and any(given.get(flag) for flag in ("training", "train", "use_input_stats")):
-        names |= statistics
-    if op._opname.startswith(_UPDATE_STATISTICS):
-        names |= statistics
-    return [x for x in tree_leaves([given.get(name) for name in names]) if isinstance(x, Tensor)]
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    written = written_arguments(op, args, kwargs)
+    # The oldest norms write their statistics in training, and do not declare it.
+    trains = "running_mean" in given and any(map(given.get, ("training", "train", "use_input_stats")))
+    if trains or op._opname.startswith(_UPDATE_STATISTICS):
+        written += [given.get("running_mean"), given.get("running_var")]
+    return tensors_in(written)
 
 
 def replay(call: Callable[[list[Tensor]], Any], fakes: Sequence[Tensor]) -> Replay | None:
     """What ``call`` does with stand-ins for traced tensors, which stay as they are. None if it fails."""
     shape_env = getattr(maybe_get_fake_mode(fakes[0]), "shape_env", None)
     # The call may have run under autocast, without which it would refuse a mix of types.
-    halves = {x.dtype for x in fakes} & {torch.float16, torch.bfloat16}
-    widened = halves if len(halves) + any(x.dtype == torch.float32 for x in fakes) > 1 else set()
+    narrow = {x.dtype for x in fakes} & {torch.float16, torch.bfloat16}
+    widened = narrow if len(narrow) + any(x.dtype == torch.float32 for x in fakes) > 1 else set()
     try:
         with tracing(fakes), shape_env.ignore_fresh_unbacked_symbols() if shape_env else nullcontext():
             given = [x.float() if x.dtype in widened and not is_subclass(x) else x.data for x in fakes]

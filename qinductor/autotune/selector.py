@@ -47,7 +47,8 @@ class Autotuner:
         users = [op for op in accepting if not op.is_built_in]
         if not users:
             return own
-        key = (repr(_torch.tree_map_only(Tensor, _geometry, [*map(_without_sites, calls)])), own, *users)
+        siteless = [{**call, "site": None, "sites": None} for call in calls]
+        key = (repr(_torch.tree_map_only(Tensor, _geometry, siteless)), own, *users)
         if key not in self._timings:
             self._timings[key] = self._measure(target, calls, own, users)
         times = self._timings[key]
@@ -62,11 +63,11 @@ class Autotuner:
         """The times of ``own`` and of the users' ops that agree with it. Empty if none does."""
         with _torch.apart_from_this_graph():
             examples = check.examples(calls)
-            runs = {own: self._compile(target, own, examples)}
+            runs = {own: compile_calls(target, own, examples, self._options)}
             expected = runs[own]()
             for op in users:
                 try:
-                    run = self._compile(target, op, examples)
+                    run = compile_calls(target, op, examples, self._options)
                     fault = check.fault(run(), expected)
                 except Exception as error:
                     fault = f"on random arguments it raised {error!r}"
@@ -78,25 +79,23 @@ class Autotuner:
             device = expected[0].device
             return {op: timer.milliseconds(run, device) for op, run in runs.items() if len(runs) > 1}
 
-    def _compile(
-        self, target: Any, candidate: Candidate | None, calls: Sequence[Arguments]
-    ) -> Callable[[], Any]:
-        graph, tensors = Graph(), _torch.tensors_in(calls)
-        inputs = {id(x): graph.placeholder(f"x{at}") for at, x in enumerate(tensors)}
-        results, count = [], _torch.count_results(target)
-        for call in _torch.tree_map_only(Tensor, lambda x: inputs[id(x)], calls):
-            function = candidate.op if candidate else block_ops.DEFINITIONS.get(target, target)
-            result = graph.call_function(function, (), candidate.takes(call) if candidate else dict(call))
-            parts = [graph.call_function(operator.getitem, (result, at)) for at in range(count) if count > 1]
-            results += parts or [result]
-        graph.output(tuple(results))
-        config = {**self._options.inductor, "triton.cudagraphs": False}
-        compiled, _ = lowerings.compile_graph(GraphModule({}, graph), tensors, config, Pins())
-        return partial(compiled, *tensors)
 
-
-def _without_sites(call: Arguments) -> dict[str, Any]:
-    return {name: value for name, value in call.items() if name not in ("site", "sites")}
+def compile_calls(
+    target: Any, candidate: Candidate | None, calls: Sequence[Arguments], options: Options
+) -> Callable[[], Any]:
+    """Calls of an op, on real tensors, as a graph of their own. It returns all their results."""
+    graph, tensors = Graph(), _torch.tensors_in(calls)
+    inputs = {id(x): graph.placeholder(f"x{at}") for at, x in enumerate(tensors)}
+    function = candidate.op if candidate else block_ops.DEFINITIONS.get(target, target)
+    results, count = [], _torch.count_results(target)
+    for call in _torch.tree_map_only(Tensor, lambda x: inputs[id(x)], calls):
+        result = graph.call_function(function, (), candidate.takes(call) if candidate else dict(call))
+        parts = [graph.call_function(operator.getitem, (result, at)) for at in range(count) if count > 1]
+        results += parts or [result]
+    graph.output(tuple(results))
+    config = {**options.inductor, "triton.cudagraphs": False}
+    compiled, _ = lowerings.compile_graph(GraphModule({}, graph), tensors, config, options.pins)
+    return partial(compiled, *tensors)
 
 
 def _geometry(x: Tensor) -> str:

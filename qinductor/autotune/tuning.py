@@ -4,15 +4,18 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qinductor import _torch, hardware, layouts, lowerings, reporting
+from qinductor import hardware, layouts, reporting
 from qinductor.autotune import check, timer
+from qinductor.autotune.selector import compile_calls
+from qinductor.layouts.weight import QuantizedWeight
 from qinductor.ops import fused
+from qinductor.ops.registry import Arguments
+from qinductor.options import Options
 from qinductor.reporting import QinductorError
 from qinductor.templates import gemm
 from qinductor.templates.tiles import Pin, Pins, Tile
@@ -21,7 +24,7 @@ Shape = tuple[int, int, int]  # M, N and K
 
 # The worst row of a right result is above 45 dB: it differs by bfloat16's rounding and by short FP8 sums.
 _LEAST_DECIBELS = 35
-_RECIPE = "rescale(t0, t1, t2, t3)"
+_SETTINGS = {"recipe": "rescale(t0, t1, t2, t3)", "fast_accum": True, "site": 0}
 _CALLS_A_REPLAY = 10
 
 
@@ -30,10 +33,6 @@ class Timing:
     tile: Tile | None  # None stands for the autotuner's own choice, which may be a library's GEMM
     microseconds: list[float] = field(default_factory=list)  # by shape
     fault: str | None = None
-
-    @property
-    def total(self) -> float:
-        return math.inf if self.fault else sum(self.microseconds)
 
 
 @dataclass(frozen=True)
@@ -59,28 +58,30 @@ class Tuner:
 
     def rank(self, device: torch.device, own: Sequence[Tile] = ()) -> list[Timing]:
         """Try the user's ``own`` tiles and the usual ones on every shape. The fastest in sum comes first."""
+        require_gpu(device)
         layout, target = self.layout(device), hardware.target_of(device)
         problems = [gemm.Problem(*shape, torch.bfloat16) for shape in self.shapes]
         usual = (found.tile for problem in problems for found in gemm.candidates(target, problem, Pin()))
         timings = [Timing(tile) for tile in dict.fromkeys([*own, *usual, None])]
         with torch.inference_mode(False), torch.no_grad():
             for problem in problems:
-                x, w, rows, *rest = _operands(problem, layout, self.scalar_scale, device)
-                expected = fused.scaled_mm(x, w, [rows, *rest], _RECIPE, torch.float32, True, 0)
+                x, w, rows, columns, bias = _operands(problem, layout, self.scalar_scale, device)
+                expected = fused.scaled_mm(x, w, [rows, columns, bias], dtype=torch.float32, **_SETTINGS)
                 # Each tile has a result of its own, so none passes on memory that an earlier one filled.
                 for factor, timing in enumerate(timings, 1):
-                    arguments = (x, w, rows * factor, rest[0], rest[1] * factor)
-                    timing.fault = timing.fault or self._try(timing, problem, arguments, expected * factor)
-        return sorted(timings, key=lambda timing: timing.total)
+                    operands = [rows * factor, columns, bias * factor]
+                    call = {"x": x, "w": w, "operands": operands, "dtype": torch.bfloat16, **_SETTINGS}
+                    timing.fault = timing.fault or self._try(timing, problem, call, expected * factor)
+        return sorted(timings, key=lambda timing: math.inf if timing.fault else sum(timing.microseconds))
 
-    def _try(self, timing: Timing, problem: gemm.Problem, arguments: Any, expected: Tensor) -> str | None:
-        """Add the time for one problem to the timing, or return why it has none."""
+    def _try(self, timing: Timing, problem: gemm.Problem, call: Arguments, expected: Tensor) -> str | None:
+        """Add the time for one problem, or return why it has none."""
         tile, device = timing.tile, expected.device
         if tile and (why := gemm.why_impossible(hardware.target_of(device), problem, tile)):
             return f"impossible: {why}"
-        run = partial(_compile(Pin.of(tile) if tile else Pin()), *arguments)
         try:
-            actual = run()
+            run = compile_calls(fused.scaled_mm, None, [call], Options(pins=Pins.read({}, tile)))
+            (actual,) = run()
         except Exception as error:  # whatever Triton makes of a tile that the estimates let pass
             return f"failed: {type(error).__name__}: {textwrap.shorten(str(error), 160)}"
         if fault := check.fault([actual.float()], [expected], _LEAST_DECIBELS, by_row=True):
@@ -112,6 +113,11 @@ class Tuner:
         return "\n".join(lines)
 
 
+def require_gpu(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise QinductorError("qinductor: tiles are tuned on a GPU, and there is none")
+
+
 def winner(timings: Sequence[Timing]) -> Tile:
     for timing in timings:
         if timing.tile and not timing.fault:
@@ -125,22 +131,11 @@ def _operands(
     """Codes of normal noise, which take as long as real ones, then their scales and a bias."""
     generator, parts = torch.Generator(device).manual_seed(0), []
     for rows, per_tensor in ((problem.m, False), (problem.n, scalar_scale)):
-        parts.append(layout.empty(rows, problem.k, device))
         noise = torch.randn(rows, problem.k, generator=generator, device=device)
-        replace(layout, per_tensor=per_tensor).quantize([noise], parts[-1])
+        parts.append(QuantizedWeight.of(noise, replace(layout, per_tensor=per_tensor), device).parts)
     x, w = parts
     bias = torch.randn(problem.n, generator=generator, device=device).bfloat16()
     return x["codes"], w["codes"], x["scales"][:, None], w["scales"], bias
-
-
-def _compile(pin: Pin) -> Callable[..., Tensor]:
-    def call(x: Tensor, w: Tensor, *operands: Tensor) -> Tensor:
-        return fused.scaled_mm(x, w, list(operands), _RECIPE, torch.bfloat16, True, 0)
-
-    def backend(gm: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-        return lowerings.compile_graph(gm, inputs, {"triton.cudagraphs": False}, Pins(pin, pin))[0]
-
-    return torch.compile(_torch.with_own_cache(call), backend=backend, dynamic=False, fullgraph=True)
 
 
 def _captured(call: Callable[[], Any], device: torch.device) -> Callable[[], None]:

@@ -7,7 +7,6 @@ import re
 import torch
 
 from qinductor.autotune import tuning
-from qinductor.reporting import QinductorError
 from qinductor.templates.tiles import TOOLKIT_DEFAULT, Pins, parse_tile
 
 # The two large layers of a FLUX.1 single block at 1024 × 1024.
@@ -41,7 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
     own = [*map(parse_tile, arguments.tile)]
     scalar = arguments.weight_scale == "scalar"
     tuner = tuning.Tuner(shapes, arguments.scheme, scalar, arguments.warmup, arguments.iterations)
-    device = _gpu()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tuning.require_gpu(device)
     layout = tuner.layout(device)
     if pin := Pins.read(os.environ).of(layout.codes.dtype):
         own.append(pin.apply(TOOLKIT_DEFAULT))
@@ -51,12 +51,6 @@ def run(arguments: argparse.Namespace) -> int:
     print(tuner.table(timings), end="\n\n")
     print(tuner.advice(timings, device))
     return 0
-
-
-def _gpu() -> torch.device:
-    if not torch.cuda.is_available():
-        raise QinductorError("qinductor: tiles are tuned on a GPU, and there is none")
-    return torch.device("cuda")
 
 
 def _parse_shape(text: str) -> tuning.Shape:

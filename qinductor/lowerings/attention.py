@@ -1,6 +1,5 @@
 """Lower ``pool``, ``quantize_blocks`` and ``attend``."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,16 +9,9 @@ from torch import Tensor
 from qinductor import _torch, hardware
 from qinductor._torch import V, ir
 from qinductor.lowerings import choices, hopper
+from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, in_memory, scratch
 from qinductor.lowerings.prepare import current
-from qinductor.lowerings.select import (
-    aligned,
-    contiguous_layout,
-    dense,
-    in_memory,
-    scratch,
-    select,
-    triton_choice,
-)
+from qinductor.lowerings.select import select, triton_choice
 from qinductor.ops import attention, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
@@ -51,7 +43,7 @@ def _pass_over_blocks(
     name: str,
     template: Template,
     written: list[Any],
-    operands: Sequence[Any],
+    operands: list[Any],
     recipe: str,
     layout: Any,
     site: int,
@@ -60,10 +52,8 @@ def _pass_over_blocks(
     operands, target = [*map(in_memory, operands)], hardware.target_of(layout.device)
     decoded = recipes.decode(operands, recipe)
     batch, heads, tokens, width = sizes = recipes.shape(decoded, lambda x: x.get_size())
-    inputs = [*written, *operands]
-    choice = partial(
-        triton_choice, template, inputs, layout, len(written), call_sizes=[batch * heads, tokens]
-    )
+    inputs, grid = [*written, *operands], [batch * heads, tokens]
+    choice = partial(triton_choice, template, inputs, layout, len(written), call_sizes=grid)
     constants = {"RECIPE": repr(recipe), "WALKS_RECIPE": True, "PTX": bool(target.sm), **constants}
     tiles = templates.block_tiles(target, int(width), recipes.has(decoded, prims.ROPES))
     if template is templates.POOL or rows.has_sums(decoded):

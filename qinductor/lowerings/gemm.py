@@ -1,7 +1,7 @@
 """Lower ``scaled_mm``."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,19 +12,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare, ranges
-from qinductor.lowerings.select import (
-    LIBRARY_LAUNCH,
-    Choice,
-    Choices,
-    aligned,
-    contiguous_layout,
-    dense,
-    hint,
-    in_memory,
-    remembered,
-    select,
-    triton_choice,
-)
+from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory
+from qinductor.lowerings.select import LIBRARY_LAUNCH, Choice, Choices, remembered, select, triton_choice
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
@@ -254,11 +243,9 @@ def _templates(call: _Gemm) -> Choices:
 
 class _LibraryCall(NamedTuple):
     name: str
-    function: Any
-    inputs: list[Any]
+    bind: Callable[[Any], Any]  # to the layout of its product
     dtype: torch.dtype  # of its product
     rest: recipes.Recipe  # the primitives that are left for a pass over the product
-    settings: Mapping[str, Any] = {}
 
 
 def _library_call(call: _Gemm) -> _LibraryCall | None:
@@ -270,18 +257,15 @@ def _library_call(call: _Gemm) -> _LibraryCall | None:
     rest = recipes.without_scales(recipe, None if biases else bias)
     if call.weight_only:
         scales = [*call.extras.values(), *_given((column_scales,))]
-        inputs = [x, w, *scales, *biases]
-        return _LibraryCall(
-            "decode + torch.mm", library.decoded_mm, inputs, dtype, rest, {"scaled": bool(scales)}
-        )
+        bind = partial(library.decoded_mm.bind, [x, w, *scales, *biases], scaled=bool(scales))
+        return _LibraryCall("decode + torch.mm", bind, dtype, rest)
     if problem.blocks or not library.accepts(call.target, w.get_dtype(), problem.n, problem.k, dtype):
         return None
     if call.is_int8:
-        return _LibraryCall("torch._int_mm", library.int8_mm, [x, w], torch.int32, recipe)
+        return _LibraryCall("torch._int_mm", partial(library.int8_mm.bind, [x, w]), torch.int32, recipe)
     inputs = [x, w, row_scales, column_scales, *biases]
-    return _LibraryCall(
-        "torch._scaled_mm", library.fp8_mm, inputs, dtype, rest, {"fast_accum": call.fast_accum}
-    )
+    bind = partial(library.fp8_mm.bind, inputs, fast_accum=call.fast_accum)
+    return _LibraryCall("torch._scaled_mm", bind, dtype, rest)
 
 
 def _library_suits(call: _Gemm, makes_result: bool) -> bool:
@@ -307,9 +291,8 @@ def _library(call: _Gemm) -> Choices:
         return gemm.EPILOGUE.generate(input_nodes=[product, *operands], layout=call.layout, **constants)
 
     def make_choice() -> Any:
-        layout = contiguous_layout(call.layout.device, found.dtype, call.layout.size)
-        product = found.function.bind(found.inputs, layout, **found.settings)
-        return library.LibraryChoice(product, None if finished else make_pass, call.inputs, call.layout)
+        product = found.bind(contiguous_layout(call.layout.device, found.dtype, call.layout.size))
+        return library.LibraryChoice(product, call.inputs, None if finished else make_pass)
 
     description = found.name if finished else f"{found.name} + triton epilogue"
     return {description: Choice(make_choice, LIBRARY_LAUNCH)}

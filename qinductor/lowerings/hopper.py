@@ -10,19 +10,9 @@ from qinductor import _torch, hardware
 from qinductor.cuda import nvrtc
 from qinductor.cuda.sm90 import attention, gemm, launch
 from qinductor.lowerings import choices
+from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, has_aligned_rows, scratch
 from qinductor.lowerings.library import LibraryChoice
-from qinductor.lowerings.select import (
-    CUDA_LAUNCH,
-    Choice,
-    Choices,
-    aligned,
-    contiguous_layout,
-    dense,
-    has_aligned_rows,
-    scratch,
-    sealed,
-    select,
-)
+from qinductor.lowerings.select import CUDA_LAUNCH, Choice, Choices, sealed, select
 from qinductor.ops import fused, heads, scale_groups
 
 # Cached code calls these by name, so they must exist even when no lowering runs.
@@ -47,10 +37,9 @@ def _described(inputs: Sequence[Any]) -> tuple[_Described, _Described, list[_Des
 
 def accepts(inputs: Sequence[Any], recipe: str, layout: Any) -> bool:
     """``inputs`` are ``x``, ``w`` and the recipe's operands."""
-    why = gemm.why_unavailable(hardware.target_of(layout.device)) or gemm.why_declined(
-        *_described(inputs), recipe
-    )
-    return not why and all(map(has_aligned_rows, inputs))
+    if gemm.why_unavailable(hardware.target_of(layout.device)):
+        return False
+    return not gemm.why_declined(*_described(inputs), recipe) and all(map(has_aligned_rows, inputs))
 
 
 def gemm_choices(inputs: Sequence[Any], recipe: str, layout: Any, bind: Any = None) -> Choices:
@@ -60,7 +49,7 @@ def gemm_choices(inputs: Sequence[Any], recipe: str, layout: Any, bind: Any = No
     def make(tile: gemm.Tile) -> Any:
         variant = gemm.Variant.of(x, w, operands, recipe, layout.dtype, tile)
         call = (bind or partial(_MULTIPLY.bind, inputs, layout))(variant=variant.text())
-        return LibraryChoice(call, None, call.input_nodes, layout, partial(nvrtc.cubin, variant.source()))
+        return LibraryChoice(call, call.input_nodes, build=partial(nvrtc.cubin, variant.source()))
 
     tiles = gemm.tiles(w, recipe, layout.dtype)
     return {f"cuda {tile}": Choice(partial(make, tile), CUDA_LAUNCH) for tile in tiles}
@@ -71,7 +60,7 @@ def attention_choices(inputs: Sequence[Any], layout: Any) -> Choices:
     if not attention.accepts(hardware.target_of(layout.device), int(layout.size[-1])):
         return {}
     call, build = _ATTEND.bind(inputs, layout), partial(nvrtc.cubin, attention.source(layout.dtype))
-    return {"cuda 128x128": Choice(partial(LibraryChoice, call, None, inputs, layout, build), CUDA_LAUNCH)}
+    return {"cuda 128x128": Choice(partial(LibraryChoice, call, inputs, build=build), CUDA_LAUNCH)}
 
 
 @_torch.register_lowering(fused.scaled_mm_quantize, type_promotion_kind=None)

@@ -1,4 +1,4 @@
-"""Library GEMMs as candidates, each followed by one pass for the primitives that the library cannot do."""
+"""Library GEMMs as choices, each followed by one pass for the primitives that the library cannot do."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,8 @@ from torch import Tensor
 from qinductor import _torch
 from qinductor._torch import ir
 from qinductor.hardware import Target
-from qinductor.lowerings.select import hint, scratch, sealed
+from qinductor.lowerings.buffers import hint, scratch
+from qinductor.lowerings.select import sealed
 from qinductor.ops import fused
 
 _INT_MM_FEWEST_ROWS = 17
@@ -21,7 +22,7 @@ def _matrix(dense: Tensor, rows: int, columns: int) -> Tensor:
     return _torch.reinterpret(dense, (rows, columns), (columns, 1))
 
 
-def _as_candidate(gemm: Callable[..., None]) -> Any:
+def _as_extern_kernel(gemm: Callable[..., None]) -> Any:
     """Cached code calls a library GEMM by name, so it must exist even when no lowering runs."""
 
     def call(x: Tensor, w: Tensor, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
@@ -33,7 +34,7 @@ def _as_candidate(gemm: Callable[..., None]) -> Any:
     return _torch.ExternKernelChoice(call, name=f"qinductor_{gemm.__name__}")
 
 
-@_as_candidate
+@_as_extern_kernel
 def fp8_mm(
     x: Tensor,
     w: Tensor,
@@ -45,17 +46,11 @@ def fp8_mm(
     out: Tensor,
 ) -> None:
     (m, k), n = x.shape, w.shape[0]
-    operands = (
-        x,
-        _torch.reinterpret(w, (k, n), (1, k)),
-        _matrix(x_scales, m, 1),
-        _matrix(w_scales, 1, n),
-        bias,
-    )
-    _torch.scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out)
+    w, scales = _torch.reinterpret(w, (k, n), (1, k)), (_matrix(x_scales, m, 1), _matrix(w_scales, 1, n))
+    _torch.scaled_mm(x, w, *scales, bias, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out)
 
 
-@_as_candidate
+@_as_extern_kernel
 def int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> None:
     if len(x) >= _INT_MM_FEWEST_ROWS:
         _torch.int_mm(x, w.t(), out=out)
@@ -63,7 +58,7 @@ def int8_mm(x: Tensor, w: Tensor, *, out: Tensor) -> None:
         out.copy_(_torch.int_mm(F.pad(x, (0, 0, 0, 32 - len(x))), w.t())[: len(x)])
 
 
-@_as_candidate
+@_as_extern_kernel
 def decoded_mm(x: Tensor, w: Tensor, *operands: Tensor, scaled: bool, out: Tensor) -> None:
     """The operands are the weight's scales if it is ``scaled``, then the bias if there is one."""
     weight = fused.decode(w, operands[0] if scaled else None, x.dtype).t()
@@ -92,14 +87,13 @@ class LibraryChoice(ir.ChoiceCaller):
     def __init__(
         self,
         gemm: Any,
-        make_pass: Callable[[Any], Any] | None,
         inputs: Sequence[Any],
-        layout: Any,
-        build: Callable[[], Any] | None = None,
+        make_pass: Callable | None = None,
+        build: Callable | None = None,
     ) -> None:
-        super().__init__(gemm.name, list(inputs), layout, description="library GEMM")
         self._gemm, self._make_pass, self._build = gemm, make_pass, build
         self._pass = make_pass(scratch(gemm.layout)) if make_pass else None
+        super().__init__(gemm.name, list(inputs), (self._pass or gemm).layout, description="library GEMM")
 
     def precompile(self) -> None:
         if self._build:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from qinductor._torch import V
-from qinductor.lowerings.select import contiguous_layout, hint, scratch
+from qinductor.lowerings.buffers import contiguous_layout, hint, scratch
 from qinductor.ops import prims
 from qinductor.ops.recipe import Call, Recipe
 

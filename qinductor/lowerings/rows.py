@@ -10,7 +10,8 @@ import torch
 from qinductor import _torch, hardware
 from qinductor._torch import ir
 from qinductor.lowerings import choices
-from qinductor.lowerings.select import contiguous_layout, hint, in_memory, scratch, select, triton_choice
+from qinductor.lowerings.buffers import contiguous_layout, hint, in_memory, scratch
+from qinductor.lowerings.select import select, triton_choice
 from qinductor.ops import fused
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import QuantSpec
@@ -42,9 +43,8 @@ def quantize(
 def map_rows(operands: list[Any], recipe: str, dtype: torch.dtype, order: list[int], site: int) -> Any:
     operands = [in_memory(x) for x in operands]
     sizes = _sizes(operands, recipe)
-    layout = ir.FixedLayout(
-        operands[0].get_device(), dtype, sizes, ir.FlexibleLayout.fill_ordered(sizes, order[::-1])
-    )
+    strides = ir.FlexibleLayout.fill_ordered(sizes, order[::-1])
+    layout = ir.FixedLayout(operands[0].get_device(), dtype, sizes, strides)
     return _lower([], operands, recipe, None, layout, site, {"INTEGERS": dtype == torch.int8})
 
 

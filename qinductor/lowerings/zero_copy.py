@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from qinductor import _torch
 from qinductor._torch import V, ir
 from qinductor.lowerings import views
-from qinductor.lowerings.select import contiguous_layout
+from qinductor.lowerings.buffers import contiguous_layout
 from qinductor.ops import attention, fused
 
 # In elements, as attention kernels and TMA need.

@@ -40,10 +40,10 @@ class Candidate:
 
     def verdict(self, arguments: Arguments) -> bool | str:
         """True, or else False or the reason. An op gets no call with an optional argument that it lacks."""
-        optional = (p for p in _torch.parameters_of(self.target) if p.has_default_value())
-        unread = set(arguments).difference(self.takes(arguments))
-        for name in (p.name for p in optional if p.name in unread and arguments[p.name] not in (None, "")):
-            return f"it has no argument `{name}`"
+        taken = self.takes(arguments)
+        for name in (p.name for p in _torch.parameters_of(self.target) if p.has_default_value()):
+            if name not in taken and arguments.get(name) not in (None, ""):
+                return f"it has no argument `{name}`"
         verdict: bool | str | None = self.accepts(SimpleNamespace(**arguments))
         return "its predicate returned None" if verdict is None else verdict
 

@@ -42,7 +42,7 @@ class RowTile:
         form = "tiles" if self.chunks > 1 else "rows"
         return f"triton {form} {self.block_m}x{self.block_n} warps={self.num_warps}"
 
-    def constants(self) -> dict[str, int]:
+    def constants(self) -> dict[str, Any]:
         return {
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,

@@ -69,10 +69,8 @@ class _Kernel(_torch.TritonTemplateKernel):
         """A kernel that ``overwrites`` stores to its first input, ``OUT``. Its own output is empty."""
         name = self.output_node.get_name()
         # Inductor drops an output that nothing reads, even if the kernel runs for its mutated inputs.
-        own = _array(
-            "" if name in _torch.V.graph.removed_buffers else self.args.output(name), self.output_node
-        )
-        output = _array("OUT", self.input_nodes[0]) if overwrites else own
+        own = "" if name in _torch.V.graph.removed_buffers else self.args.output(name)
+        output = _array("OUT", self.input_nodes[0]) if overwrites else _array(own, self.output_node)
         return Codegen(recipe, self._input, output, self._show, walks_recipe)
 
     def _input(self, name: str) -> Array:

@@ -79,9 +79,9 @@ class Pins:
     @classmethod
     def read(cls, environ: Mapping[str, str], tile: Tile | None = None) -> "Pins":
         """The option ``tile`` comes before the variables, but not before the one that asks for autotuning."""
-        if tile:
-            return cls(fp8=Pin.of(tile), int8=Pin() if _toolkit_autotunes(environ) else Pin.of(tile))
-        pin = _read_pin(environ)
+        pin = Pin.of(tile) if tile else _read_pin(environ)
+        if environ.get("INT8_TRITON_AUTOTUNE") == "1":
+            return cls(fp8=pin, int8=Pin() if tile else pin)
         return cls(fp8=pin, int8=pin or _read_toolkit_pin(environ))
 
     def of(self, codes: torch.dtype) -> Pin:
@@ -96,10 +96,6 @@ def parse_tile(value: Any) -> Tile:
     tile = Tile(*map(int, numbers))
     Pin.of(tile)  # which checks them
     return tile
-
-
-def _toolkit_autotunes(environ: Mapping[str, str]) -> bool:
-    return environ.get("INT8_TRITON_AUTOTUNE") == "1"
 
 
 def _variables(environ: Mapping[str, str], prefix: str) -> dict[str, str]:
@@ -119,7 +115,7 @@ def _read_pin(environ: Mapping[str, str]) -> Pin:
 
 def _read_toolkit_pin(environ: Mapping[str, str]) -> Pin:
     texts = _variables(environ, "INT8_TRITON_")
-    if not texts or _toolkit_autotunes(environ):
+    if not texts:
         return Pin()
     values = asdict(TOOLKIT_DEFAULT)
     for name, text in texts.items():

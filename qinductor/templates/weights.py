@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,12 +14,11 @@ from qinductor.templates import rows
 _VALUES_A_THREAD, _WARP = 32, 32
 
 
-@dataclass(frozen=True)
 class _ReadOnly:
     """Stands for a tensor in a launch. Asking the tensor for its pointer would count as a write to it."""
 
-    address: int
-    dtype: torch.dtype
+    def __init__(self, tensor: Tensor) -> None:
+        self.address, self.dtype = _torch.address_of(tensor), tensor.dtype
 
     def data_ptr(self) -> int:
         return self.address
@@ -50,7 +48,6 @@ def quantize(matrices: Sequence[Tensor], codes: Tensor, scales: Tensor, rotation
     first = 0
     with torch.cuda.device_of(codes):
         for matrix in map(Tensor.contiguous, matrices):
-            source = _ReadOnly(_torch.address_of(matrix), matrix.dtype) if matrix.is_cuda else matrix
             settings = constants(matrix.shape[1], matrix.dtype, codes.dtype, rotation)
-            kernel[(len(matrix),)](source, codes, scales, first, **settings)
+            kernel[(len(matrix),)](_ReadOnly(matrix), codes, scales, first, **settings)
             first += len(matrix)

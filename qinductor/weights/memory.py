@@ -29,11 +29,7 @@ class Memory:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.bytes: Tensor = torch.empty(size, dtype=torch.uint8, device=device)
-
-    @property
-    def taken(self) -> int:
-        """The bytes that are withheld from others."""
-        return self.bytes.nbytes
+        self.taken = size  # the bytes that are withheld from others
 
     def pin(self) -> object | None:
         """While the result lives, ``bytes`` may be used. That is another tensor if its values were lost.
@@ -64,6 +60,8 @@ def largest_block(device: torch.device) -> int:
 
 
 class _Block(Memory):
+    taken = 0
+
     def __init__(self, size: int, pool: "_Pool") -> None:
         self.size, self.pool, self.pins, self.address = size, pool, 0, 0
         self.generation: int | None = None  # the pool's, when it was last known to be intact
@@ -72,10 +70,6 @@ class _Block(Memory):
         with torch.cuda.device(pool.device):  # torch's own streams are shared out in turn
             torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(stream)))
         self.stream = torch.cuda.ExternalStream(stream.value, pool.device)
-
-    @property
-    def taken(self) -> int:
-        return 0
 
     def pin(self) -> object | None:
         pool = self.pool

@@ -8,7 +8,6 @@ from torch import nn
 import qinductor
 from qinductor import cli
 from qinductor.autotune import tuning
-from qinductor.cli import tune
 from qinductor.options import Options
 from qinductor.templates.tiles import Tile
 
@@ -19,7 +18,7 @@ QUICK = ["--warmup", "1", "--iterations", "2"]
 def kernels(kernels, monkeypatch):
     """Without a GPU, the command times Triton's interpreter."""
     if kernels.type == "cpu":
-        monkeypatch.setattr(tune, "_gpu", lambda: kernels)
+        monkeypatch.setattr(tuning, "require_gpu", lambda device: None)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "the CPU")
         monkeypatch.setattr(tuning, "_captured", lambda call, device: call)
     return kernels
@@ -65,15 +64,13 @@ def test_a_tile_is_never_ranked_under_fewer_warps_than_it_needs(kernels, capsys)
 
 
 def test_a_tile_with_a_wrong_row_is_not_ranked(kernels, monkeypatch):
-    own, compile_tile = Tile(32, 64, 32, 3, 2, 2), tuning._compile
+    own, compile_calls = Tile(32, 64, 32, 3, 2, 2), tuning.compile_calls
 
-    def spoiled(pin):
-        run = compile_tile(pin)
-        return lambda *args: (
-            run(*args).index_fill_(0, torch.tensor([7], device=kernels), 0) if pin else run(*args)
-        )
+    def spoiled(*arguments):
+        run, row = compile_calls(*arguments), torch.tensor([7], device=kernels)
+        return (lambda: [run()[0].index_fill_(0, row, 0)]) if arguments[-1].pins.int8 else run
 
-    monkeypatch.setattr(tuning, "_compile", spoiled)
+    monkeypatch.setattr(tuning, "compile_calls", spoiled)
     monkeypatch.setattr(tuning.gemm, "_FEW_ROWS", [own])
     timings = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
     assert [(timing.tile, timing.fault) for timing in timings] == [
@@ -85,12 +82,14 @@ def test_a_tile_with_a_wrong_row_is_not_ranked(kernels, monkeypatch):
 
 
 def test_a_tile_that_triton_refuses_is_listed_and_the_others_are_still_timed(kernels, monkeypatch):
-    own, compile_tile = Tile(32, 64, 32, 3, 2, 2), tuning._compile
+    own, compile_calls = Tile(32, 64, 32, 3, 2, 2), tuning.compile_calls
 
     def refuse(*_):
         raise RuntimeError("out of resource: shared memory")
 
-    monkeypatch.setattr(tuning, "_compile", lambda pin: refuse if pin else compile_tile(pin))
+    monkeypatch.setattr(
+        tuning, "compile_calls", lambda *args: refuse if args[-1].pins.int8 else compile_calls(*args)
+    )
     best, *others = tuning.Tuner([(9, 32, 32)], "int8", iterations=1).rank(kernels, [own])
     assert (best.tile, len(best.microseconds)) == (None, 1)
     assert {timing.fault for timing in others} == {"failed: RuntimeError: out of resource: shared memory"}
@@ -116,6 +115,11 @@ def test_bad_arguments_are_named(capsys, arguments, message):
 def test_without_a_gpu_it_says_so(capsys):
     assert cli.main(["tune"]) == 1
     assert "tuned on a GPU, and there is none" in capsys.readouterr().err
+
+
+def test_no_tile_is_ranked_on_the_cpu():
+    with pytest.raises(qinductor.QinductorError, match="tuned on a GPU"):
+        tuning.Tuner([(9, 32, 32)]).rank(torch.device("cpu"))
 
 
 def test_the_option_pins_one_model_and_comes_before_the_variables(kernels, monkeypatch):

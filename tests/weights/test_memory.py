@@ -102,7 +102,9 @@ def test_cuda_graphs_need_lasting_copies_and_say_so_when_memory_runs_out(monkeyp
         ("fp8", 130, torch.bfloat16),
     ],
 )
-def test_the_kernel_for_weights_agrees_with_the_layout(kernels, scheme, width, dtype):
+def test_the_kernel_for_weights_agrees_with_the_layout(kernels, monkeypatch, scheme, width, dtype):
+    if kernels.type == "cpu":  # Triton's interpreter takes only real tensors
+        monkeypatch.setattr(kernel, "_ReadOnly", lambda tensor: tensor)
     matrices = [torch.randn(rows, width, device=kernels).to(dtype) for rows in (3, 2)]
     matrices[0][1], matrices[1][0, 5] = 0, 300
     matrices[1] = matrices[1].t().contiguous().t()

@@ -12,8 +12,8 @@ from qinductor.cuda.sm90 import gemm
 from qinductor.cuda.sm90.launch import w_map, x_map
 from qinductor.cuda.sm90.wgmma import wgmma
 from qinductor.ops.attention import LEVEL_DEPTH
+from qinductor.ops.heads import HEAD
 
-HEAD = 128
 _CODES = "float8_e4m3fn"
 _STAGES, _THREADS = 5, 384
 _SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + (3 + _STAGES) * 1024

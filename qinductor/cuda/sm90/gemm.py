@@ -37,12 +37,8 @@ class Tile(NamedTuple):
 
     @property
     def groups(self) -> int:
-        """The warpgroups that multiply. One more loads."""
+        """The warpgroups that multiply."""
         return max(self.cooperative, 2)
-
-    @property
-    def threads(self) -> int:
-        return 128 * (self.groups + 1)
 
     @property
     def height(self) -> int:
@@ -60,10 +56,6 @@ class Tile(NamedTuple):
     @property
     def scale_bytes(self) -> int:
         return 4 * self.groups * 4 * (2 * self.columns + self.rows // self.cooperative // 4)
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.scale_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -139,7 +131,8 @@ class Variant(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.tile.shared_bytes + bool(self.plan) * self.tile.groups * _EXCHANGE_BYTES
+        tile, exchange = self.tile, _EXCHANGE_BYTES if self.plan else 0
+        return tile.stages * tile.stage_bytes + tile.scale_bytes + tile.groups * exchange
 
     def source(self) -> str:
         tile = self.tile
@@ -238,10 +231,10 @@ def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
     waves of 192 × 192, and through 4096 in three of 128 × 256.
     """
     n, k = map(int, w.shape)
-    wide, tall = Tile(128, 192, 2, 1), Tile(192, 128, 1, 2)
+    wide, narrow = Tile(128, 192, 2, 1), Tile(192, 128, 1, 2)
     needs_whole_groups = recipes.has_heads(recipe) or output == scale_groups.CODES
     # At its power limit an H100 runs the wide one up to 6% faster, which the autotuner's bursts do not show.
-    large = [tall if needs_whole_groups or n % wide.width else wide]
+    large = [narrow if needs_whole_groups or n % wide.width else wide]
     if k >= 8192 and not needs_whole_groups:
         large += [Tile(192, 192, 1, 2, cooperative=3), Tile(128, 256, 2, 1, cooperative=2)]
     return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), SMALL_TILE]

@@ -49,7 +49,8 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     """A function of ``x``, ``w``, the recipe's operands and the outputs, for the variant with that text."""
     variant = Variant.parse(text)
     tile = variant.tile
-    function = driver.Function(variant.source(), "qinductor_gemm", device, tile.threads, variant.shared_bytes)
+    threads = 128 * (tile.groups + 1)  # one more warpgroup loads
+    function = driver.Function(variant.source(), "qinductor_gemm", device, threads, variant.shared_bytes)
     cluster = tile.cluster_rows * tile.cluster_columns
     resident = function.resident_clusters(cluster)
     height, width = tile.height, tile.width
