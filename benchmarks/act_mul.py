@@ -64,7 +64,7 @@ def check(actual: Any, expected: Any) -> None:
             raise SystemExit("The codes are wrong.")
 
 
-def race(name: str, x: torch.Tensor, calls_a_graph: int, *backends: str) -> list[float]:
+def compare(name: str, x: torch.Tensor, calls_a_graph: int, *backends: str) -> list[float]:
     """Microseconds of the function, called eagerly, and of the plain arithmetic under each backend."""
     ours, plain = FUNCTIONS[name]
     torch.compiler.reset()
@@ -80,7 +80,7 @@ def large() -> None:
     copy = 2 * x.nbytes / microseconds(partial(torch.empty_like(x).copy_, x), 5)
     table = []
     for name, (function, _) in FUNCTIONS.items():
-        ours, stock, *recognised = race(name, x, 5, "inductor", *["qinductor"] * (name != "silu-mul"))
+        ours, stock, *recognised = compare(name, x, 5, "inductor", *["qinductor"] * (name != "silu-mul"))
         rate = (x.nbytes + sum(y.nbytes for y in tree_leaves(function(x)))) / ours
         times = [f"{ours:.1f}", f"{rate / copy:.1%}", f"{stock:.1f}", f"{stock / ours:.2f}"]
         table.append([name, *times, "".join(f"{time:.1f}" for time in recognised)])
@@ -90,12 +90,16 @@ def large() -> None:
     )
 
 
-def small(rows: list[int], halves: list[int]) -> None:
+def small(rows: list[int], widths: list[int]) -> None:
     table = []
-    for count, half in itertools.product(rows, halves):
+    for count, half in itertools.product(rows, widths):
         x = torch.randn(count, 2 * half, device="cuda", dtype=torch.bfloat16)
         table.append(
-            [count, half, *("{:.1f} / {:.1f}".format(*race(name, x, 50, "inductor")) for name in FUNCTIONS)]
+            [
+                count,
+                half,
+                *("{:.1f} / {:.1f}".format(*compare(name, x, 50, "inductor")) for name in FUNCTIONS),
+            ]
         )
     print("µs of qinductor / of stock Inductor")
     print_table(["Rows", "Half-width", *FUNCTIONS], table)
@@ -114,11 +118,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rows", type=int, nargs="*", default=[1, 128], help="of the small shapes")
-    parser.add_argument("--halves", type=int, nargs="+", default=[384, 512], help="their half-widths")
+    parser.add_argument("--half-widths", type=int, nargs="+", default=[384, 512], help="their half-widths")
     args = parser.parse_args()
     large()
     if args.rows:
-        small(args.rows, args.halves)
+        small(args.rows, args.half_widths)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def contender(start: str, operands: list[torch.Tensor]) -> Callable[[], torch.Te
     return run
 
 
-def requantized_microseconds(run: Callable[[], torch.Tensor]) -> float:
+def steady_microseconds(run: Callable[[], torch.Tensor]) -> float:
     """The card's clock swings by several percent for some tenths of a second after the load changes."""
     calls = round(WINDOW_MS / sustained(run, warmup=5, repeats=20)["median"])
     return sustained(run, warmup=calls // 3, repeats=calls)["median"] * 1000
@@ -74,7 +74,7 @@ def main() -> None:
             torch.compiler.reset()
             operands = operands_of(m, n, k, dtype)
             runs = {kind: contender(start, operands) for kind, start in KINDS.items()}
-            rounds = [[*map(requantized_microseconds, runs.values())] for _ in range(args.rounds)]
+            rounds = [[*map(steady_microseconds, runs.values())] for _ in range(args.rounds)]
             times = dict(zip(runs, map(statistics.median, zip(*rounds, strict=True)), strict=True))
             cells = [f"{time:.0f}" for time in (*times.values(), 2e-6 * m * n * k / times["CUDA"])]
             rows.append([name, f"{m} × {n} × {k}", *cells, f"{times[rival] / times['CUDA']:.3f} × {rival}"])

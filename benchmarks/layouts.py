@@ -20,7 +20,7 @@ import qinductor
 
 # Rows, outputs, inputs, and the distinct layers that run in turn, so that one row finds no weight in L2.
 SHAPES = ((4608, 21504, 3072, 1), (4608, 3072, 15360, 1), (1, 14336, 4096, 4))
-# comfy-kitchen's layout for each scheme, and its arguments. It has no MXFP4, so that races its NVFP4.
+# comfy-kitchen's layout for each scheme, and its arguments. It has no MXFP4, so that gets its NVFP4.
 KITCHEN = {
     "int8_tensorwise": ("TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
     "mxfp8": ("TensorCoreMXFP8Layout", {}),
@@ -48,7 +48,7 @@ def kitchen(layer: torch.nn.Linear, scheme: str, quantizes_input: bool) -> Layer
 
 
 def contenders(scheme: str) -> dict[str, Callable[[torch.nn.Linear], Layer]]:
-    """comfy-kitchen's integer layouts quantize their input themselves. The others race both ways."""
+    """comfy-kitchen's integer layouts quantize their input themselves. The others run both ways."""
     ways = (False, True) if "fp" in scheme else (False,)
     return {
         "bf16": lambda layer: layer,

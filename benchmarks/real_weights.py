@@ -165,7 +165,7 @@ def vision(args: argparse.Namespace) -> None:
     print_table(["", "Layers", *ops, "Kernels to float, dB", "Definitions to float, dB"], rows)
 
 
-def gelu_in_strips(args: argparse.Namespace) -> None:
+def gelu_in_groups(args: argparse.Namespace) -> None:
     """Each model in FP8, with either rule for the layers that follow a GELU. Rounding is done in hooks."""
     rows = []
     for name, after_gelu in GELU_MODELS.items():
@@ -192,7 +192,7 @@ def gelu_in_strips(args: argparse.Namespace) -> None:
             layer.rule = by_row
             layer.register_forward_pre_hook(lambda layer, given: layer.rule(*given))
         whole = []
-        for rule in (by_row, by_strips):
+        for rule in (by_row, by_groups):
             for layer in special:
                 layer.rule = rule
             whole.append(sqnr(model(inputs)[0], exact))
@@ -200,8 +200,8 @@ def gelu_in_strips(args: argparse.Namespace) -> None:
         pairs = ([decibels.mean() for decibels in alone], whole)
         cells = ["{:.1f} / {:.1f}".format(*pair) for pair in pairs]
         rows.append([name, f"{largest.max():.0f}", *cells, f"{shifted.mean():.2%}"])
-    print(f"dB with one scale a row / by strips; {machine('transformers')}")
-    print_table(["", "Largest value", "That rounding alone, dB", "Whole model, dB", "Strips shifted"], rows)
+    print(f"dB with one scale a row / by scale groups; {machine('transformers')}")
+    print_table(["", "Largest value", "That rounding alone, dB", "Whole model, dB", "Groups shifted"], rows)
 
 
 def by_row(x: torch.Tensor) -> torch.Tensor:
@@ -209,7 +209,7 @@ def by_row(x: torch.Tensor) -> torch.Tensor:
     return rounded.float() * scales
 
 
-def by_strips(x: torch.Tensor) -> torch.Tensor:
+def by_groups(x: torch.Tensor) -> torch.Tensor:
     rounded, scales = scale_groups.quantize(x, None)
     return rounded.float() * scales
 
@@ -218,7 +218,7 @@ def compare_rules(layer: Any, given: Any, exact: torch.Tensor, seen: list[list[f
     (x,) = given
     exponents = scale_groups.split(x)[1]
     shifted = (exponents != exponents.amax(-2, keepdim=True)).float().mean()
-    decibels = [sqnr(layer.forward(rule(x)), exact) for rule in (by_row, by_strips)]
+    decibels = [sqnr(layer.forward(rule(x)), exact) for rule in (by_row, by_groups)]
     seen.append([*decibels, shifted.item(), x.abs().max().item()])
 
 
@@ -226,7 +226,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    tasks = {"language": language, "layouts": layouts, "vision": vision, "strips": gelu_in_strips}
+    tasks = {"language": language, "layouts": layouts, "vision": vision, "strips": gelu_in_groups}
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--model", help="a folder or hub name to load instead")
     parser.add_argument("--text", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))

@@ -30,7 +30,7 @@ CONTENDERS = {
     "spike and cache": ("exact", True),
     "fp8, spike and cache": ("fp8", True),
 }
-BY_PASSES = ", by passes"  # a twin whose GEMMs write only floats
+BY_PASSES = ", by passes"  # a variant whose GEMMs write only floats
 Step = Callable[[int], torch.Tensor]
 
 
@@ -41,7 +41,7 @@ def settings_of(name: str) -> tuple[str, bool]:
 def contender(model: Any, inputs: dict[str, Any], name: str, steps: int) -> Step:
     (attention, scheduled), fused = settings_of(name), name in CONTENDERS
     blocks = [block for group in BLOCKS.values() for block in getattr(model, group)]
-    # Inductor's cache cannot tell a twin from its contender.
+    # Inductor's cache cannot tell that variant from its contender.
     options = {"scheme": "fp8", "attention": attention, "strict": True, "fx_graph_cache": fused}
     forwards = [
         torch.compile(type(block).forward.__get__(block), backend="qinductor", dynamic=False, options=options)

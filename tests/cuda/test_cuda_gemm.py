@@ -76,7 +76,7 @@ def test_int8_sums_are_exact(hopper):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 2])
-def test_codes_are_the_definitions_whatever_the_strips_scales(hopper, batch):
+def test_codes_are_the_definitions_whatever_the_groups_scales(hopper, batch):
     problem = Problem("codes", INT8, BF16, batch, 333, 3040 + 32 * batch, 64)
     x_scales, w_scales, bias = problem.operands
     x_scales *= torch.randint_like(x_scales, -12, 12).exp2()
@@ -103,7 +103,7 @@ def test_a_thousand_repeats_give_the_same_bits(hopper, epilogue, dtype):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_strips_lose_no_more_than_one_scale_a_row_would(seed):
+def test_scale_groups_lose_no_more_than_one_scale_a_row_would(seed):
     pick = random.Random(seed).choice
     values = torch.randn(9, pick([32, 416, 1024])) * torch.randint(-9, 12, (9, 1)).exp2()
     values[1:4, 5] *= 2.0 ** pick([3, 10])

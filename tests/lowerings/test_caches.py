@@ -36,9 +36,9 @@ def test_one_cache_folder_serves_every_setting_and_source(tmp_path):
     warm = in_new_process(tmp_path, PLAIN, PINNED, FP8, INT8)[::-1]
     assert warm == [run | {"compiled": 0, "traced": 0, "tuned": 0} for run in cold]
 
-    steps = package / "templates" / "device" / "prims.py"
-    steps.write_text(
-        steps.read_text(encoding="utf-8").replace("half = 0.5 * x", "half = -0.5 * x"), encoding="utf-8"
+    prims = package / "templates" / "device" / "prims.py"
+    prims.write_text(
+        prims.read_text(encoding="utf-8").replace("half = 0.5 * x", "half = -0.5 * x"), encoding="utf-8"
     )
     edited, still_plain = in_new_process(tmp_path, INT8, PLAIN)
     assert edited["compiled"] == 1

@@ -66,10 +66,8 @@ class Rigged:
 def test_each_range_is_timed_at_its_own_size_and_a_call_launches_one_kernel(hopper, pretend, monkeypatch):
     pretend(replace(hardware.target_of(hopper), processors=3))  # which so small a layer keeps busy
     monkeypatch.setattr(templates, "_MIDDLE_ROWS", (96, 128, 192))
-    flat, small, tma = "triton portable 16x32x256", "triton portable 64x", "triton tma"
-    rigged = Rigged(
-        monkeypatch, {16: flat, 64: flat, 96: tma, 128: "cuda", 192: small, 4096: "torch._int_mm"}
-    )
+    few, small, tma = "triton portable 16x32x256", "triton portable 64x", "triton tma"
+    rigged = Rigged(monkeypatch, {16: few, 64: few, 96: tma, 128: "cuda", 192: small, 4096: "torch._int_mm"})
     rigged.check(3, hopper)
     with (
         mock.patch.object(CachingAutotuner, "run", autospec=True, side_effect=CachingAutotuner.run) as triton,
@@ -82,7 +80,7 @@ def test_each_range_is_timed_at_its_own_size_and_a_call_launches_one_kernel(hopp
     assert rigged.timed == {rows: rows for rows in (16, 64, 96, 128, 192, 4096)}
     (parts,) = rigged.choices
     starts = ["torch._int_mm", f"up to 192 rows {small}", "up to 128 rows cuda", f"up to 96 rows {tma}"]
-    starts.append(f"up to 64 rows {flat}")
+    starts.append(f"up to 64 rows {few}")
     assert [part[: len(start)] for part, start in zip(parts, starts, strict=True)] == starts
 
 

@@ -13,7 +13,7 @@ from qinductor.lowerings import gemm, select, zero_copy
 
 
 @pytest.fixture
-def adjoined():
+def zero_copies():
     """How many concatenations were lowered without a copy."""
     with (
         torch._inductor.config.patch(fx_graph_cache=False),
@@ -61,30 +61,30 @@ def check(model, device, tokens=(9, 70), batch=1, run=None, scheme="int8"):
 
 
 @pytest.mark.short
-def test_any_number_of_streams_of_any_length_are_not_copied(kernels, adjoined):
+def test_any_number_of_streams_of_any_length_are_not_copied(kernels, zero_copies):
     model = Streams((96, 96, 96))
     run = compiled(model, dynamic=True, scheme="int8")
     check(model, kernels, (9, 70, 3), run=run)
     check(model, kernels, (41, 5, 23), run=run)
-    assert adjoined() == 1
+    assert zero_copies() == 1
 
 
 @pytest.mark.parametrize("spelling", ["diffusers", "bfl", "comfyui"])
-def test_a_double_blocks_values_are_not_copied(kernels, adjoined, spelling):
+def test_a_double_blocks_values_are_not_copied(kernels, zero_copies, spelling):
     block, arguments, residuals = flux_block(spelling, "double", 1, 32, batch=1, device=kernels)
     assert_block_agrees(compiled(block, scheme="int8"), block, arguments, residuals, 30)
-    assert adjoined() == 1
+    assert zero_copies() == 1
 
 
 @pytest.mark.parametrize("kernel", ["torch._", "triton tma"])
-def test_each_kind_of_gemm_writes_to_its_place(kernels, adjoined, monkeypatch, kernel):
+def test_each_kind_of_gemm_writes_to_its_place(kernels, zero_copies, monkeypatch, kernel):
     def only_that_kind(name, recipe, candidates, *rest):
         offered = [item for item in candidates.items() if item[0].startswith(kernel)]
         return select.select(name, recipe, dict(offered), *rest) if offered else pytest.skip(f"no {kernel}")
 
     monkeypatch.setattr(gemm, "select", only_that_kind)
     check(Streams(), kernels, (67, 70), scheme="fp8" if kernels.type == "cuda" else "int8")
-    assert adjoined() == 1
+    assert zero_copies() == 1
 
 
 class Unaligned(Streams):
@@ -135,6 +135,6 @@ class Masked(Streams):
         *((model, 1) for model in (Unaligned, ShortOfTheEnd, Overwritten, Returned, Restrided, Masked)),
     ],
 )
-def test_a_near_miss_is_copied(kernels, adjoined, make, batch):
+def test_a_near_miss_is_copied(kernels, zero_copies, make, batch):
     check(make(), kernels, (9, 20), batch)
-    assert adjoined() == 0
+    assert zero_copies() == 0

@@ -49,9 +49,9 @@ def decoded(x, scheme, rotation, by_pixel=False):
 
 
 def on_decoded_operands(layer, x, scheme, rotation):
-    twin = copy.deepcopy(layer).double()
-    twin.weight.copy_(decoded(layer.weight, scheme, rotation))
+    exact = copy.deepcopy(layer).double()
+    exact.weight.copy_(decoded(layer.weight, scheme, rotation))
     padded = any(layer._reversed_padding_repeated_twice) and layer.padding_mode == "zeros"
     is_gemm = {*layer.kernel_size, layer.groups} == {1} and not padded
     batch = x if x.dim() == layer.weight.dim() else x[None]
-    return twin(decoded(batch, scheme, rotation, is_gemm).view_as(x).double()).to(x.dtype)
+    return exact(decoded(batch, scheme, rotation, is_gemm).view_as(x).double()).to(x.dtype)

@@ -97,7 +97,7 @@ def schemes():
 
 
 def fusions():
-    """Without the halves, which only an H100 takes."""
+    """Without the block ops, which only an H100 takes."""
     return {name: count for name, count in qinductor.report().fusions.items() if not name.startswith("ssb_")}
 
 
