@@ -1,18 +1,15 @@
 """Tell a schedule of the steps of a diffusers pipeline."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from qinductor import _torch
 from qinductor.spike import steps
-
-if TYPE_CHECKING:
-    from qinductor.spike.schedule import SpikeSchedule
 
 _DENOISERS = ("transformer", "transformer_2", "unet")
 # Whether the text comes first in self-attention, and whether it comes last, by the start of a class's name.
@@ -40,6 +37,17 @@ _SPREAD_TEXT = (
 _hooks: weakref.WeakKeyDictionary[nn.Module, list[Any]] = weakref.WeakKeyDictionary()
 
 
+class Schedule(Protocol):
+    """What the hooks need of a schedule."""
+
+    spike: bool
+
+    def start(self, steps: int) -> None: ...
+    def begin_call(self, index: int, text_tokens: tuple[int, int], branch: Hashable) -> steps.Step: ...
+    def end_call(self, step: steps.Step) -> None: ...
+    def warn_once(self, message: str) -> None: ...
+
+
 def text_tokens(model: nn.Module, prompt: Any) -> tuple[int, int] | None:
     """As a schedule's ``step`` takes them, if they can be told. For an unknown model, both ends are kept."""
     names = [kind.__name__ for kind in type(_torch.uncompiled(model)).__mro__]
@@ -50,7 +58,7 @@ def text_tokens(model: nn.Module, prompt: Any) -> tuple[int, int] | None:
     return None if first or last else (0, 0)
 
 
-def follow(pipeline: Any, schedule: "SpikeSchedule", text: tuple[int, int] | None) -> list[Any]:
+def follow(pipeline: Any, schedule: Schedule, text: tuple[int, int] | None) -> list[Any]:
     """The handles of the hooks."""
     models = [model for name in _DENOISERS if isinstance(model := getattr(pipeline, name, None), nn.Module)]
     if not models or not hasattr(pipeline, "scheduler"):
@@ -71,7 +79,7 @@ def follow(pipeline: Any, schedule: "SpikeSchedule", text: tuple[int, int] | Non
 
 
 class _Follower:
-    def __init__(self, schedule: "SpikeSchedule | None", text: tuple[int, int] | None = None) -> None:
+    def __init__(self, schedule: Schedule | None, text: tuple[int, int] | None = None) -> None:
         self._schedule, self._text = schedule, text
         # A scheduler makes new timesteps for each run, which may begin after the first of them.
         self._timesteps: Any = None
@@ -79,7 +87,7 @@ class _Follower:
         self._first_timestep: float | None = None
 
     def __reduce__(self) -> Any:
-        """A copy of the model takes its hooks along, but not the schedule."""
+        """A copy of the model takes its hooks along, but not the schedule. Pickles name this class."""
         return _Follower, (None,)
 
     @torch.compiler.disable
@@ -91,29 +99,29 @@ class _Follower:
         if index is None:
             return
         text = self._text or text_tokens(model, kwargs.get("encoder_hidden_states"))
-        step = schedule._begin_call(index, text or (0, 0), id(model))
+        step = schedule.begin_call(index, text or (0, 0), id(model))
         if schedule.spike and text is None:
-            schedule._warn(_NO_TEXT)
+            schedule.warn_once(_NO_TEXT)
         elif schedule.spike and text != (0, 0) and not self._text and _splits_tokens(model):
-            schedule._warn(_SPREAD_TEXT)
+            schedule.warn_once(_SPREAD_TEXT)
             step.selection = None
         step.within = _module_call()  # after a KeyboardInterrupt, torch runs no hook
         steps.CURRENT.set(step)
 
-    def _step_of(self, schedule: "SpikeSchedule", timestep: Any) -> int | None:
+    def _step_of(self, schedule: Schedule, timestep: Any) -> int | None:
         """The step of the run that this call is in, which starts the run if it is a new one."""
         # Pipelines share models, so it is the calling one whose scheduler counts.
         scheduler: Any = next((x.scheduler for x in _callers() if hasattr(x, "scheduler")), None)
         timesteps: Any = getattr(scheduler, "timesteps", None)
         index = None if timesteps is None else _index(scheduler, timestep)
         if index is None or index >= len(timesteps):
-            schedule._warn(_NO_RUN)
+            schedule.warn_once(_NO_RUN)
             return None
         if timesteps is not self._timesteps or index < self._last:
             self._timesteps, self._first, self._first_timestep = timesteps, index, _number(timestep)
             schedule.start(len(timesteps) - index)
         elif getattr(scheduler, "step_index", 0) is None and _number(timestep) != self._first_timestep:
-            schedule._warn(_NOT_STEPPED)  # the pipeline may step copies of it
+            schedule.warn_once(_NOT_STEPPED)  # the pipeline may step copies of it
             return None
         self._last = index
         return index - self._first
@@ -125,7 +133,7 @@ class _Follower:
             steps.CURRENT.set(None)
             step.within = None
             if output is not None:
-                self._schedule._end_call(step)
+                self._schedule.end_call(step)
 
 
 def _callers() -> Iterator[Any]:
