@@ -10,8 +10,7 @@ import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -102,6 +101,9 @@ class Entry:
         return (raw[start : start + _CHUNK_BYTES] for start in range(0, self.nbytes, _CHUNK_BYTES))
 
 
+Planned = Mapping[str, Tensor | Entry]  # of which only the shapes and types count
+
+
 def _memory(tensor: Tensor) -> Any:
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
@@ -138,8 +140,7 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
         if 8 + length > stamp[0]:
             raise CheckpointError(f"qinductor: {path} is cut off within its header, at {stamp[0]} bytes")
         file.seek(8)
-        # The format pads with spaces, but files that earlier releases saved may have NUL bytes.
-        header = parse_object(file.read(length).rstrip(b"\0"), f"the header of {path}")
+        header = parse_object(file.read(length), f"the header of {path}")
     metadata, entries = header.pop("__metadata__", None) or {}, {}
     if not isinstance(metadata, dict):
         raise CheckpointError(f"qinductor: the metadata of {path} is not a JSON object")
@@ -185,60 +186,52 @@ def _type_and_shape(name: str, like: Tensor | Entry) -> tuple[str, tuple[int, ..
     return kind, (*shape[:-1], shape[-1] * 2) if kind == "F4" else shape
 
 
-class Writer:
-    """Takes the planned tensors in any order."""
+def write(
+    path: Path, planned: Planned, metadata: Mapping[str, str], tensors: Iterable[tuple[str, Tensor | Entry]]
+) -> None:
+    """Write the ``tensors``, which are the planned ones in any order.
 
-    def __init__(
-        self, file: BinaryIO, planned: Mapping[str, Tensor | Entry], metadata: Mapping[str, str]
-    ) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
-        self._file, self._places, end = file, {}, 0
-        # The widest types come first, so that every tensor is aligned for readers that map the file.
-        for name, like in sorted(planned.items(), key=lambda item: -item[1].dtype.itemsize):
-            self._places[name] = [end, end := end + like.nbytes]
-            header[name] = dict(zip(_FIELDS, (*_type_and_shape(name, like), self._places[name]), strict=True))
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        if len(text) > MAX_HEADER_BYTES:
-            raise CheckpointError(f"qinductor: the header would be over the limit of {LIMIT}")
-        file.write(len(text).to_bytes(8, "little") + text)
-        self._start = file.tell()
-
-    def put(self, name: str, tensor: Tensor | Entry) -> None:
-        first, last = self._places.pop(name)
-        if last - first != tensor.nbytes:
-            raise CheckpointError(f"qinductor: {name} changed its size while the file was written")
-        self._file.seek(self._start + first)
-        for chunk in tensor.chunks() if isinstance(tensor, Entry) else [tensor]:
-            dense = chunk.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
-            self._file.write(_memory(dense))
-
-    def finish(self) -> None:
-        if self._places:
-            raise CheckpointError(f"qinductor: {min(self._places)} went away while the file was written")
-        self._file.flush()
-        os.fsync(self._file.fileno())
-
-
-@contextmanager
-def writing(
-    path: Path, planned: Mapping[str, Tensor | Entry], metadata: Mapping[str, str]
-) -> Iterator[Writer]:
-    """``path`` is replaced only once the file is whole. Of ``planned``, only shapes and types count.
-
-    No existing file is written to, so other links to it and tensors that map it keep their values.
+    ``path`` is replaced only once the file is whole. No existing file is written to, so other links to it and
+    tensors that map it keep their values.
     """
-    if (path.exists() and not path.is_file()) or not path.parent.is_dir():
-        raise CheckpointError(f"qinductor: cannot write {path}: it must be a file in a folder that exists")
+    header, places = _header(planned, metadata)
     partial = path.with_name(f".qinductor-{secrets.token_hex(8)}.partial")
     file = partial.open("xb")
     try:
         with file:
-            writer = Writer(file, planned, metadata)
-            yield writer
-            writer.finish()
+            file.write(header)
+            for name, tensor in tensors:
+                if tensor.nbytes != planned[name].nbytes:
+                    raise CheckpointError(f"qinductor: {name} changed its size while the file was written")
+                file.seek(len(header) + places.pop(name))
+                _put(file, tensor)
+            if places:
+                raise CheckpointError(f"qinductor: {min(places)} went away while the file was written")
+            file.flush()
+            os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, partial)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _header(planned: Planned, metadata: Mapping[str, str]) -> tuple[bytes, dict[str, int]]:
+    """All that comes before the tensors, and where each one starts after that."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    places, end = {}, 0
+    # The widest types come first, so that every tensor is aligned for readers that map the file.
+    for name, like in sorted(planned.items(), key=lambda item: -item[1].dtype.itemsize):
+        places[name], end = end, end + like.nbytes
+        header[name] = dict(zip(_FIELDS, (*_type_and_shape(name, like), [places[name], end]), strict=True))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise CheckpointError(f"qinductor: the header would be over the limit of {LIMIT}")
+    return len(text).to_bytes(8, "little") + text, places
+
+
+def _put(file: BinaryIO, tensor: Tensor | Entry) -> None:
+    for chunk in tensor.chunks() if isinstance(tensor, Entry) else [tensor]:
+        dense = chunk.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
+        file.write(_memory(dense))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -62,7 +63,7 @@ def convert(
     for name, entry in checkpoint.entries.items():
         like = entry if entry.foreign else checkpoint.read(name, device="meta")
         has_scales = len(checkpoint.stored(name)) > 1
-        items[name] = Item(like, partial(checkpoint.read, name)) if has_scales else Item.of(entry)
+        items[name] = Item(like, partial(checkpoint.read, name)) if has_scales else Item(entry)
         if isinstance(like, Entry) or not _is_matrix(name, like):
             continue
         layers.append(layer_of(name))
@@ -72,12 +73,8 @@ def convert(
             reasons[str(error)] += 1
             continue
         n, k = like.shape
-        planned = QuantizedWeight(
-            layout,
-            (n, k),
-            layout.empty(n, k, torch.device("meta")),
-            activations=quantizer.options.activations,
-        )
+        parts = layout.empty(n, k, torch.device("meta"))
+        planned = QuantizedWeight(layout, (n, k), parts, activations=quantizer.options.activations)
         items[name] = Item(planned, partial(_quantize, checkpoint, name, layout, quantizer, device))
         layouts.append(layout)
     if not layouts:
@@ -87,16 +84,12 @@ def convert(
         )
     quantizer.check_options(layers, layouts)
 
-    total, done = sum(map(checkpoint.nbytes, checkpoint)), 0
-
-    def count(name: str) -> None:
-        nonlocal done
-        done += checkpoint.nbytes(name)
-        progress(done / total)
-
+    done = dict(zip(items, accumulate(map(checkpoint.nbytes, items)), strict=True))
+    total = max(done.values())
     dropped = (comfy.HEADER_KEY, notes.KEY)
     metadata = {key: value for own in checkpoint.metadata for key, value in own.items() if key not in dropped}
-    save.write(output, items, replace(checkpoint.notes, float32=sorted(kept)), metadata, count)
+    own_notes = replace(checkpoint.notes, float32=sorted(kept))
+    save.write(output, items, own_notes, metadata, lambda name: progress(done[name] / total))
     return len(layouts), reasons
 
 

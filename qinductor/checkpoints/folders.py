@@ -148,16 +148,12 @@ def _unindexed(folder: Path, listing: list[Path]) -> list[Path]:
 def check_output(spelled: Spelled) -> Path:
     """The path at which to write a whole checkpoint. Raises if that would break one of several files."""
     path = located(spelled)
-    if os.fsdecode(spelled).endswith(("/", os.sep)) or not path.parent.is_dir():
+    is_special = path.exists() and not path.is_file()
+    if is_special or os.fsdecode(spelled).endswith(("/", os.sep)) or not path.parent.is_dir():
         raise CheckpointError(f"qinductor: cannot write {spelled}: it must be a file in a folder that exists")
-    if _is_json(path):
-        raise CheckpointError(
-            f"qinductor: cannot write {path}: a .json file is a config or an index, and is never overwritten"
-        )
-    if path.is_file() and (is_shard(path) or _is_listed(path)):
-        raise CheckpointError(
-            f"qinductor: cannot write {path}: it is one shard of a checkpoint, and is never overwritten"
-        )
+    if _is_json(path) or (path.is_file() and (is_shard(path) or _is_listed(path))):
+        why = "a .json file is a config or an index" if _is_json(path) else "it is one shard of a checkpoint"
+        raise CheckpointError(f"qinductor: cannot write {path}: {why}, and is never overwritten")
     return path
 
 

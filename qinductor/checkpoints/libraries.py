@@ -3,8 +3,7 @@
 import copy
 import importlib
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -132,8 +131,13 @@ def as_built(
 def _build_diffusers(like: Any, dtype: torch.dtype, wanted: Collection[str]) -> dict[str, Slot]:
     """It counts positional arguments among those that were left at their defaults."""
     config = {**like.config, "_use_default_values": []}
-    with _default_dtype(dtype), importlib.import_module("accelerate").init_empty_weights():
-        return slots_of(type(like).from_config(config))
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with importlib.import_module("accelerate").init_empty_weights():
+            return slots_of(type(like).from_config(config))
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _build_transformers(like: Any, dtype: torch.dtype, wanted: Collection[str]) -> dict[str, Slot]:
@@ -149,16 +153,6 @@ def _build_transformers(like: Any, dtype: torch.dtype, wanted: Collection[str]) 
         built.initialize_weights()
     uncomputed = {name for name, slot in blank.items() if getattr(slot.module, slot.attribute).isnan().any()}
     return {name: slot for name, slot in slots_of(built).items() if name not in uncomputed}
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(before)
 
 
 def model_for(path: Path) -> nn.Module | None:

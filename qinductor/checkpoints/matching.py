@@ -35,19 +35,19 @@ class _Naming:
 class Match:
     """One reading of the file's names."""
 
+    checkpoint: Checkpoint
+    slots: Mapping[str, Slot]
     prefix: str
     sources: dict[str, list[str]]  # for each tensor of the file, the model's tensors in it
     missing: list[str]
     naming: _Naming
 
-    def read(
-        self, checkpoint: Checkpoint, source: str, slots: Mapping[str, Slot], device: torch.device | str
-    ) -> Iterator[tuple[str, Value]]:
+    def read(self, source: str, device: torch.device | str) -> Iterator[tuple[str, Value]]:
         """The model's tensors in one of the file's."""
         names = self.sources[source]
-        shape = slots[names[0]].shape
-        stops = list(accumulate(slots[name].shape[0] for name in names)) if len(names) > 1 else []
-        value = checkpoint.read(source, (stops[-1], *shape[1:]) if stops else shape, device)
+        shape = self.slots[names[0]].shape
+        stops = list(accumulate(self.slots[name].shape[0] for name in names)) if len(names) > 1 else []
+        value = self.checkpoint.read(source, (stops[-1], *shape[1:]) if stops else shape, device)
         try:
             if stops:
                 for name, start, stop in zip(names, [0, *stops], stops, strict=False):
@@ -56,7 +56,7 @@ class Match:
                 is_swapped = self.naming.is_bfl and flux.has_swapped_halves(source)
                 yield names[0], with_halves_swapped(value) if is_swapped else value
         except UnsupportedLayout as error:
-            raise checkpoint.error(source, error) from None
+            raise self.checkpoint.error(source, error) from None
 
 
 def best_match(
@@ -64,21 +64,36 @@ def best_match(
 ) -> Match:
     """Also has the checkpoint tell its layers apart anew, since the model shows which tensors are its own."""
     keys, optional = _by_plain_name(checkpoint.names), libraries.may_be_missing(model)
+
+    def match(keys: Mapping[str, str], prefix: str, naming: _Naming) -> Match:
+        sources = {}
+        for name, held in naming.wanted.items():
+            spelled = (prefix + spelling for spelling in naming.spellings(name))
+            if key := next((keys[key] for key in spelled if key in keys), None):
+                sources[key] = held
+        filled = {slots[name].tie for held in sources.values() for name in held}
+        missing = [
+            prefix + name
+            for name, held in naming.wanted.items()
+            if slots[held[0]].tie not in filled and not optional(held[0])
+        ]
+        return Match(checkpoint, slots, prefix, sources, missing, naming)
+
     found = [
-        _match(keys, slots, start, naming, optional)
+        match(keys, start, naming)
         for naming in _namings(model, slots)
         for start in (_prefixes(keys, list(naming.wanted)) if prefix is None else [_dotted(prefix)])
     ]
-    whole = [match for match in found if not match.missing]
-    whole = [match for match in whole if match.naming is whole[0].naming]
+    whole = [x for x in found if not x.missing]
+    whole = [x for x in whole if x.naming is whole[0].naming]
     if len(whole) > 1 and whole[0].prefix:
         raise CheckpointError(
             f"qinductor: {checkpoint.path} holds the model more than once. Choose with `prefix`: "
-            + some(repr(match.prefix) for match in whole)
+            + some(repr(x.prefix) for x in whole)
         )
-    best = whole[0] if whole else max(found, key=lambda match: len(match.sources))
+    best = whole[0] if whole else max(found, key=lambda x: len(x.sources))
     checkpoint.group({source: slots[held[0]].dtype for source, held in best.sources.items()})
-    return _match(_by_plain_name(checkpoint), slots, best.prefix, best.naming, optional)
+    return match(_by_plain_name(checkpoint), best.prefix, best.naming)
 
 
 def _by_plain_name(keys: Collection[str]) -> dict[str, str]:
@@ -110,37 +125,9 @@ def _prefixes(keys: Collection[str], names: list[str]) -> list[str]:
     return sorted({""} | {_dotted(key.removesuffix(e)) for key in keys for e in endings if key.endswith(e)})
 
 
-def _match(
-    keys: Mapping[str, str],
-    slots: Mapping[str, Slot],
-    prefix: str,
-    naming: _Naming,
-    optional: Callable[[str], bool],
-) -> Match:
-    sources = {}
-    for name, held in naming.wanted.items():
-        spelled = (prefix + spelling for spelling in naming.spellings(name))
-        if key := next((keys[key] for key in spelled if key in keys), None):
-            sources[key] = held
-    filled = {slots[name].tie for held in sources.values() for name in held}
-    missing = [
-        prefix + name
-        for name, held in naming.wanted.items()
-        if slots[held[0]].tie not in filled and not optional(held[0])
-    ]
-    return Match(prefix, sources, missing, naming)
-
-
-def check(
-    checkpoint: Checkpoint,
-    match: Match,
-    model: nn.Module,
-    slots: Mapping[str, Slot],
-    ignore: Sequence[str],
-    *,
-    strict: bool,
-) -> None:
+def check(match: Match, model: nn.Module, ignore: Sequence[str], *, strict: bool) -> None:
     """Raise unless the file fills the model, and the model takes all that lies under the prefix."""
+    checkpoint, slots = match.checkpoint, match.slots
     is_expected = libraries.may_be_unused(model, slots)
     spare = {
         key: plain_name(key).removeprefix(match.prefix) for key in checkpoint if key not in match.sources

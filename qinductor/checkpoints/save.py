@@ -1,6 +1,6 @@
 """``save``: a model as one file in ComfyUI's format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,6 @@ from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.formats import comfy
 from qinductor.checkpoints.notes import Notes
 from qinductor.layouts import UnsupportedLayout
-from qinductor.layouts.base import BY_ROW
 from qinductor.layouts.weight import QuantizedWeight, Value, with_halves_swapped
 from qinductor.modules import precision
 from qinductor.modules.slots import Slot, slots_of
@@ -25,11 +24,7 @@ class Item:
     """A value that is made only when its turn comes, and one like it on the ``meta`` device."""
 
     like: Value | Entry
-    make: Callable[[], Value | Entry]
-
-    @classmethod
-    def of(cls, entry: Entry) -> "Item":
-        return cls(entry, lambda: entry)
+    make: Callable[[], Value] | None = None  # None for an entry that is copied
 
 
 def write(
@@ -39,16 +34,11 @@ def write(
     metadata: Mapping[str, str],
     progress: Callable[[str], None] = lambda name: None,
 ) -> None:
+    weights = {name: item.like for name, item in items.items() if isinstance(item.like, QuantizedWeight)}
+    plain = {name: item.like for name, item in items.items() if not isinstance(item.like, QuantizedWeight)}
     planned: dict[str, Tensor | Entry] = {}
-    plain = {}
-    foreign: dict[str, str] = {}
-    for name, item in items.items():
-        if isinstance(item.like, QuantizedWeight):
-            tensors, comfy_reads = _tensors(name, item.like)
-            planned |= tensors
-            foreign |= {} if comfy_reads else {name: item.like.layout.name}
-        else:
-            plain[name] = item.like
+    for name, weight in weights.items():
+        planned |= comfy.write(name, weight)
     # A tensor of the layer's own gives way to a part of the same name.
     keys = {name: name for name in grouping.mistakable(plain, items)}
     for name in keys.keys() & planned.keys():
@@ -57,17 +47,17 @@ def write(
     planned |= {keys.get(name, name): like for name, like in plain.items()}
     notes = replace(notes, own={key: name for name, key in keys.items()})
 
-    _warn_of_comfyui(path, items, foreign)
-    with container.writing(path, planned, {**metadata, **notes.metadata}) as writer:
+    def made() -> Iterator[tuple[str, Tensor | Entry]]:
         for name, item in items.items():
-            value = item.make()
-            if isinstance(value, QuantizedWeight):
+            if isinstance(value := item.make() if item.make else item.like, QuantizedWeight):
                 _check(name, value)
-                for key, tensor in _tensors(name, value)[0].items():
-                    writer.put(key, tensor)
+                yield from comfy.write(name, value).items()
             else:
-                writer.put(keys.get(name, name), value)
+                yield keys.get(name, name), value
             progress(name)
+
+    _warn_of_comfyui(path, weights)
+    container.write(path, planned, {**metadata, **notes.metadata}, made())
 
 
 def _check(name: str, weight: QuantizedWeight) -> None:
@@ -80,29 +70,21 @@ def _check(name: str, weight: QuantizedWeight) -> None:
         ) from None
 
 
-def _warn_of_comfyui(path: Path, items: Mapping[str, Item], foreign: Mapping[str, str]) -> None:
-    if foreign:
-        name, layout = next(iter(foreign.items()))
+def _warn_of_comfyui(path: Path, weights: Mapping[str, QuantizedWeight]) -> None:
+    if foreign := [name for name, weight in weights.items() if not comfy.as_comfyui_reads(weight)]:
+        name, layout = foreign[0], weights[foreign[0]].layout.name
         reporting.warn_now(
             f"ComfyUI will not load {path}, since it has no format for {len(foreign)} of its layers, such as "
             f"{name} in {layout!r}. qinductor.load_ reads the file. For ComfyUI, quantize linear layers with "
             f"one of the schemes {', '.join(comfy.FORMATS)}."
         )
-    elif any(
-        flux.is_diffusers_name(name) and isinstance(item.like, QuantizedWeight)
-        for name, item in items.items()
-    ):
+    elif any(map(flux.is_diffusers_name, weights)):
         reporting.warn_now(
             f"{path} keeps diffusers' names, under which ComfyUI does not load a quantized FLUX. It needs q, "
             "k and v as one weight, which takes a plain FLUX.1 whose layers have no scale for the whole "
             "weight. qinductor.load_ reads the file. For ComfyUI, run `qinductor convert` on a file with "
             "BFL's names."
         )
-
-
-def _tensors(name: str, value: QuantizedWeight) -> tuple[dict[str, Tensor], bool]:
-    tensors, comfy_reads = comfy.write(value)
-    return {name.removesuffix("weight") + own: tensor for own, tensor in tensors.items()}, comfy_reads
 
 
 def save(model: nn.Module, path: folders.Spelled) -> None:
@@ -137,26 +119,10 @@ def save(model: nn.Module, path: folders.Spelled) -> None:
 
 def _can_stack(values: list[Value]) -> bool:
     weights = [value for value in values if isinstance(value, QuantizedWeight)]
-    if not weights or len(values) == 1:
-        return not any(weight.layout.blocks for weight in weights)
-    first = weights[0]
-
-    def shared(weight: QuantizedWeight) -> list[list[float]]:
-        parts = [part for name, part in weight.parts.items() if name not in BY_ROW]
-        return [
-            part.flatten().tolist() for part in [*parts, weight.parts["scales"][: weight.layout.per_tensor]]
-        ]
-
-    return (
-        len(weights) == len(values)
-        and not first.layout.blocks
-        and all(
-            (weight.layout, weight.activations, list(weight.parts))
-            == (first.layout, first.activations, list(first.parts))
-            and shared(weight) == shared(first)
-            for weight in weights
-        )
-    )
+    if not weights or any(weight.layout.blocks for weight in weights):
+        return not weights
+    scales = {weight.parts["scales"][0].item() for weight in weights if weight.layout.per_tensor}
+    return len(weights) == len(values) and len(scales) <= 1 and all(map(weights[0].stacks_with, weights[1:]))
 
 
 def _gather(slots: list[Slot], swapped: bool, *, on_meta: bool = False) -> Value:

@@ -1,14 +1,15 @@
 """Which of a model's slots get one value. A file may have a tied tensor under one name or under each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from qinductor import reporting
+from qinductor.checkpoints.matching import Match
 from qinductor.layouts.weight import QuantizedWeight, Value
-from qinductor.modules.slots import Slot, by_tie
+from qinductor.modules.slots import by_tie
 
 # Stochastic rounding errs about 1.5 times as much as the nearest, and other tools' scales may be coarser.
 _ROUNDING_MARGIN = 2.5
@@ -21,12 +22,15 @@ class Tie:
     is_split_off: bool = False  # whether they share their memory with slots that get another value
 
 
-def requantize(
-    slots: Mapping[str, Slot], in_file: Mapping[str, Value], read: Callable[[str], Value], *, strict: bool
-) -> list[Tie]:
+def resolve(match: Match, in_file: Mapping[str, Value], *, strict: bool) -> list[Tie]:
     """Tied slots stay tied, unless the file has different values for them. A float value goes first."""
+    source_of = {name: source for source, names in match.sources.items() for name in names}
+
+    def read(name: str) -> Value:
+        return dict(match.read(source_of[name], "cpu"))[name]
+
     ties = []
-    for tied in by_tie(slots):
+    for tied in by_tie(match.slots):
         given = [name for name in tied if name in in_file]
         given.sort(key=lambda name: isinstance(in_file[name], QuantizedWeight))
         own = [Tie(name, [name]) for name in given[:1]]

@@ -75,12 +75,8 @@ class _Progress:
         live = sys.stderr.isatty()
         percent = int(fraction * 100) if live else int(fraction * 10) * 10
         if percent > self._shown:
-            print(
-                f"converting: {percent}%",
-                end="\r" if live and percent < 100 else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
+            end = "\r" if live and percent < 100 else "\n"
+            print(f"converting: {percent}%", end=end, file=sys.stderr, flush=True)
             self._shown = percent
 
 

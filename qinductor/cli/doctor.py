@@ -22,12 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Exits with 1 if the backend cannot run on this machine's best device."""
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] + [
-        torch.device("cpu")
-    ]
-    for name, fact in _facts(devices):
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for name, fact in _facts([*gpus, torch.device("cpu")]):
         print(f"{name:<12}{fact}")
-    problems = list(_problems(has_gpu=len(devices) > 1))
+    problems = list(_problems(has_gpu=bool(gpus)))
     print("\nNothing is missing." if not problems else "")
     for problem, _ in problems:
         print(problem)
@@ -50,16 +48,15 @@ def _facts(devices: Sequence[torch.device]) -> Iterator[tuple[str, str]]:
     yield "c++", _torch.cxx_compiler() or "not found"
     for device in devices:
         target = hardware.target_of(device)
-        card = f"{torch.cuda.get_device_name(device)} ({target.name}): " if target.is_gpu else ""
-        limit = (
-            target.why_no_triton_gemm(torch.int8)
-            if target.is_gpu
-            else "for trying and testing, not for speed"
-        )
         linear, conv = target.auto_scheme, target.resolve("auto", conv=True)
-        picks = repr(linear) + (f", and {conv!r} for convolutions" if conv != linear else "")
-        yield str(device), f"{card}scheme 'auto' picks {picks}" + (f"; {limit}" if limit else "")
-        if target.is_gpu:
+        picks = f"scheme 'auto' picks {linear!r}"
+        picks += f", and {conv!r} for convolutions" if conv != linear else ""
+        if not target.is_gpu:
+            yield str(device), f"{picks}; for trying and testing, not for speed"
+        else:
+            card = f"{torch.cuda.get_device_name(device)} ({target.name})"
+            limit = target.why_no_triton_gemm(torch.int8)
+            yield str(device), f"{card}: {picks}" + (f"; {limit}" if limit else "")
             why = gemm.why_unavailable(target)
             yield "", f"the templates run without CUDA ops: {why}" if why else "the CUDA GEMM is available"
     for variable in sorted(name for name in os.environ if name.startswith(("QINDUCTOR_", "INT8_TRITON_"))):

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from qinductor.checkpoints.reader import Checkpoint
@@ -25,55 +25,42 @@ def run(arguments: argparse.Namespace) -> int:
     ]
     layers = [_layer(checkpoint, name) for name in sorted(names)]
     total = sum(map(checkpoint.nbytes, checkpoint))
-    counts, sizes = Counter(layer["layout"] for layer in layers), Counter[str]()
+    by_layout: dict[str, Counter[str]] = defaultdict(Counter)
     for layer in layers:
-        sizes[layer["layout"]] += layer["bytes"]
+        by_layout[layer["layout"]].update(layers=1, bytes=layer["bytes"])
     if arguments.json:
-        by_layout = {name: {"layers": count, "bytes": sizes[name]} for name, count in counts.items()}
         print(json.dumps({"bytes": total, "layouts": by_layout, "layers": layers}, indent=1))
     else:
-        rows = [
-            (x["name"], x["layout"], " x ".join(map(str, x["shape"])), size(x["bytes"]), _notes(x))
-            for x in layers
-        ]
-        print(table(("layer", "layout", "shape", "size", ""), rows), end="\n\n")
-        print(
-            table(
-                ("layout", "layers", "size"),
-                [(name, counts[name], size(n)) for name, n in sizes.most_common()],
-            )
-        )
-        print(f"\n{len(checkpoint.layers)} of {len(layers)} layers are quantized; {size(total)} in all")
+        largest_first = sorted(by_layout.items(), key=lambda item: -item[1]["bytes"])
+        sums = [(name, x["layers"], size(x["bytes"])) for name, x in largest_first]
+        print(table(("layer", "layout", "shape", "size", ""), [*map(_row, layers)]), end="\n\n")
+        print(table(("layout", "layers", "size"), sums), end="\n\n")
+        print(f"{len(checkpoint.layers)} of {len(layers)} layers are quantized; {size(total)} in all")
     return int(any(layer["error"] for layer in layers))
 
 
 def _layer(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     entry = checkpoint.entries[name]
-    layer = {
-        "name": name.removesuffix(".weight"),
-        "layout": str(entry.dtype).removeprefix("torch."),
-        "shape": list(entry.shape),
-        "bytes": checkpoint.nbytes(name),
-        "rotation": 1,
-        "error": None,
-    }
-    if entry.foreign:
-        return layer | {"layout": entry.foreign[0], "shape": list(entry.foreign[1])}
+    layout, shape = entry.foreign or (str(entry.dtype).removeprefix("torch."), entry.shape)
+    rotation, error = 1, None
     try:
-        weight = checkpoint.read(name, device="meta")
-    except CheckpointError as error:
-        return layer | {"layout": "unreadable", "error": str(error).partition(f"{name}: ")[2]}
-    if isinstance(weight, QuantizedWeight):
-        layer |= {
-            "layout": weight.layout.name,
-            "shape": list(weight.shape),
-            "rotation": weight.layout.rotation,
-        }
-    return layer
+        if not entry.foreign and isinstance(weight := checkpoint.read(name, device="meta"), QuantizedWeight):
+            layout, shape, rotation = weight.layout.name, weight.shape, weight.layout.rotation
+    except CheckpointError as cause:
+        layout, error = "unreadable", str(cause).partition(f"{name}: ")[2]
+    return {
+        "name": name.removesuffix(".weight"),
+        "layout": layout,
+        "shape": list(shape),
+        "bytes": checkpoint.nbytes(name),
+        "rotation": rotation,
+        "error": error,
+    }
 
 
-def _notes(layer: dict[str, Any]) -> str:
-    return layer["error"] or (f"rotated by {layer['rotation']}" if layer["rotation"] > 1 else "")
+def _row(layer: dict[str, Any]) -> tuple[str, ...]:
+    note = layer["error"] or (f"rotated by {layer['rotation']}" if layer["rotation"] > 1 else "")
+    return layer["name"], layer["layout"], " x ".join(map(str, layer["shape"])), size(layer["bytes"]), note
 
 
 def size(count: int) -> str:

@@ -11,7 +11,7 @@ from qinductor.inplace.quantizer import Quantizer
 from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import Value
 from qinductor.modules import holder
-from qinductor.modules.slots import by_tie, slots_of
+from qinductor.modules.slots import by_tie, fill, slots_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,10 +48,5 @@ def quantize_(model: Model, **options: Any) -> Model:
     with plan.carried_out():
         for tied in by_tie({name: slots[name] for name in plan.layouts if not slots[name].is_quantized}):
             name, first = next(iter(tied.items()))
-            weight = quantizer.quantize_weight(
-                name, first.module, first.module.get_parameter("weight"), plan.layouts[name]
-            )
-            for slot in tied.values():
-                holder.hold(slot.module, weight, slot.dtype)
-    holder.adapt_libraries()
+            fill([*tied.values()], plan.converted(name, first.value))
     return model

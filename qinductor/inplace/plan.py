@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -11,7 +11,7 @@ from qinductor import reporting
 from qinductor.inplace.quantizer import Convolution, Quantizer, layer_of, weight_order
 from qinductor.layouts import Layout, UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight, Value
-from qinductor.modules import precision
+from qinductor.modules import holder, precision
 from qinductor.modules.slots import Slot, by_tie
 from qinductor.options import CONV_IS_OFF, matches, skip_reason
 from qinductor.reporting import Intended
@@ -26,7 +26,7 @@ class Plan:
     """What one call of ``quantize_`` or ``load_`` leaves of each matrix."""
 
     call: str
-    strict: bool
+    quantizer: Quantizer
     slots: Mapping[str, Slot]
     layouts: dict[str, Layout] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)  # why the others stay in float
@@ -37,25 +37,33 @@ class Plan:
         """Report the plan, around the code that changes the model. Under ``strict`` this may raise first."""
         rows = [self._row(name) for name in self.slots if name in self.layouts or name in self.reasons]
         earlier = len(reporting.current().stored)
-        reporting.record_stored(self.call, rows, strict=self.strict)
+        reporting.record_stored(self.call, rows, strict=self.quantizer.options.strict)
         try:
             yield
         except BaseException:
             del reporting.current().stored[earlier:]
             raise
+        finally:
+            holder.adapt_libraries()
         for module, reason in self.marks.items():
             setattr(module, _MARK, reason)
         for name in self.layouts:
             vars(self.slots[name].module).pop(_MARK, None)
 
+    def converted(self, name: str, value: Value) -> Value:
+        """A value as its slot is to hold it: decoded, cast, quantized, or as it is."""
+        slot, layout = self.slots[name], self.layouts.get(name)
+        if isinstance(value, QuantizedWeight):
+            return value if layout else value.effective(slot.dtype)
+        if layout is None:
+            return value.to(slot.dtype)
+        order = weight_order(slot.module) or (0, 1)
+        weight = self.quantizer.quantize(name, value.detach().permute(order).flatten(1), layout, value.device)
+        return replace(weight, shape=tuple(value.shape), order=order)
+
     def _row(self, name: str) -> reporting.Layer:
         slot, layout = self.slots[name], self.layouts.get(name)
         kind, inputs, outputs = _kind_and_features(slot)
-        taps = (
-            slot.module.kernel_size
-            if slot.attribute == "weight" and isinstance(slot.module, Convolution)
-            else ()
-        )
         return reporting.Layer(
             layer_of(name),
             inputs,
@@ -64,7 +72,7 @@ class Plan:
             reason=self.reasons.get(name),
             rotation=layout.rotation if layout else 1,
             kind=kind,
-            taps=taps,
+            taps=slot.layer.kernel_size if isinstance(slot.layer, Convolution) else (),
             nbytes=math.prod(slot.shape) * slot.dtype.itemsize,
         )
 
@@ -76,7 +84,9 @@ def plan_for(
 
     ``values`` are what the slots hold or are about to get, on the ``meta`` device. Others are left alone.
     """
-    plan, kept = Plan(call, quantizer.options.strict, slots), precision.kept_in_float32(model)
+    plan, kept = Plan(call, quantizer, slots), precision.kept_in_float32(model)
+    has_scheme = quantizer.options.scheme != "none"
+    no_scheme = "left in float by the checkpoint" if call == "load_" else "the scheme is 'none'"
     floats: list[str] = []
     for tied in by_tie({name: slot for name, slot in slots.items() if _is_matrix(slot)}):
         given = [values[name] for name in tied if name in values]
@@ -85,18 +95,12 @@ def plan_for(
         found: dict[str, Layout | str] = {}
         for name, slot in tied.items():
             value = values.get(name) if is_float else given[0]
-            if isinstance(value, QuantizedWeight) and (not is_float or quantizer.options.scheme == "none"):
+            if isinstance(value, QuantizedWeight) and not (is_float and has_scheme):
                 found[name] = _why_not_held(slot, value.parts) or value.layout
-            elif quantizer.options.scheme == "none" and name not in kept:
-                found[name] = Intended(
-                    "left in float by the checkpoint" if call == "load_" else "the scheme is 'none'"
-                )
+            elif name in kept or not has_scheme:
+                found[name] = Intended(precision.KEPT if name in kept else no_scheme)
             else:
-                found[name] = (
-                    Intended(precision.KEPT)
-                    if name in kept
-                    else _decide(quantizer, name, slot, name in values)
-                )
+                found[name] = _decide(quantizer, name, slot, name in values)
         if stays := [name for name, choice in found.items() if isinstance(choice, str)]:
             other = Intended(f"tied to {layer_of(stays[0])}, which stays in float")
             plan.reasons |= {name: x if isinstance(x, str) else other for name, x in found.items()}
@@ -106,18 +110,15 @@ def plan_for(
         else:
             plan.layouts |= {name: x for name, x in found.items() if not isinstance(x, str)}
     new = [name for name in floats if name in plan.layouts]
-    if not new and quantizer.options.scheme != "none":
+    if not new and has_scheme:
         _warn_of_nothing(quantizer, plan)
-    quantizer.check_options(
-        [layer_of(name) for name in floats],
-        [plan.layouts[name] for name in new],
-        has_convolutions=any(
-            name in plan.layouts or quantizer.options.skipped_by(layer_of(name), conv=True)
-            for name in floats
-            if isinstance(slots[name].module, Convolution)
-        ),
-        has_stored=bool(plan.layouts),
+    has_convolutions = any(
+        name in plan.layouts or quantizer.options.skipped_by(layer_of(name), conv=True)
+        for name in floats
+        if isinstance(slots[name].module, Convolution)
     )
+    layers, layouts = [*map(layer_of, floats)], [plan.layouts[name] for name in new]
+    quantizer.check_options(layers, layouts, has_convolutions=has_convolutions, has_stored=bool(plan.layouts))
     return plan
 
 
@@ -155,16 +156,14 @@ def _mark(quantizer: Quantizer, plan: Plan, tied: Mapping[str, Slot], kept: Coll
 def _warn_of_nothing(quantizer: Quantizer, plan: Plan) -> None:
     reasons = [reason for name, reason in plan.reasons.items() if quantizer.order_of(plan.slots[name])]
     why = "; ".join(list(dict.fromkeys(reasons))[:8]) or "there is no float linear layer"
-    if not quantizer.options.conv and any(
-        isinstance(slot.module, Convolution) for slot in plan.slots.values()
-    ):
+    if not quantizer.options.conv and any(isinstance(x.module, Convolution) for x in plan.slots.values()):
         why += "; the option `conv` would take convolutions"
     reporting.warn_now(f"no layer is quantized ({why})", strict=quantizer.options.strict)
 
 
 def _is_matrix(slot: Slot) -> bool:
     """Or a bank of them. A vector may have more dimensions, to be broadcast."""
-    if slot.attribute == "weight" and (slot.is_quantized or weight_order(slot.module)):
+    if slot.is_quantized or weight_order(slot.layer):
         return len(slot.shape) > 1
     is_learned = slot.persistent or "weight" in slot.attribute
     return is_learned and slot.dtype.is_floating_point and sum(size > 1 for size in slot.shape) > 1
@@ -172,21 +171,21 @@ def _is_matrix(slot: Slot) -> bool:
 
 def _kind_and_features(slot: Slot) -> tuple[str, int, int]:
     """For the report. A matrix of no known layer is taken to lie as a linear layer's does."""
-    module, (*bank, outputs, inputs) = slot.module, slot.shape
-    if slot.attribute == "weight" and isinstance(module, Convolution):
-        return f"conv {'x'.join(map(str, module.kernel_size))}", module.in_channels, module.out_channels
+    layer, (*bank, outputs, inputs) = slot.layer, slot.shape
+    if isinstance(layer, Convolution):
+        return f"conv {'x'.join(map(str, layer.kernel_size))}", layer.in_channels, layer.out_channels
     if math.prod(bank) > 1:
         return f"bank of {math.prod(bank)}", inputs, outputs
-    if slot.attribute == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return "embedding", outputs, inputs
-    order = weight_order(module) if slot.attribute == "weight" else None
+    order = weight_order(layer)
     return "linear" if order else "matrix", *((outputs, inputs) if order == (1, 0) else (inputs, outputs))
 
 
 def _why_no_layer(slot: Slot) -> str:
-    if slot.attribute == "weight" and isinstance(slot.module, Convolution):
+    if isinstance(slot.layer, Convolution):
         return CONV_IS_OFF
-    if slot.attribute == "weight" and isinstance(slot.module, nn.Embedding | nn.EmbeddingBag):
+    if isinstance(slot.layer, nn.Embedding | nn.EmbeddingBag):
         return Intended("left in float by design: an embedding is looked up, not multiplied by")
     if slot.attribute in slot.module._buffers and "weight" not in slot.attribute:
         return Intended("left in float by design: it is a buffer")
@@ -209,9 +208,7 @@ def _why_not_held(slot: Slot, parts: Iterable[str]) -> str | None:
         return _OVERLAPS
     if slot.attribute != "weight":
         return _why_no_layer(slot)
-    module = slot.module
-    taken = {*module._parameters, *module._buffers, *module._modules}
-    clash = min(
-        taken & {f"weight_{part}" for part in (*parts, "form", "buffers", "dtype", "tie")}, default=None
-    )
+    taken = {*slot.module._parameters, *slot.module._buffers, *slot.module._modules}
+    needed = {f"weight_{part}" for part in (*parts, "form", "buffers", "dtype", "tie")}
+    clash = min(taken & needed, default=None)
     return clash and f"the layer has a {clash} of its own, which is the name of a part of a quantized weight"

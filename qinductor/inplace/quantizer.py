@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qinductor import hardware, layouts, reporting
 from qinductor.layouts.slices import Matrix
@@ -18,16 +18,7 @@ from qinductor.options import Options, matches
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
-_OPTIONS = (
-    "scheme",
-    "rotate",
-    "activations",
-    "skip",
-    "min_features",
-    "conv",
-    "strict",
-    "stochastic_rounding",
-)
+_OPTIONS = ("scheme", "rotate", "activations", "skip", "min_features", "conv", "strict")
 # ComfyUI tells a model's sizes from the shapes of these, which a packed or padded layout would change.
 _MEASURED = ("*.img_in", "*.txt_in", "*.vector_in", "*.x_embedder", "*.context_embedder", "*.text_embedder")
 
@@ -41,13 +32,14 @@ class Quantizer:
     @classmethod
     def read(cls, given: Mapping[str, Any], *, others: Sequence[str] = ()) -> "Quantizer":
         """``others`` are the caller's own options, for the error message."""
-        for key in given.keys() - _OPTIONS:
-            raise ValueError(
-                f"qinductor: unknown option {key!r}. The options here are {', '.join([*_OPTIONS, *others])}; "
-                "those that steer compiling go to torch.compile."
-            )
         given, names = dict(given), frozenset(given)
         seed = given.pop("stochastic_rounding", 0)
+        for key in given.keys() - _OPTIONS:
+            known = ", ".join([*_OPTIONS, "stochastic_rounding", *others])
+            raise ValueError(
+                f"qinductor: unknown option {key!r}. The options here are {known}; "
+                "those that steer compiling go to torch.compile."
+            )
         if not isinstance(seed, int) or seed < 0:
             raise ValueError(
                 f"qinductor: stochastic_rounding={seed!r}: must be a seed, or 0 for nearest rounding"
@@ -75,10 +67,8 @@ class Quantizer:
 
     def order_of(self, slot: Slot) -> tuple[int, ...] | None:
         """The ``order`` of a weight of a kind that is to be quantized."""
-        wanted = slot.attribute == "weight" and (
-            self.options.conv or not isinstance(slot.module, Convolution)
-        )
-        order = weight_order(slot.module)
+        wanted = self.options.conv or not isinstance(slot.layer, Convolution)
+        order = weight_order(slot.layer)
         return order if wanted and order and len(order) == len(slot.shape) else None
 
     def check_options(
@@ -120,17 +110,8 @@ class Quantizer:
         self, name: str, matrix: Matrix, layout: layouts.Layout, device: torch.device
     ) -> QuantizedWeight:
         """Each weight has noise of its own."""
-        weight = QuantizedWeight.of(
-            matrix, layout, device, self.seed and self.seed + zlib.crc32(name.encode())
-        )
-        return replace(weight, activations=self.options.activations)
-
-    def quantize_weight(
-        self, name: str, module: nn.Module, weight: Tensor, layout: layouts.Layout
-    ) -> QuantizedWeight:
-        order = weight_order(module) or (0, 1)
-        stored = self.quantize(name, weight.detach().permute(order).flatten(1), layout, weight.device)
-        return replace(stored, shape=tuple(weight.shape), order=order)
+        seed = self.seed and self.seed + zlib.crc32(name.encode())
+        return replace(QuantizedWeight.of(matrix, layout, device, seed), activations=self.options.activations)
 
 
 def layer_of(name: str) -> str:
@@ -139,7 +120,7 @@ def layer_of(name: str) -> str:
     return layer if attribute == "weight" else name
 
 
-def weight_order(module: nn.Module) -> tuple[int, ...] | None:
+def weight_order(module: nn.Module | None) -> tuple[int, ...] | None:
     """The order of dimensions that puts a layer's outputs first and its inputs last.
 
     GPT-2's ``Conv1D`` is a linear layer.

@@ -1,14 +1,14 @@
 """Layouts: how a quantized weight is stored. The name of a registered layout is a scheme."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from qinductor.layouts import blocks, float8, int8, mxfp4, mxfp8, nvfp4, sdnq, w4a4, w4a8
 from qinductor.layouts.base import Layout
 from qinductor.layouts.serialized import UnsupportedLayout
 
-__all__ = ["Layout", "UnsupportedLayout", "described", "description", "named", "names", "register_layout"]
+__all__ = ["Layout", "UnsupportedLayout", "described", "named", "names", "register_layout"]
 
 _registry: dict[str, Layout] = {}
 
@@ -18,11 +18,8 @@ def register_layout(layout: Layout) -> Layout:
     if not isinstance(layout, Layout):
         raise TypeError(f"qinductor: register_layout takes a qinductor.Layout, not {layout!r}")
     name = layout.name
-    if (
-        not (name.isidentifier() and name.islower())
-        or name in ("auto", "none")
-        or name.startswith(sdnq.PREFIX)
-    ):
+    is_reserved = name in ("auto", "none") or name.startswith(sdnq.PREFIX)
+    if is_reserved or not (name.isidentifier() and name.islower()):
         raise ValueError(f"qinductor: {name!r} cannot name a layout. Use a new word in lower case.")
     if layout.rotation not in (1, 4, 16, 64, 256):
         raise ValueError(f"qinductor: the rotation of {name!r} must be 1, 4, 16, 64 or 256")
@@ -39,17 +36,11 @@ def named(name: str) -> Layout:
     return _registry[name]
 
 
-def description(layout: Layout) -> dict[str, Any]:
-    """Plain values from which ``described`` makes the layout again."""
-    return asdict(layout)
-
-
 def described(values: Mapping[str, Any]) -> Layout:
-    """The fields say how to decode a weight, so its layout need not be registered."""
+    """The layout with these fields. They say how to decode a weight, so it need not be registered."""
     name = str(values["name"])
-    kind = (
-        type(_registry[name]) if name in _registry else sdnq.Sdnq if name.startswith(sdnq.PREFIX) else Layout
-    )
+    unregistered = sdnq.Sdnq if name.startswith(sdnq.PREFIX) else Layout
+    kind = type(_registry[name]) if name in _registry else unregistered
     return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 
 

@@ -39,11 +39,8 @@ class Float8(Layout):
         if saved.setting("unscaled", False):
             saved.tensors["weight_scale"] = torch.ones((), device=codes.device)
         scales, per_tensor = saved.take_row_scales("weight_scale", n)
-        return (
-            replace(self, per_tensor=per_tensor),
-            (n, k),
-            {"codes": codes, "scales": scales, **saved.take_input_scale()},
-        )
+        parts = {"codes": codes, "scales": scales, **saved.take_input_scale()}
+        return replace(self, per_tensor=per_tensor), (n, k), parts
 
     def write(self, parts: Parts, n: int, k: int) -> Written | None:
         if not self.per_tensor:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import SerializedLayer, resized
-from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
+from qinductor.layouts.serialized import SerializedLayer, resized, swizzle, swizzled_shape, unswizzle
 from qinductor.ops.packing import round_up
 
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from qinductor.layouts.base import Layout, Parts, Written
-from qinductor.layouts.serialized import FLOATS, SerializedLayer, resized
-from qinductor.layouts.swizzle import swizzle, swizzled_shape, unswizzle
+from qinductor.layouts.serialized import FLOATS, SerializedLayer, resized, swizzle, swizzled_shape, unswizzle
 from qinductor.ops.packing import round_up, row_bytes, spread
 
 _SCALE_TYPES = (torch.float8_e4m3fn, torch.uint8)

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qinductor.ops.packing import round_up
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -80,3 +82,19 @@ def resized(matrix: Tensor, rows: int, columns: int) -> Tensor:
         return matrix.contiguous()
     more = (0, columns - matrix.shape[1], 0, rows - matrix.shape[0])
     return F.pad(matrix.view(torch.uint8), more).contiguous().view(matrix.dtype)
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    return round_up(rows, 128), round_up(columns, 4)
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """The order in which ComfyUI's files hold group scales: tiles of 128 × 4, as cuBLAS reads them."""
+    rows, columns = swizzled_shape(*scales.shape)
+    tiles = resized(scales, rows, columns).view(rows // 128, 4, 32, columns // 4, 4)
+    return tiles.transpose(1, 3).reshape(rows, columns)
+
+
+def unswizzle(stored: Tensor, rows: int, columns: int) -> Tensor:
+    tiles = stored.view(len(stored) // 128, stored.shape[1] // 4, 32, 4, 4)
+    return resized(tiles.transpose(1, 3).reshape(stored.shape), rows, columns)

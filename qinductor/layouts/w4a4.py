@@ -25,15 +25,9 @@ class W4A4(Layout):
     def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
         n, k = saved.matrix_shape(per_byte=2)
         codes = saved.take("weight", [torch.int8], [n, k // 2]).view(torch.uint8) ^ _SIGNS
-        parts = {
-            "codes": resized(codes, n, row_bytes(k, 4)),
-            "scales": saved.take_row_scales("weight_scale", n)[0],
-        }
-        return (
-            replace(self, rotation=saved.rotation(k), linear_dtype=saved.setting("linear_dtype", "int4")),
-            (n, k),
-            parts,
-        )
+        scales, _ = saved.take_row_scales("weight_scale", n)
+        layout = replace(self, rotation=saved.rotation(k), linear_dtype=saved.setting("linear_dtype", "int4"))
+        return layout, (n, k), {"codes": resized(codes, n, row_bytes(k, 4)), "scales": scales}
 
     def write(self, parts: Parts, n: int, k: int) -> Written:
         description = {

@@ -63,21 +63,19 @@ class W4A8(Layout):
             )
         codes = saved.take("weight", [torch.int8], [n, k // 2], [n, k * 3 // 4]).view(torch.uint8)
         bits = codes.shape[1] * 8 // k
+        if k % packing.ROW_MULTIPLE:
+            codes = packing.pack(packing.unpack(codes, bits, k), bits)
         is_float = relative.dtype == torch.float32
         parts = {
-            "codes": packing.pack(packing.unpack(codes, bits, k), bits)
-            if k % packing.ROW_MULTIPLE
-            else codes,
+            "codes": codes,
             "scales": saved.take_row_scales("weight_s_channel", n)[0],
             "group_scales": relative if is_float else relative.view(torch.uint8),
         }
         if bits == 4 and "weight_codebook" in saved.tensors:
             parts["table"] = saved.take("weight_codebook", FLOATS, [16]).float()
         if "weight_correction" in saved.tensors:
-            correction = saved.take("weight_correction", FLOATS, [k // group, n])
-            parts["offsets"] = (
-                correction.t().float() / parts["scales"][:, None].clamp(min=SMALLEST_SCALE)
-            ).contiguous()
+            correction = saved.take("weight_correction", FLOATS, [k // group, n]).t().float()
+            parts["offsets"] = (correction / parts["scales"][:, None].clamp(min=SMALLEST_SCALE)).contiguous()
         layout = replace(
             self,
             element="uint4" if "table" in parts else f"int{bits}",

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -53,7 +53,7 @@ class QuantizedWeight:
     @property
     def text(self) -> str:
         """All but the tensors, as JSON. It is also the description of a layer in our own file format."""
-        form = {"layout": layouts.description(self.layout), "parts": list(self.parts), "shape": self.shape}
+        form = {"layout": asdict(self.layout), "parts": list(self.parts), "shape": self.shape}
         rest = {"order": self.order, "activations": self.activations}
         return json.dumps({"format": OWN_FORMAT, "version": OWN_VERSION, **form, **rest})
 
@@ -118,16 +118,19 @@ class QuantizedWeight:
 
     def rows(self, *spans: slice) -> "QuantizedWeight":
         """Some rows of a matrix, one span after the other, in memory of their own."""
-        return self.stacked(
-            [
-                replace(self, shape=(s.stop - s.start, self.shape[1]), parts=self.layout.rows(self.parts, s))
-                for s in spans
-            ]
-        )
+        k, rows = self.shape[1], self.layout.rows
+        views = [replace(self, shape=(s.stop - s.start, k), parts=rows(self.parts, s)) for s in spans]
+        return self.stacked(views)
+
+    def stacks_with(self, other: "QuantizedWeight", but_for: Collection[str] = ()) -> bool:
+        """Whether the two agree in their layout, and in the parts that serve all rows."""
+        shared = self.parts.keys() - {*BY_ROW, *but_for}
+        is_alike = replace(other, shape=self.shape).text == self.text
+        return is_alike and all(self.parts[name].tolist() == other.parts[name].tolist() for name in shared)
 
     @staticmethod
     def stacked(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
-        """Matrices of one layout, one below the other. They must agree in the parts that serve all rows."""
+        """Matrices that stack with each other, one below the other."""
         first = weights[0]
         parts = {
             name: _cat([weight.parts[name] for weight in weights]) if name in BY_ROW else part.clone()
@@ -172,7 +175,7 @@ def rows_of(value: Value, *spans: slice) -> Value:
     """Some rows, one span after the other, in memory of their own."""
     if isinstance(value, QuantizedWeight):
         return value.rows(*spans)
-    return torch.cat([value[span].view(torch.uint8) for span in spans]).view(value.dtype)
+    return _cat([value[span] for span in spans])
 
 
 def with_halves_swapped(value: Value) -> Value:

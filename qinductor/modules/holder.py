@@ -1,6 +1,7 @@
 """A module keeps its identity and its ``forward``. Only ``weight`` becomes a property, over plain buffers."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -230,6 +231,7 @@ def _holder_class(float_class: type) -> type[Holder]:
 
 
 def _new_holder(float_class: type) -> Holder:
+    """Pickles name this function."""
     adapt_libraries()  # this process may never call `quantize_`
     return object.__new__(_holder_class(float_class))
 
@@ -237,8 +239,10 @@ def _new_holder(float_class: type) -> Holder:
 def adapt_libraries() -> None:
     """Teach torch, accelerate and diffusers what they need of quantized layers. Others are unaffected."""
     placeholder.extend_modules()
-    offloading.extend()
-    projections.extend(hold)
+    offloading.extend_accelerate()
+    if "diffusers" in sys.modules:
+        offloading.extend_groups()
+        projections.extend_classes(hold, len(sys.modules))
 
 
 def hold(module: nn.Module, weight: QuantizedWeight, dtype: torch.dtype) -> None:

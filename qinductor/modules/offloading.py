@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import sys
 from functools import cache
 from typing import Any
 
@@ -12,19 +11,12 @@ from torch import Tensor, nn
 from qinductor.modules.placeholder import Placeholder
 
 
-def extend() -> None:
-    """Have quantized weights moved wherever parameters are."""
-    _extend_accelerate()
-    if "diffusers" in sys.modules:
-        _extend_groups()
-
-
 def _holders(*modules: nn.Module) -> list[Any]:
     return [layer for module in modules for layer in module.modules() if "weight_tie" in vars(layer)]
 
 
 @cache
-def _extend_accelerate() -> None:
+def extend_accelerate() -> None:
     """Three of its functions are wrapped, since it has no hooks for them."""
     if importlib.util.find_spec("accelerate") is None:
         return
@@ -66,7 +58,7 @@ def _extend_accelerate() -> None:
 
 
 @cache
-def _extend_groups() -> None:
+def extend_groups() -> None:
     """On a stream, a group fetches its modules' parameters and buffers from their pinned copies, but puts
     only the parameters back, and has no hook to change that.
     """

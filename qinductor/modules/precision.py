@@ -50,9 +50,8 @@ def _float32_patterns(module: nn.Module, dtype: torch.dtype | None) -> list[str]
     strict = declared(module, "_keep_in_fp32_modules_strict")
     if library_of(type(module)) != "transformers":
         return [rf"(^|\.){re.escape(word)}(\.|$)" for word in plain + strict]
-    globs = plain * (dtype in (None, torch.float16)) + strict * (
-        dtype in (None, torch.float16, torch.bfloat16)
-    )
+    globs = plain if dtype in (None, torch.float16) else []
+    globs += strict if dtype in (None, torch.float16, torch.bfloat16) else []
     return [glob.replace("*", ".*") for glob in globs]
 
 

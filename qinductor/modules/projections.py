@@ -1,6 +1,5 @@
 """diffusers' ``fuse_qkv_projections`` stacks layers into new float ones. Give those the stacked codes."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, wraps
@@ -10,19 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from qinductor import reporting
-from qinductor.layouts.base import BY_ROW
 from qinductor.layouts.weight import QuantizedWeight
 
 Hold = Callable[[nn.Module, QuantizedWeight, torch.dtype], None]
 
 
-def extend(hold: Hold) -> None:
-    if "diffusers" in sys.modules:
-        _extend_classes(hold, len(sys.modules))
-
-
 @cache
-def _extend_classes(hold: Hold, imported: int) -> None:
+def extend_classes(hold: Hold, imported: int) -> None:
     """Once more whenever modules have been ``imported``, since each model may have a class of its own."""
     for kind in _descendants(nn.Module):
         fuse = getattr(kind, "fuse_projections", None)
@@ -58,11 +51,10 @@ def _is_quantized(layer: nn.Module | None) -> bool:
 
 def _requantize(name: str, fused: nn.Linear, siblings: Sequence[Any], hold: Hold) -> None:
     sources = _sources(fused.weight, siblings)
-    if not any(map(_is_quantized, sources)):
+    weights = [layer.stored_weight for layer in sources if _is_quantized(layer)]
+    if not weights:
         return
-    stacked = (
-        _stacked([layer.stored_weight for layer in sources]) if all(map(_is_quantized, sources)) else None
-    )
+    stacked = _stacked(weights) if len(weights) == len(sources) else None
     if stacked is None:
         reporting.warn_now(f"{name} is in float, since the layers that it joins are not quantized alike")
     else:
@@ -83,13 +75,9 @@ def _sources(rows: Tensor, siblings: Sequence[Any]) -> list[Any]:
 
 def _stacked(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
     first = weights[0]
-    for weight in weights:
-        alike = replace(weight, shape=first.shape).text == first.text
-        if not alike or weight.shape[0] % first.layout.rows_together:
-            return None
-        for_all_rows = first.parts.keys() - {*BY_ROW, "input_scale"}
-        if not all(torch.equal(weight.parts[name], first.parts[name]) for name in for_all_rows):
-            return None
+    is_whole = not any(weight.shape[0] % first.layout.rows_together for weight in weights)
+    if not (is_whole and all(first.stacks_with(weight, but_for=["input_scale"]) for weight in weights)):
+        return None
     with torch.inference_mode(False):
         stacked = QuantizedWeight.stacked(weights)
         if "input_scale" in first.parts:

@@ -1,14 +1,14 @@
 """The places in a model that hold its tensors."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from qinductor.layouts.weight import Value
-from qinductor.modules.holder import Holder
+from qinductor.layouts.weight import QuantizedWeight, Value
+from qinductor.modules.holder import Holder, hold, release
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,13 @@ class Slot:
     overlaps: bool = False  # whether a different tensor of the model lies in the same memory
 
     @property
+    def layer(self) -> nn.Module | None:
+        """The module, if this is its ``weight``."""
+        return self.module if self.attribute == "weight" else None
+
+    @property
     def is_quantized(self) -> bool:
-        return self.attribute == "weight" and isinstance(self.module, Holder)
+        return isinstance(self.layer, Holder)
 
     @property
     def value(self) -> Value:
@@ -38,6 +43,28 @@ class Slot:
             old = self.module._parameters[self.attribute]
             value = nn.Parameter(value, requires_grad=old is not None and old.requires_grad)
         setattr(self.module, self.attribute, value)
+
+
+def fill(tied: Sequence[Slot], value: Value, *, in_place: bool = False) -> None:
+    """Give slots one value. A float one goes ``in_place`` into their present tensor, if that can take it."""
+    old: Any = tied[0].value if in_place and not tied[0].is_quantized else None
+    if isinstance(value, QuantizedWeight):
+        for slot in tied:
+            hold(slot.module, value, slot.dtype)
+    elif old is not None and _takes(old, value):
+        old.copy_(value)  # which the slots that are tied to it, or overlap it, share
+    else:
+        for slot in tied:
+            if slot.is_quantized:
+                release(slot.module)
+            slot.put(value)
+            value = cast(Tensor, slot.module._parameters.get(slot.attribute, value))
+
+
+def _takes(old: Tensor, value: Tensor) -> bool:
+    is_expanded = any(size > 1 and not stride for size, stride in zip(old.shape, old.stride(), strict=True))
+    is_alike = (old.device, old.dtype) == (value.device, value.dtype)
+    return is_alike and not old.is_inference() and not is_expanded
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:

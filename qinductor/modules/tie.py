@@ -14,9 +14,9 @@ from qinductor.reporting import QinductorError
 class Tie:
     """The layers that share a weight, most often one. Whatever changes the weight changes it in all."""
 
-    def __init__(self, history: History | None = None) -> None:
+    def __init__(self) -> None:
         self.layers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.history = history or History()
+        self.history = History()
         # Stands for the present values, and is replaced when they change.
         self.version = object()
         # The version at which a placeholder was last copied to a plain tensor, as in offloading.

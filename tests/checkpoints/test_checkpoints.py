@@ -10,6 +10,7 @@ import torch
 import vectors
 from helpers import Rewriter, sqnr
 from models import tiny_llama
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 from vectors import Stack, marker
@@ -97,15 +98,18 @@ def test_the_first_version_of_our_own_format_opens():
         )
 
 
-def test_a_header_padded_with_nul_bytes_opens_and_is_saved_again_with_spaces(tmp_path):
-    model, path = qinductor.quantize_(nn.Linear(64, 64), scheme="int8", min_features=0), tmp_path / "old.sft"
+def test_a_header_is_padded_with_spaces_and_as_in_the_safetensors_package_with_nothing_else(tmp_path):
+    model, path = qinductor.quantize_(nn.Linear(64, 64), scheme="int8", min_features=0), tmp_path / "m.sft"
     qinductor.save(model, path)
     whole = path.read_bytes()
     end = 8 + int.from_bytes(whole[:8], "little")
     assert whole[:end].endswith(b" ")
-    path.write_bytes(whole[:end].rstrip().ljust(end, b"\0") + whole[end:])
     qinductor.save(qinductor.load_(nn.Linear(64, 64), path), path)
     assert path.read_bytes() == whole
+    path.write_bytes(whole[:end].rstrip().ljust(end, b"\0") + whole[end:])
+    for read, error in ((qinductor.read_checkpoint, CheckpointError), (load_file, SafetensorError)):
+        with pytest.raises(error, match="valid JSON"):
+            read(path)
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model.", "any.thing."])

@@ -12,8 +12,8 @@ from qinductor import layouts
 from qinductor.checkpoints.container import Entry, parse_object
 from qinductor.checkpoints.formats.base import Format, Tensors, is_like_a_part, register
 from qinductor.layouts import UnsupportedLayout
-from qinductor.layouts.serialized import FLOATS, SerializedLayer
-from qinductor.layouts.swizzle import swizzled_shape
+from qinductor.layouts.base import Written
+from qinductor.layouts.serialized import FLOATS, SerializedLayer, swizzled_shape
 from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, text_as_tensor
 from qinductor.modules.precision import prefixes_of
 from qinductor.ops.packing import round_up
@@ -285,10 +285,13 @@ def _own_name(part: str) -> str:
     return "weight" if part == "codes" else f"weight_{part}"
 
 
-def write(weight: QuantizedWeight) -> tuple[dict[str, Tensor], bool]:
-    """The layer's tensors, by the names that follow its own, and whether ComfyUI reads them."""
-    written = weight.layout.write(weight.parts, *weight.matrix_shape) if weight.order == (0, 1) else None
-    if written:
+def as_comfyui_reads(weight: QuantizedWeight) -> Written | None:
+    return weight.layout.write(weight.parts, *weight.matrix_shape) if weight.order == (0, 1) else None
+
+
+def write(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    """The tensors of a file for the weight of this name, in our own format if ComfyUI has none."""
+    if written := as_comfyui_reads(weight):
         description, tensors = written
         description["orig_shape"] = weight.shape
         if weight.activations == "float":
@@ -297,5 +300,6 @@ def write(weight: QuantizedWeight) -> tuple[dict[str, Tensor], bool]:
             description[_RECALCULATED] = True
     else:
         description = json.loads(weight.text)
-        tensors = {_own_name(name): part for name, part in weight.parts.items()}
-    return {**tensors, MARKER: text_as_tensor(json.dumps(description))}, bool(written)
+        tensors = {_own_name(own): part for own, part in weight.parts.items()}
+    tensors[MARKER] = text_as_tensor(json.dumps(description))
+    return {name.removesuffix("weight") + leaf: tensor for leaf, tensor in tensors.items()}
