@@ -67,6 +67,30 @@ def test_private_torch_names_pass_through_one_module():
     assert {part for part, tree in modules() if any(map(is_private, names_used(tree)))} == {"_torch"}
 
 
+def packages_imported(node, *, on_demand=False):
+    """Each package from outside that a module imports, and whether only a function does."""
+    names = []
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+    elif isinstance(node, ast.Call) and ast.unparse(node.func) == "importlib.import_module":
+        names = [name.value for name in node.args if isinstance(name, ast.Constant)]
+    for package in {name.partition(".")[0] for name in names} - {"qinductor", *sys.stdlib_module_names}:
+        yield package, on_demand
+    for child in ast.iter_child_nodes(node):
+        yield from packages_imported(child, on_demand=on_demand or isinstance(node, ast.FunctionDef))
+
+
+def test_exactly_the_packages_that_are_imported_are_declared():
+    toml = pytest.importorskip("tomllib" if sys.version_info >= (3, 11) else "tomli")
+    project = toml.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    required = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
+    imported = {found for _, tree in modules() for found in packages_imported(tree)}
+    assert {package for package, on_demand in imported if not on_demand} == required
+    # The rest have an extra of their name, or are the libraries whose own models and nodes are being served.
+    optional = {package for package, _ in imported} - required - project["optional-dependencies"].keys()
+    assert optional == {"accelerate", "comfy", "diffusers", "transformers"}
+
+
 def test_each_primitive_has_a_device_function():
     in_cuda = re.findall(
         r"Fragment (\w+)\(Fragment", (PACKAGE / "cuda" / "sm90" / "prims.cuh").read_text(encoding="utf-8")
