@@ -17,6 +17,7 @@ from models import comfyui_sized_flux
 
 import qinductor
 from qinductor import cli, hardware
+from qinductor.autotune import tuning
 from qinductor.checkpoints.formats.comfy import FORMATS
 from qinductor.integrations.comfyui import blocks
 from qinductor.options import Options
@@ -316,7 +317,10 @@ def test_a_tile_travels_with_its_clone_and_reaches_no_other(load, monkeypatch):
         run_node("QInductorKernelConfig", model=plain, block_m=48)
 
 
-def test_the_microbenchmark_logs_the_top_three_and_pins_the_winner(load, kernels, caplog):
+def test_the_microbenchmark_logs_the_top_three_and_pins_the_winner(load, kernels, caplog, monkeypatch):
+    if kernels.type == "cpu":  # Triton's interpreter is timed
+        monkeypatch.setattr(tuning, "require_gpu", lambda device: None)
+        monkeypatch.setattr(tuning, "_captured", lambda call, device: call)
     sizes = {"m": 130, "n": 256, "k": 128, "warmup": 0, "iterations": 1}
     with caplog.at_level("INFO", "qinductor"):
         model, _ = run_node(
