@@ -25,7 +25,7 @@ from models import flux_block, tiny_flux, tiny_flux_inputs, tiny_llama
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import nn
-from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.graph import GraphLowering
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import qinductor
@@ -116,9 +116,16 @@ def test_every_example_has_a_test():
 
 @example("README.md#qinductor")
 def test_the_readmes_report_is_the_real_one(run, monkeypatch):
-    """The block is lowered at its full size and under the default options, but no C++ is built or run."""
+    """The block is lowered at its full size and under the default options, but no code is made or run."""
     monkeypatch.undo()
-    monkeypatch.setattr(AsyncCompile, "cpp_pybinding", lambda *_: None)
+    monkeypatch.setattr(GraphLowering, "compile_to_module", mock.Mock(side_effect=RuntimeError("lowered")))
+    compile_fx = _torch.compile_fx
+
+    def lower(*args, **kwargs):
+        with pytest.raises(Exception, match="lowered"):
+            compile_fx(*args, **kwargs)
+
+    monkeypatch.setattr(_torch, "compile_fx", lower)
     monkeypatch.setattr(watch, "reading", lambda *_: mock.Mock(side_effect=InterruptedError))
     with torch.device("meta"):
         block = flux_block("diffusers", "single", 24, 128, device="meta")[0]
