@@ -19,6 +19,7 @@ from helpers import (
     sqnr,
 )
 from models import flux_block
+from torch.utils._pytree import tree_leaves
 
 import qinductor
 from qinductor import hardware
@@ -26,6 +27,7 @@ from qinductor.cuda.sm90 import attention as cuda_attention
 from qinductor.cuda.sm90 import gemm
 from qinductor.ops import attention
 from qinductor.ops.attention import LOG2_E
+from qinductor.passes.analysis import nodes
 
 FP8 = torch.float8_e4m3fn
 sdpa = F.scaled_dot_product_attention
@@ -65,7 +67,7 @@ def test_blocks_are_chosen_by_the_rule_and_attended_as_under_a_mask(tokens, tau,
             assert numbers[:count] == wanted
             for at in wanted:
                 mask[0, head, 128 * row : 128 * row + 128, 128 * at : 128 * at + 128] = True
-    assert tokens < 128 or not mask.all()
+    assert mask.all() == (tokens < 128)
     assert sqnr(attention.attend(q, k, v, 32**-0.5, q.dtype, 0, kept=kept), sdpa(q, k, v, mask)) > 110
 
 
@@ -84,6 +86,10 @@ def operands(q, k, v, codes):
         *(attention.quantize_blocks([x], "t0", FP8, last, 0) for x, last in parts), strict=True
     )
     return (*quantized, 1 / LOG2_E, q.dtype), scales
+
+
+def strides(x):
+    return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
 
 
 # The interpreter takes a second for every few tiles.
@@ -127,7 +133,7 @@ def test_each_kernel_attends(
     expected = op(0, *tensors, *rest)
     run = EachCandidate(monkeypatch, calls=4).compile(op, dynamic=None)
     for actual in run(*tensors, *rest):
-        assert actual.stride() == expected.stride() or count == 1
+        assert strides(actual) == strides(expected)
         # The kernels round the softmax's weights, and the definition does not.
         assert sqnr(actual, expected) > (29 if codes else 45)
         assert sqnr(actual, expected, -1) > (22 if codes else 40)
@@ -235,6 +241,11 @@ def test_a_nan_reaches_the_result_and_no_other_head(kernels):
         assert sqnr(result[0, 1], sdpa(*given)[0, 1]) > 22
 
 
+def values_are_read(node):
+    is_tensor = any(map(torch.is_tensor, tree_leaves(nodes.value(node))))
+    return node.op == "output" or (is_tensor and any(map(values_are_read, node.users)))
+
+
 @pytest.mark.parametrize(
     ("spelling", "kind", "dynamic"),
     [
@@ -251,7 +262,10 @@ def test_the_norm_and_rope_of_q_move_into_the_pass_that_quantizes_it(spelling, k
     assert run.fusions["fp8 attention"] == 1
     recipes = [recipe for op, recipe in run.ops if op == "quantize_blocks"]
     assert ["rope" in recipe and "rms_norm" in recipe for recipe in recipes] == [True, False, False]
-    assert dynamic or [op for op, _ in run.ops].count("map_rows") == 1
+    # Only k's are left. A dynamic graph also keeps q's for its sizes, and Inductor drops that.
+    graph = run.graphs[0].gm.graph
+    rows = graph.find_nodes(op="call_function", target=torch.ops.qinductor.map_rows.default)
+    assert sum(map(values_are_read, rows)) == 1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from block_definitions import Definitions
 from diffusers.models.embeddings import apply_rotary_emb
 from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, cloned, compiled, sqnr
 from models import Reference, SingleBlock, flux_block, randomize
+from torch.utils._pytree import tree_leaves
 
 import qinductor
 from qinductor.autotune import selector
@@ -23,8 +24,13 @@ def offered(fusions):
 
 
 def calls(run):
-    ops = (*fused.DEFINITIONS, *block_ops.DEFINITIONS)
-    return [node.target._opname for node in run.graphs[-1].gm.graph.nodes if node.target in ops]
+    """Those whose values are used. A dynamic graph keeps others for their sizes, which Inductor drops."""
+    ops, graph = (*fused.DEFINITIONS, *block_ops.DEFINITIONS), run.graphs[-1].gm.graph
+    used = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if used & node.users.keys() and any(map(torch.is_tensor, tree_leaves(nodes.value(node)))):
+            used.add(node)
+    return [node.target._opname for node in graph.nodes if node in used and node.target in ops]
 
 
 @pytest.mark.parametrize("kind", COUNT)
@@ -43,11 +49,10 @@ def test_the_halves_take_over_and_change_no_bit(spelling, kind, scheme, heads, h
     expected = Rewriter(block, dynamic, scheme=scheme)(*cloned(arguments))
     torch.compiler.reset()
     run = Rewriter(block, dynamic, Definitions(), scheme=scheme)
-    assert all(map(torch.equal, run(*cloned(arguments)), expected))
+    torch.testing.assert_close(run(*cloned(arguments)), expected, rtol=0, atol=0)
     assert offered(run.fusions) == (COUNT[kind], COUNT[kind])
     between = ["quantize", "scaled_mm", "quantize"] * 2 if kind == "double" else []
-    # A dynamic graph keeps the fused ops whose sizes it reads.
-    assert dynamic or sorted(calls(run)) == sorted(["ssb_prepare", "ssb_finish"] * COUNT[kind] + between)
+    assert sorted(calls(run)) == sorted(["ssb_prepare", "ssb_finish"] * COUNT[kind] + between)
 
 
 def test_the_fake_kernels_describe_the_results():
@@ -157,8 +162,8 @@ def test_blocks_run_on_the_cuda_gemm(hopper, monkeypatch, spelling, kind, scheme
     assert offered(report.fusions) == (COUNT[kind], COUNT[kind] * (scheme == "fp8"))
     choices = {kernel.op: kernel.choice for kernel in report.kernels}
     assert choices["scaled_mm[norm+rope]"].startswith("cuda")
-    assert scheme == "int8" or choices["scaled_mm_quantize[gelu]"].startswith("cuda")
-    assert all(layer.kernel for layer in report.layers if layer.scheme)
+    assert choices.get("scaled_mm_quantize[gelu]", "").startswith("cuda") == (scheme == "fp8")
+    assert {bool(layer.kernel) for layer in report.layers if layer.scheme} == {True}
     assert_ran_on_kernels()
 
 

@@ -16,7 +16,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 def device(request):
     if request.param == "definitions":
         yield torch.device("cpu")
-        assert all("definition" in kernel.choice for kernel in qinductor.report().kernels)
+        assert {"definition" in kernel.choice for kernel in qinductor.report().kernels} == {True}
     else:
         yield request.getfixturevalue("kernels")
         assert_ran_on_kernels()

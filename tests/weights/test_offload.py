@@ -94,9 +94,12 @@ def test_an_offloaded_pipeline_repeats_its_result_and_does_not_grow(offload, sto
         rounds.append((live_bytes(), len(rewriter.graphs), qinductor.report().graphs))
     assert 38 < sqnr(first, expected) < 100
     assert rounds[0] == rounds[1] == rounds[2]
-    if DEVICE.type == "cuda" or offload == "sequential":
-        assert DEVICE.type == "cpu" or not store._copies
-        assert DEVICE.type not in {x.device.type for x in model.single_transformer_blocks[-1].buffers()}
+    # A copy goes with its weight's memory. Without a GPU, only offloading to the disk frees that.
+    is_freed = DEVICE.type == "cuda" or offload == "blocks"
+    assert bool(store._copies) == (not is_freed and not stored)
+    block = model.single_transformer_blocks[-1]
+    on_device = {x.device.type == DEVICE.type for x in (*block.parameters(), *block.buffers()) if x.numel()}
+    assert on_device == {DEVICE.type == "cpu" and offload != "sequential"}
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8"])
@@ -116,7 +119,7 @@ def test_accelerate_takes_quantized_weights_off_the_device(how, scheme, tmp_path
     else:
         accelerate.cpu_offload(model, DEVICE, preload_module_classes=["Sequential"] * (how == "whole blocks"))
     for _ in range(2):
-        assert all(part.is_meta for layer in model[1:] for part in layer.buffers())
+        assert {part.is_meta for layer in model[1:] for part in layer.buffers()} == {True}
         assert torch.equal(model(x), expected)
     accelerate.hooks.remove_hook_from_submodules(model)
     assert torch.equal(model.to(DEVICE)(x), expected)
@@ -196,7 +199,7 @@ def test_changes_to_weights_that_are_offloaded_on_a_stream_take_effect(offload_t
             write(layer.weight, change)
         before, expected = expected, generate(reference)
         assert sqnr(generate(pipeline), expected) > 30 > 25 > sqnr(before, expected)
-        assert all(part.is_cpu for part in layers[0].buffers())
+        assert {part.is_cpu for part in layers[0].buffers()} == {True}
 
 
 @pytest.mark.parametrize("library", ["accelerate", "diffusers"])
