@@ -187,6 +187,14 @@ def test_the_later_of_two_compile_nodes_wins_under_inductor(monkeypatch):
     assert schemes() == ["fp8"]
 
 
+def test_the_nodes_write_to_comfyuis_log_and_the_passes_do_not(caplog):
+    caplog.set_level("INFO")  # of the root logger, as ComfyUI sets it
+    sample(compile_node(stack()))
+    summary, report = run_node("KernelConfig", model=stack())[1], run_node("Status")["result"][0]
+    ours = [record.getMessage() for record in caplog.records if "qinductor" in record.name]
+    assert ours == [f"qinductor: {summary}", report]
+
+
 def test_a_bad_setting_fails_in_its_own_node():
     with pytest.raises(ValueError, match="scheme='int9'"):
         compile_node(stack(), scheme="int9")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import BLOCKS, block_of, generate, tiny_pipeline
+from families import BLOCKS, MORE_BLOCKS, block_of, generate, tiny_pipeline
 from helpers import DEVICE, Rewriter, assert_ran_on_kernels, compiled, schemes, sqnr
 from torch.utils._pytree import tree_leaves
 
@@ -31,7 +31,7 @@ def assert_updates_agree(run, block, args, kwargs, decibels):
         assert sqnr(actual - residual, expected - residual, -1) > decibels
 
 
-@pytest.mark.parametrize("family", BLOCKS)
+@pytest.mark.parametrize("family", [*BLOCKS, *MORE_BLOCKS])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_each_family_is_quantized_and_fused_as_the_docs_say(family, dynamic, monkeypatch):
     monkeypatch.setattr(fuse, "_FEW_VALUES", 0)  # as at a real model's size

@@ -322,7 +322,7 @@ def test_the_microbenchmark_logs_the_top_three_and_pins_the_winner(load, kernels
         monkeypatch.setattr(tuning, "require_gpu", lambda device: None)
         monkeypatch.setattr(tuning, "_captured", lambda call, device: call)
     sizes = {"m": 130, "n": 256, "k": 128, "warmup": 0, "iterations": 1}
-    with caplog.at_level("INFO", "qinductor"):
+    with caplog.at_level("INFO"):
         model, _ = run_node(
             "QInductorKernelConfig", model=load(), run_microbench=True, scheme="int8", **sizes
         )

@@ -14,7 +14,7 @@ from qinductor.options import OUTPUT_HEADS, Options, parse_globs
 from qinductor.spike.schedule import SpikeSchedule
 from qinductor.templates.tiles import LIMITS, TOOLKIT_DEFAULT, Pins, Tile, parse_tile
 
-_log = logging.getLogger("qinductor")
+_log = logging.getLogger("comfyui.qinductor")  # not below "qinductor", which is silent at INFO
 
 
 def _widget(kind: Any, default: Any, tooltip: str, **limits: float) -> tuple[Any, dict[str, Any]]:
