@@ -330,7 +330,7 @@ def test_no_clock_chooses_the_order_of_a_norms_sum(rows, width):
     tiles = partial(
         row_templates.candidates,
         hardware.Target("sm_90"),
-        rule=QuantSpec.filling(INT8),
+        spec=QuantSpec.filling(INT8),
         rows=rows,
         width=width,
     )
