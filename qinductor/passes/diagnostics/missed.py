@@ -5,13 +5,15 @@ The patterns are tried once more on what the fusions left, as if no node had an 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
+from qinductor import _torch
 from qinductor.ops import fused, prims
+from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.attention.sdpa import Attention
@@ -23,38 +25,40 @@ from qinductor.passes.fusion.fuse import is_producer
 _LAYERS = re.compile(r"linear|matmul|addmm|bmm|einsum|conv\dd|scaled_dot_product_attention")
 
 
-@dataclass(frozen=True)
-class _Miss:
+class _Miss(NamedTuple):
     fusion: str
     code: Sequence[Node]  # all that the fused op would have replaced, and the op's place
-    otherwise: str | None  # the cause, unless it is an effect or another reader
+    cause: str | None = None  # None if the patterns match, so that some other node must be in the way
+
+
+class _Reading(NamedTuple):
+    call: Call
+    code: list[Node]  # the nodes that compute it
 
 
 def explain_missed_fusions(graph: Graph, context: Context) -> None:
     with effects.ignored(graph):
         misses = [*_prologues(graph), *_heads(graph), *_epilogues(graph)]
     for miss in misses:
-        if cause := _cause(miss):
+        if cause := miss.cause or _obstacle(miss.code):
             context.notes.append(f"{miss.fusion} is not fused at {_line(min(miss.code))}: {cause}")
 
 
-def _cause(miss: _Miss) -> str | None:
-    first, last = min(miss.code), max(miss.code)
-    if first < last and (effect := next(filter(effects.has_effect, nodes.between(first, last)), None)):
+def _obstacle(code: Sequence[Node]) -> str | None:
+    if effect := next(filter(effects.has_effect, nodes.between(min(code), max(code))), None):
         if "autocast" in str(effect.target):
             return f"an `autocast` switch lies in between, just before {_line(effect)}"
         return f"{_quote(effect)} lies in between, and may write to a tensor or switch a mode"
-    readers = (user for node in miss.code if node is not last for user in nodes.readers(node))
-    if reader := next((user for user in readers if user not in miss.code), None):
+    readers = (user for node in sorted(set(code))[:-1] for user in nodes.readers(node))
+    if reader := next((user for user in readers if user not in code), None):
         user = "the graph returns" if reader.op == "output" else f"{_quote(reader)} also reads"
         return f"{user} a value from within it"
-    return miss.otherwise
+    return None
 
 
-def _reading(node: Node, wanted: Callable[[prims.Primitive], bool]) -> tuple[Call, list[Node]] | None:
-    """The node as a wanted primitive, and the nodes that compute it."""
+def _reading(node: Node, wanted: Callable[[prims.Primitive], bool]) -> _Reading | None:
     readings = patterns.recognise(node, wanted) if nodes.is_inference(node) else ()
-    return next(((call, [*found.computed, *found.passed]) for call, found in readings), None)
+    return next((_Reading(call, [*found.computed, *found.passed]) for call, found in readings), None)
 
 
 def _prologues(graph: Graph) -> Iterator[_Miss]:
@@ -87,16 +91,22 @@ def _heads(graph: Graph) -> Iterator[_Miss]:
     """Queries and keys that are normed, and then changed by a table."""
     for head in (head for call in Attention.all_in(graph) for head in call.heads[:2]):
         behind = _since_last_layer(head)
-        norm = next(filter(None, (_reading(node, prims.NORMS.__contains__) for node in behind)), None)
-        after = sorted(nodes.dependents([max(norm[1])], head.next).intersection(behind))[1:] if norm else []
-        mixing = [node for node in after if sum(map(bool, map(nodes.tensors, node.all_input_nodes))) > 1]
-        turning = [node for node in mixing if nodes.name_of(node) != "cat" and not nodes.is_cast(node)]
-        if norm and turning:
-            if any(x.target is fused.map_rows or _reading(x, prims.ROPES.__contains__) for x in after):
-                cause = f"{_quote(after[0])} lies in between"
-            else:
-                cause = f"{_quote(turning[0])} matches no pattern of a RoPE"
-            yield _Miss("norm+rope", [*norm[1], *(x for x in after if x <= turning[-1])], cause)
+        if not (norm := next(filter(None, (_reading(x, prims.NORMS.__contains__) for x in behind)), None)):
+            continue
+        normed = norm.code
+        after = sorted(nodes.dependents([max(normed)], head.next).intersection(behind))[1:]
+        mixing = [x for x in after if sum(map(bool, map(nodes.tensors, x.all_input_nodes))) > 1]
+        if rope := next(filter(None, map(_rope_at, reversed(after))), None):
+            x, casts = matcher.unwrap(recipes.encode(rope.call)[0][0], head, may_round=True)
+            cause = None if x in normed else f"{_quote(x)} lies in between"
+            yield _Miss("norm+rope", [*normed, *casts, *(x for x in rope.code if x in after)], cause)
+        elif turning := next((x for x in mixing if nodes.name_of(x) != "cat" and not nodes.is_cast(x)), None):
+            yield _Miss("norm+rope", normed, f"{_quote(turning)} matches no pattern of a RoPE")
+
+
+def _rope_at(node: Node) -> _Reading | None:
+    alone = node.target is fused.map_rows and recipes.has(recipe_of(node), prims.ROPES)
+    return _Reading(recipe_of(node), [node]) if alone else _reading(node, prims.ROPES.__contains__)
 
 
 def _since_last_layer(node: Node) -> list[Node]:
@@ -112,11 +122,11 @@ def _epilogues(graph: Graph) -> Iterator[_Miss]:
     for node in graph.nodes:
         call, code = _reading(node, lambda prim: prim is prims.gate_residual) or (None, [])
         if call and node is code[0] and call.args[0].target is fused.scaled_mm:
-            yield _Miss("gemm+gate+residual", [call.args[0], *code], None)
+            yield _Miss("gemm+gate+residual", [call.args[0], *code])
 
 
 def _quote(node: Node) -> str:
-    return f"`{nodes.name_of(node) or getattr(node.target, '__name__', node.name)}` at {_line(node)}"
+    return f"`{nodes.name_of(node) or _torch.describe_op(node.target).name or node.name}` at {_line(node)}"
 
 
 def _line(node: Node) -> str:
