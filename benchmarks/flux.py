@@ -7,8 +7,6 @@ Each contender runs in a process of its own with empty caches, compiled block by
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,34 +15,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import denoisers
+import peers
 import torch
-from diffusers import FluxTransformer2DModel
-from harness import kernel_times, machine, print_table, sqnr, sustained
+from harness import fresh_process, kernel_times, machine, print_table, sqnr, sustained
 
 IMAGE_SIDE, TEXT_TOKENS = 64, 512
 BLOCKS = {"double": "transformer_blocks", "single": "single_transformer_blocks"}
 # A contender whose output is further than this from eager's is wrong, and is not timed.
 LEAST_SQNR, LEAST_SQNR_IN_4_BITS = 20, 10
-
-
-def torchao_fp8(model: Any) -> None:
-    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
-
-    def in_block(module: torch.nn.Module, name: str) -> bool:
-        return isinstance(module, torch.nn.Linear) and "transformer_blocks" in name and ".norm" not in name
-
-    model.fuse_qkv_projections()
-    # torchao's own Inductor settings compile for over five minutes to gain under 1%.
-    config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
-    quantize_(model, config, filter_fn=in_block)
-    model.compile_repeated_blocks()
-
-
-def sdnq_int8(model: Any) -> None:
-    from sdnq import sdnq_post_load_quant
-
-    sdnq_post_load_quant(model, weights_dtype="int8", use_quantized_matmul=True)
-    model.compile_repeated_blocks()
 
 
 def qinductor(model: Any, scheme: str) -> None:
@@ -68,10 +47,10 @@ def from_file(model: Any, scheme: str) -> None:
 
 CONTENDERS: dict[str, Callable[[Any], None]] = {
     "eager bf16": lambda model: None,
-    "Inductor bf16": lambda model: model.compile_repeated_blocks(),
-    "torchao FP8": torchao_fp8,
+    "Inductor bf16": peers.inductor_bf16,
+    "torchao FP8": peers.torchao_fp8,
     "qinductor FP8": partial(qinductor, scheme="fp8"),
-    "SDNQ INT8": sdnq_int8,
+    "SDNQ INT8": peers.sdnq_int8,
     "qinductor INT8": partial(qinductor, scheme="int8"),
     "quantize_ FP8": partial(in_place, scheme="fp8"),
     "load_ INT8": partial(from_file, scheme="int8"),
@@ -81,24 +60,7 @@ RIVALS = {"qinductor FP8": "torchao FP8", "qinductor INT8": "SDNQ INT8"}
 
 
 def build(layers: list[int], side: int = IMAGE_SIDE) -> tuple[Any, dict[str, Any]]:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        torch.set_default_dtype(torch.bfloat16)
-        model = FluxTransformer2DModel(
-            guidance_embeds=True, num_layers=layers[0], num_single_layers=layers[1]
-        )
-        grid = torch.cartesian_prod(torch.arange(1), torch.arange(side), torch.arange(side))
-        inputs = {
-            "hidden_states": torch.randn(1, side**2, 64),
-            "encoder_hidden_states": torch.randn(1, TEXT_TOKENS, 4096),
-            "pooled_projections": torch.randn(1, 768),
-            "timestep": torch.tensor([0.5]),
-            "guidance": torch.tensor([3.5]),
-            "img_ids": grid.bfloat16(),
-            "txt_ids": torch.zeros(TEXT_TOKENS, 3),
-        }
-        torch.set_default_dtype(torch.float32)
-    return model.eval(), inputs
+    return denoisers.build("FLUX.1", "cuda", side=side, layers=layers)
 
 
 def block_update(block: Any, arguments: dict[str, Any]) -> torch.Tensor:
@@ -133,9 +95,8 @@ def record_reference(model: Any, inputs: dict[str, Any], path: Path) -> None:
 
 
 @torch.no_grad()
-def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
-    model, inputs = build(args.layers)
-    reference = args.folder / "reference.pt"
+def measure(name: str, layers: list[int], steps: int, reference: Path) -> dict[str, Any]:
+    model, inputs = build(layers)
     if not reference.exists():
         record_reference(model, inputs, reference)
     floats = torch.cuda.memory_allocated()
@@ -153,38 +114,18 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     }
     result["sqnr_db"] = {part: sqnr(outputs[part], expected[part]) for part in outputs}
     if not min(result["sqnr_db"].values()) > (LEAST_SQNR_IN_4_BITS if "FP4" in name else LEAST_SQNR):
-        raise SystemExit(f"{name} is wrong: {result['sqnr_db']}")
+        raise RuntimeError(f"{name} is wrong: {result['sqnr_db']}")
     if name in RIVALS or name.startswith(("quantize_", "load_")):
         from qinductor import report
 
         result["report"] = str(report())
         result["compile_times"] = torch._dynamo.utils.compile_times(aggregate=True)
-    if not args.first_call_only:
+    if steps:
         torch.cuda.reset_peak_memory_stats()
-        result["step_ms"] = sustained(lambda: model(**inputs), warmup=10, repeats=args.steps)
+        result["step_ms"] = sustained(lambda: model(**inputs), warmup=10, repeats=steps)
         result["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         result["kernels"] = kernel_times(lambda: model(**inputs))
     return result
-
-
-def start_worker(name: str, folder: Path, args: argparse.Namespace, *more: str) -> subprocess.Popen[str]:
-    """A process that imports its libraries, then waits for its turn before it touches the GPU."""
-    caches = folder / name.replace(" ", "_")
-    environ = os.environ | {
-        "TORCHINDUCTOR_CACHE_DIR": str(caches),
-        "TRITON_CACHE_DIR": str(caches / "triton"),
-        "CUDA_CACHE_PATH": str(caches / "driver"),  # NVRTC uses it too
-    }
-    sizes = ["--layers", *map(str, args.layers), "--steps", str(args.steps)]
-    command = [sys.executable, __file__, "--worker", name, "--folder", str(folder), *sizes, *more]
-    return subprocess.Popen(command, env=environ, stdin=subprocess.PIPE, text=True)
-
-
-def take_turn(worker: subprocess.Popen[str], folder: Path) -> dict[str, Any]:
-    worker.communicate("go")
-    if worker.returncode:
-        raise SystemExit(f"{worker.args} failed")
-    return json.loads((folder / "result.json").read_text())
 
 
 def summarise(results: dict[str, dict[str, Any]]) -> None:
@@ -238,14 +179,7 @@ def main() -> None:
     )
     parser.add_argument("--layers", nargs=2, type=int, default=[19, 38], metavar=("DOUBLE", "SINGLE"))
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--worker", help=argparse.SUPPRESS)
-    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--first-call-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.worker:
-        if sys.stdin.read() == "go":
-            (args.folder / "result.json").write_text(json.dumps(measure(args.worker, args)))
-        return
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device with FP8 and about 40 GiB of memory.")
 
@@ -253,14 +187,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         # Eager goes first: it records the reference, which would otherwise warm a contender's process up.
-        first = {name: start_worker(name, folder, args) for name in dict.fromkeys(["eager bf16", *args.only])}
-        second = {
-            name: start_worker(name, folder, args, "--first-call-only") for name in RIVALS if name in first
-        }
-        for name, worker in first.items():
-            result = results[name] = take_turn(worker, folder)
+        first = {name: fresh_process(folder / name) for name in dict.fromkeys(["eager bf16", *args.only])}
+        second = {name: fresh_process(folder / name) for name in RIVALS if name in first}
+
+        def take_turn(process: Any, name: str, steps: int) -> dict[str, Any]:
+            with process:
+                return process.submit(measure, name, args.layers, steps, folder / "reference.pt").result()
+
+        for name, process in first.items():
+            result = results[name] = take_turn(process, name, args.steps)
             if name in second:
-                result["second_process"] = take_turn(second[name], folder)
+                result["second_process"] = take_turn(second[name], name, 0)
             print(f"{name}: {result['step_ms']['median']:.1f} ms", file=sys.stderr, flush=True)
             if args.json:
                 args.json.write_text(json.dumps(results, indent=1))

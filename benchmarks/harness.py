@@ -1,9 +1,14 @@
 """What the benchmarks share."""
 
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from itertools import pairwise
+from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -51,6 +56,17 @@ def kernel_times(step: Callable[[], object]) -> dict[str, tuple[int, float]]:
         for event in events
         if event.device_time_total
     }
+
+
+def fresh_process(caches: Path) -> ProcessPoolExecutor:
+    """A process with compiler caches of its own. It imports its libraries now, and then waits for work."""
+    folders = {"TORCHINDUCTOR_CACHE_DIR": "inductor", "TRITON_CACHE_DIR": "triton"}
+    folders["CUDA_CACHE_PATH"] = "driver"  # NVRTC uses it too
+    caches = caches.with_name(caches.name.replace(" ", "_"))
+    process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ, {variable: str(caches / name) for variable, name in folders.items()}):
+        process.submit(int)
+    return process
 
 
 def photograph() -> torch.Tensor:

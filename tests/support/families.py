@@ -1,8 +1,12 @@
 """A tiny model of each family that diffusers has, with one block of each kind, and its inputs."""
 
+from functools import partial
+
 import diffusers
 import torch
 from models import randomize, tiny_flux, tiny_flux_inputs
+
+from benchmarks import denoisers
 
 HEADS = {"attention_head_dim": 32, "num_attention_heads": 2}
 
@@ -100,9 +104,22 @@ BLOCKS = {
 }
 
 
+# Those of the benchmarks' other denoisers.
+MORE_BLOCKS = {
+    "Qwen-Image 2.1": "transformer_blocks.0",
+    "Z-Image": "layers.0",
+    "Krea 2": "transformer_blocks.0",
+    "LTX-2": "transformer_blocks.0",
+    "MiniMax H3": "transformer_blocks.0",
+}
+
+
 def block_of(family, dtype=torch.bfloat16):
     """A block, and the arguments and keywords that its own model calls it with."""
-    build, name = BLOCKS[family]
+    build, name = BLOCKS.get(family) or (
+        partial(denoisers.build, family, "cpu", True, dtype),
+        MORE_BLOCKS[family],
+    )
     model, inputs = build()
     block, calls = torch.nn.Module.to(randomize(model), dtype).get_submodule(name), []
     hook = block.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
