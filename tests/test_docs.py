@@ -435,8 +435,7 @@ def test_the_reference_has_each_public_name_argument_and_flag(capsys):
     for each in public:
         if inspect.isfunction(each) or dataclasses.is_dataclass(each):
             wanted |= set(inspect.signature(each).parameters)
-    members = {name for name in vars(qinductor.SpikeSchedule) if not name.startswith("_")}
-    wanted |= members - {"begin_call", "end_call", "warn_once"}  # which only a pipeline's hooks call
+    wanted |= {name for name in vars(qinductor.SpikeSchedule) if not name.startswith("_")}
     for command in ("doctor", "inspect", "convert", "tune"):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])

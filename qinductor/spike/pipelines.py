@@ -43,9 +43,9 @@ class Schedule(Protocol):
     spike: bool
 
     def start(self, steps: int) -> None: ...
-    def begin_call(self, index: int, text_tokens: tuple[int, int], branch: Hashable) -> steps.Step: ...
-    def end_call(self, step: steps.Step) -> None: ...
-    def warn_once(self, message: str) -> None: ...
+    def _begin_call(self, index: int, text_tokens: tuple[int, int], branch: Hashable) -> steps.Step: ...
+    def _end_call(self, step: steps.Step) -> None: ...
+    def _warn(self, message: str) -> None: ...
 
 
 def text_tokens(model: nn.Module, prompt: Any) -> tuple[int, int] | None:
@@ -99,11 +99,11 @@ class _Follower:
         if index is None:
             return
         text = self._text or text_tokens(model, kwargs.get("encoder_hidden_states"))
-        step = schedule.begin_call(index, text or (0, 0), id(model))
+        step = schedule._begin_call(index, text or (0, 0), id(model))
         if schedule.spike and text is None:
-            schedule.warn_once(_NO_TEXT)
+            schedule._warn(_NO_TEXT)
         elif schedule.spike and text != (0, 0) and not self._text and _splits_tokens(model):
-            schedule.warn_once(_SPREAD_TEXT)
+            schedule._warn(_SPREAD_TEXT)
             step.selection = None
         step.within = _module_call()  # after a KeyboardInterrupt, torch runs no hook
         steps.CURRENT.set(step)
@@ -115,13 +115,13 @@ class _Follower:
         timesteps: Any = getattr(scheduler, "timesteps", None)
         index = None if timesteps is None else _index(scheduler, timestep)
         if index is None or index >= len(timesteps):
-            schedule.warn_once(_NO_RUN)
+            schedule._warn(_NO_RUN)
             return None
         if timesteps is not self._timesteps or index < self._last:
             self._timesteps, self._first, self._first_timestep = timesteps, index, _number(timestep)
             schedule.start(len(timesteps) - index)
         elif getattr(scheduler, "step_index", 0) is None and _number(timestep) != self._first_timestep:
-            schedule.warn_once(_NOT_STEPPED)  # the pipeline may step copies of it
+            schedule._warn(_NOT_STEPPED)  # the pipeline may step copies of it
             return None
         self._last = index
         return index - self._first
@@ -133,7 +133,7 @@ class _Follower:
             steps.CURRENT.set(None)
             step.within = None
             if output is not None:
-                self._schedule.end_call(step)
+                self._schedule._end_call(step)
 
 
 def _callers() -> Iterator[Any]:

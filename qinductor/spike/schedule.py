@@ -101,12 +101,12 @@ class SpikeSchedule:
         ``text_tokens`` tells how many of the first and of the last tokens of self-attention are always kept.
         Guidance branches are told apart by their order within a step; if that varies, name each ``branch``.
         """
-        token = steps.CURRENT.set(step := self.begin_call(index, text_tokens, branch))
+        token = steps.CURRENT.set(step := self._begin_call(index, text_tokens, branch))
         try:
             yield
         finally:
             steps.CURRENT.reset(token)
-        self.end_call(step)
+        self._end_call(step)
 
     @property
     def cache_bytes(self) -> int:
@@ -114,9 +114,7 @@ class SpikeSchedule:
         calls = [*self._run.reusable.values(), *self._run.for_next.values()] if self._run else []
         return sum(x.nbytes for layers in calls for outputs in layers.values() for x in outputs.tensors)
 
-    # The rest is internal, and serves `step` and a pipeline's hooks.
-
-    def begin_call(self, index: int, text_tokens: tuple[int, int], branch: Hashable) -> Step:
+    def _begin_call(self, index: int, text_tokens: tuple[int, int], branch: Hashable) -> Step:
         run = self._run
         if run is None:
             raise ValueError("qinductor: call the schedule's `start(steps)` before its `step`")
@@ -136,13 +134,13 @@ class SpikeSchedule:
         for_next = run.for_next.setdefault(call, {}) if keeps else None
         return Step(selection, caches, reusable, for_next, expected_turns=len(reusable))
 
-    def end_call(self, step: Step) -> None:
+    def _end_call(self, step: Step) -> None:
         if (step.selection or step.caches) and not step.took_effect:
-            self.warn_once(_NO_EFFECT)
+            self._warn(_NO_EFFECT)
         elif step.turns and step.expected_turns not in (0, step.turns):
-            self.warn_once(_SKIPPED)
+            self._warn(_SKIPPED)
 
-    def warn_once(self, message: str) -> None:
+    def _warn(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             reporting.warn_now(message)
