@@ -25,6 +25,10 @@ class Backend:
         self._used_cuda_graphs = False
         self._recompiles = Recompiles(self)
 
+    def __setstate__(self, state: Any) -> None:
+        """A compiled model is pickled with its backend, whose state belongs to the process that saved it."""
+        Backend.__init__(self)
+
     def __call__(
         self,
         gm: GraphModule,

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import vectors
+from helpers import sqnr
 from safetensors.torch import save_file
 from torch import nn
 
@@ -55,3 +56,10 @@ def test_a_state_dict_loads_directly_and_from_a_file(saved, tmp_path):
 
 def test_a_checkpoint_loads(saved):
     assert_whole(qinductor.load_(build(), vectors.path("first_release")), saved)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.11."), reason="the pickle holds objects of Dynamo's")
+def test_a_pickled_compiled_model_runs_on_the_backend():
+    model, x = torch.load(vectors.DATA / "first_release_compiled.pt", weights_only=False), torch.randn(32, 64)
+    assert sqnr(model(x), model._orig_mod(x)) > 35
+    assert [layer.scheme for layer in qinductor.report().layers] == ["int8"]
