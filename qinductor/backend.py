@@ -25,8 +25,12 @@ class Backend:
         self._used_cuda_graphs = False
         self._recompiles = Recompiles(self)
 
+    def __reduce__(self) -> str:
+        """A compiled model is pickled with its backend. A process has one."""
+        return "backend"
+
     def __setstate__(self, state: Any) -> None:
-        """A compiled model is pickled with its backend, whose state belongs to the process that saved it."""
+        """Version 0.1.0 pickled the backend by value."""
         Backend.__init__(self)
 
     def __call__(
@@ -53,16 +57,14 @@ class Backend:
             _torch.guard(lambda: (steps.current() is not None) == scheduled, description)
         for message in outcome.warnings_for(rewritten.context):
             reporting.warn(message, strict=settings.strict)
-        if not rewritten.has_fused_ops:
+        if rewritten.has_fused_ops:
+            local = rewritten.inputs.local(example_inputs)
+            inputs = [local[position] for position in rewritten.inputs.kept]
+            compiled, chosen = _compile(rewritten, inputs, settings)
+            rewritten.context.notes += why_no_cuda_ops(settings, inputs, rewritten.gm.graph)
+        else:
             compiled = _torch.compile_fx(gm, example_inputs, config_patches=_torch.REPEATABLE | config)
-            outcome.add_to_report(rewritten.context, {})
-            compiled = audit.audited(compiled, rewritten.context, {})
-            return after_waits(gm.graph, watch.reading(compiled, example_inputs, rewritten.inputs.kept))
-
-        local = rewritten.inputs.local(example_inputs)
-        inputs = [local[position] for position in rewritten.inputs.kept]
-        compiled, chosen = _compile(rewritten, inputs, settings)
-        rewritten.context.notes += why_no_cuda_ops(settings, inputs, rewritten.gm.graph)
+            chosen = Chosen()
         for message in chosen.fallbacks:
             reporting.warn(message, strict=settings.strict)
         outcome.add_to_report(rewritten.context, chosen.kernels)
@@ -100,15 +102,8 @@ def _compile(
     if variants := rewritten.context.variants:
         sparse = compile_with(variants.sparse, variants.selection) if variants.sparse else None
         reusing = compile_with(variants.reusing, *variants.outputs)
-        compiled = steps.Graphs(
-            compiled,
-            sparse,
-            reusing,
-            len(variants.outputs),
-            variants.sizes,
-            variants.selection.device,
-            replays,
-        )
+        count, device = len(variants.outputs), variants.selection.device
+        compiled = steps.Graphs(compiled, sparse, reusing, count, variants.sizes, device, replays)
     inputs = rewritten.inputs
     return inputs.adapt(compiled) if ticket is None else inputs.adapt_fetching(compiled, ticket), chosen
 

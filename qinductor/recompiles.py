@@ -1,7 +1,7 @@
 """Make Dynamo's ``recompile_limit`` hold for each set of adapters, and tell when it is reached.
 
 Dynamo compiles a block again for each new adapter, and past its limit runs it uncompiled. The limit is there
-to stop a function that never requantizes, so only the graphs of the model as it is now should count.
+to stop a function that never settles, so only the graphs of the model as it is now should count.
 """
 
 import os

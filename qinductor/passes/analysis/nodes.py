@@ -164,9 +164,8 @@ def insert(before: Node, target: Any, args: Any, kwargs: Any, traced: Any) -> No
     with before.graph.inserting_before(before):
         op = "call_method" if isinstance(target, str) else "call_function"
         node = before.graph.create_node(op, target, tuple(args), dict(kwargs))
-    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta} | {
-        "example_value": traced
-    }
+    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
+    node.meta["example_value"] = traced
     return node
 
 

@@ -123,10 +123,8 @@ def mark_self_attention(graph: Graph, context: Context) -> None:
             projected.add(node)
     for call in calls:
         q, k, _ = call.heads
-        queries, keys = (
-            size if context.scheduled else _torch.hint(size)
-            for size in (nodes.value(x).shape[2] for x in (q, k))
-        )
+        lengths = [nodes.value(x).shape[2] for x in (q, k)]
+        queries, keys = lengths if context.scheduled else map(_torch.hint, lengths)
         if (k not in projected or inputs[q] <= inputs[k]) and queries == keys:
             call.node.meta["self_attention"] = context.has_self_attention = True
 
@@ -194,12 +192,8 @@ def _prologue_of(head: Node, at: Node) -> Recipe:
         source = parent
         order = [_order_of(view)[dim] for dim in order]
     alone = all(len([*nodes.readers(x)]) == 1 for x in (head, *(parent for _, parent in _views_behind(head))))
-    if (
-        source.target is not fused.map_rows
-        or order[-1] != 3
-        or not alone
-        or not effects.same_segment(source, at)
-    ):
+    is_pass = source.target is fused.map_rows and effects.same_segment(source, at)
+    if not (is_pass and alone) or order[-1] != 3:
         return head
 
     def turned(part: Recipe) -> Recipe:

@@ -89,17 +89,13 @@ def _take_outputs(graph: Graph) -> list[Tensor]:
 
 def _narrow_products(graph: Graph, context: Context) -> None:
     """Where q, k and v were a part of a larger GEMM, compute the rest alone."""
-    for product in filter(
-        None, map(Product.at, graph.find_nodes(op="call_function", target=fused.scaled_mm))
-    ):
+    gemms = graph.find_nodes(op="call_function", target=fused.scaled_mm)
+    for product in filter(None, map(Product.at, gemms)):
         if product.recipe.prim is not prims.rescale or not product.views:
             continue
-        read = product.views.values()
-        unread = (
-            (0, min(columns.start for columns in read)),
-            (max(columns.stop for columns in read), product.width),
-        )
-        start, stop = max(unread, key=lambda ends: ends[1] - ends[0])
+        first = min(columns.start for columns in product.views.values())
+        last = max(columns.stop for columns in product.views.values())
+        start, stop = (0, first) if first >= product.width - last else (last, product.width)
         if start < stop and product.splits_at(start, stop):
             product.keep_all_but(
                 start, stop, product.node, (product.x, product.x_scales), product.site, context

@@ -70,12 +70,8 @@ def _key(root: Any, context: Context, *, by_identity: bool) -> Hashable:
     """Models of one class share their graphs, and so must share what is known of them."""
     kind = getattr(root, "__code__", None) or type(root)
     size = sum(1 for _ in root.modules()) if hasattr(root, "modules") else 0
-    return (
-        weakref.ref(root) if by_identity and root is not None else None,
-        id(kind),
-        size,
-        repr(context.options),
-    )
+    identity = weakref.ref(root) if by_identity and root is not None else None
+    return identity, id(kind), size, repr(context.options)
 
 
 class _Audit:

@@ -64,11 +64,8 @@ class Absorption:
         """The call on ``x``. Its other operands are read in place, even if they lie in parts."""
         grown, args = self, [x]
         for operand in call.args[1:]:
-            if (
-                call.prim is prims.multiply
-                and wanted(prims.adapt)
-                and nodes.same_shape(operand, call.args[0])
-            ):
+            is_factor = call.prim is prims.multiply and nodes.same_shape(operand, call.args[0])
+            if is_factor and wanted(prims.adapt):
                 operand, grown = grown.grow(operand, lambda prim: prim is prims.adapt)
             if isinstance(operand, Node):
                 operand, grown = grown._grow_cat(operand, lambda prim: prim is prims.join and wanted(prim))

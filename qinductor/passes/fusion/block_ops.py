@@ -95,12 +95,9 @@ def _is_call(recipe: recipes.Recipe, *wanted: prims.Primitive) -> bool:
 
 def _quantize_behind(product: Product) -> Any:
     """The plain ``quantize`` that feeds a product and nothing else."""
-    source = product.x.args[0] if product.x.target is operator.getitem else None
-    if (
-        not isinstance(source, Node)
-        or source.target is not fused.quantize
-        or _torch.bound_arguments(source)["rule"]
-    ):
+    source: Any = product.x.args[0] if product.x.target is operator.getitem else None
+    is_quantize = isinstance(source, Node) and source.target is fused.quantize
+    if not is_quantize or _torch.bound_arguments(source)["rule"]:
         return None
     private = set(source.users) == {product.x, product.x_scales}
     return source if private and all(set(part.users) == {product.node} for part in source.users) else None
@@ -226,26 +223,16 @@ def _offer_finish(down: Product, context: Context) -> None:
         other.within(own.start, own.stop) for view, other in up.views.items() if view is not hidden.args[0]
     )
     private = columns.value_readers(hidden.args[0]) == [quantize] and attended is not hidden.args[0]
-    if (
-        own.head
-        or shared
-        or not private
-        or not up.splits_at(own.start, own.stop)
-        or up.fast_accum != down.fast_accum
-    ):
+    separable = private and not (own.head or shared) and up.splits_at(own.start, own.stop)
+    if not separable or up.fast_accum != down.fast_accum:
         return
 
     start, site = at.prev, next(context.sites)
     call = {"x": up.x, "x_scales": up.x_scales, "w": down.w, "dtype": down.dtype, "w_scales": down.w_scales}
-    call |= {
-        "bias": down.bias,
-        **dict(zip(("up", "up_scales", "up_bias"), up.weights(at, own.start, own.stop), strict=True)),
-    }
+    call["up"], call["up_scales"], call["up_bias"] = up.weights(at, own.start, own.stop)
     call |= {"activation": hidden.prim.name, "attended": attended, "rotation": rotation, **tail}
-    call |= {
-        "fast_accum": down.fast_accum,
-        "sites": [site, _torch.bound_arguments(quantize)["site"], down.site],
-    }
+    sites = [site, _torch.bound_arguments(quantize)["site"], down.site]
+    call |= {"bias": down.bias, "fast_accum": down.fast_accum, "sites": sites}
     winner = substitution.offer(block_ops.ssb_finish, [call], context)
     if winner is None:
         nodes.erase_unused(nodes.between(start, at))
@@ -267,8 +254,5 @@ def _tail(recipe: Call) -> dict[str, Any] | None:
     _, *gate, residual = recipe.args
     joined = _is_call(residual, prims.join) and residual.constants["dim"] == -2
     parts = list(residual.args) if joined else [residual]
-    return (
-        {"gate": next(iter(gate), None), "residual": parts}
-        if all(isinstance(x, Node) for x in gate + parts)
-        else None
-    )
+    in_memory = all(isinstance(x, Node) for x in gate + parts)
+    return {"gate": next(iter(gate), None), "residual": parts} if in_memory else None

@@ -143,10 +143,8 @@ def move_layers(old: int, sites: Mapping[int, int], context: Context) -> None:
     column = 0
     for row, (layer, site) in enumerate(context.layers):
         if site == old:
-            context.layers[row] = (
-                layer,
-                sites[max((first for first in sites if first <= column), default=min(sites))],
-            )
+            start = max((first for first in sites if first <= column), default=min(sites))
+            context.layers[row] = layer, sites[start]
             column += layer.out_features
 
 
@@ -194,11 +192,8 @@ def _read_views(node: Node, traced: Any) -> Iterator[tuple[Node, Any]]:
 
 
 def _columns(view: Any, whole: Tensor) -> Columns | None:
-    if (
-        not isinstance(view, Tensor)
-        or view.untyped_storage() is not whole.untyped_storage()
-        or not view.dim()
-    ):
+    is_view = isinstance(view, Tensor) and view.untyped_storage() is whole.untyped_storage()
+    if not is_view or not view.dim():
         return None
     start, *sizes = map(nodes.static_size, (view.storage_offset(), 1, 1, *view.shape))
     forms = [Columns(start, sizes[-1])]

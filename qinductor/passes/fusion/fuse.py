@@ -102,7 +102,7 @@ def absorb_consumers(graph: Graph, context: Context) -> None:
     the sum, unless nothing in the graph does or the GEMM is weight-only.
     """
     for node in list(graph.nodes):
-        if not _is_inference(node):
+        if not nodes.is_inference(node):
             continue
         for call, absorption in Absorption(node).readings(
             node, (prims.gate_residual, prims.add).__contains__
@@ -146,7 +146,7 @@ def fuse_head_norm_and_rope(graph: Graph, context: Context) -> None:
     erased: set[Node] = set()
     # Going backwards meets the cast that ends a RoPE before the RoPE, so the cast is absorbed too.
     for node in reversed(list(graph.nodes)):
-        if node in erased or not _is_inference(node):
+        if node in erased or not nodes.is_inference(node):
             continue
         for call, absorption in Absorption(node).readings(node, prims.ROPES.__contains__):
             normed, absorption = absorption.grow(
@@ -172,10 +172,6 @@ def _is_slow_alone(rope: Call) -> bool:
         x = base
     in_memory = nodes.name_of(x) in ("linear", "rms_norm")
     return in_memory and not statically_known_true(nodes.value(x).numel() <= _FEW_VALUES)
-
-
-def _is_inference(node: Node) -> bool:
-    return node.op != "placeholder" and nodes.is_inference(node)
 
 
 def _has_static_rows(recipe: Recipe) -> bool:

@@ -37,12 +37,8 @@ def _from_complex(node: Node) -> None:
         if nodes.name_of(numbers) == "view_as_complex" and isinstance(nodes.value(turns), torch.Tensor):
             (pairs,) = numbers.all_input_nodes
             fits = nodes.value(turns).dtype == torch.complex64 and not nodes.value(turns).is_conj()
-            if (
-                fits
-                and len(product.users) == 1
-                and effects.same_segment(product, node)
-                and nodes.same_shape(pairs, node)
-            ):
+            alone = len(product.users) == 1 and effects.same_segment(product, node)
+            if fits and alone and nodes.same_shape(pairs, node):
                 table = nodes.emit(node, torch.view_as_real, turns)
                 cos, sin = (nodes.emit(node, "select", table, -1, lane) for lane in (0, 1))
                 effects.substitute(node, _turn(node, pairs, table, _stack_second_column(node, cos, sin)))

@@ -133,9 +133,8 @@ def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
     for linear, stop in zip(linears, stops, strict=True):
         y = product
         if len(linears) > 1:
-            y = nodes.emit(
-                linear.node, "narrow", y, -1, stop - int(linear.out_features), int(linear.out_features)
-            )
+            outputs = int(linear.out_features)
+            y = nodes.emit(linear.node, "narrow", y, -1, stop - outputs, outputs)
             if effects.strides_matter(linear.node):
                 y = nodes.emit(linear.node, "clone", y, memory_format=torch.contiguous_format)
         if linear.bias is not None and not _is_row(linear.bias, linear):
