@@ -10,8 +10,8 @@ def randomize(model):
     """Norm weights start as ones, which would hide a kernel that ignored them."""
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 and "norm" in name and name.endswith(("weight", "scale")):
-            # Some models add the 1 themselves, and start from zeros.
-            parameter.data.sub_(1).add_(torch.empty_like(parameter).uniform_(0.5, 1.5))
+            centre = float(parameter.is_meta or parameter.any())  # some models add the 1 themselves
+            nn.init.uniform_(parameter, centre - 0.5, centre + 0.5)
     return model.eval()
 
 
