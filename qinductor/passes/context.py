@@ -72,8 +72,9 @@ class Context:
         return self.exemptions.get(layer) or self.options.why_float(layer, *sizes, conv=conv)
 
     def matches(self) -> Counter[str]:
-        """The layers and fusions so far, for the log."""
-        return Counter(f"{x.scheme or 'float'} {x.kind}" for x, _ in self.layers) + self.fusions
+        """The layers, fusions and notes so far, for the log."""
+        layers = (f"{x.scheme or 'float'} {x.kind}" for x, _ in self.layers)
+        return Counter([*layers, *self.notes]) + self.fusions
 
     def count_fusion(self, recipe: recipes.Recipe, name: str) -> None:
         """The labels of the recipe's primitives, if it has any, stand for the ``{}`` in ``name``."""

@@ -87,15 +87,20 @@ def test_a_product_that_is_returned_keeps_its_gate_out(layer):
     ]
 
 
-def test_an_unknown_rope_is_named(layer):
+@pytest.mark.parametrize("normed", [True, False])
+def test_an_unknown_rope_is_named(layer, normed):
     def model(x, cos, sin):
-        heads = F.rms_norm(layer(x).unflatten(-1, (2, 32)), [32])
+        heads = layer(x).unflatten(-1, (2, 32))
+        if normed:
+            heads = F.rms_norm(heads, [32])
         q = heads * cos
         q = (q + heads.roll(1, -1) * sin).transpose(1, 2)
         return F.scaled_dot_product_attention(q, q, q)
 
     (note,) = notes(model, torch.randn(1, 20, 64), *torch.randn(2, 20, 1, 32))
-    assert note.startswith("norm+rope is not fused at <heads = F.rms_norm(")
+    assert note.startswith(
+        "norm+rope is not fused at <heads = F.rms" if normed else "rope is not fused at <q"
+    )
     assert note.endswith("`mul` at <q = heads * cos> matches no pattern of a RoPE")
 
 

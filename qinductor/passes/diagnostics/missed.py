@@ -5,6 +5,7 @@ The patterns are tried once more on what the fusions left, as if no node had an 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,20 +89,30 @@ def _is_pointwise(node: Node) -> bool:
 
 
 def _heads(graph: Graph) -> Iterator[_Miss]:
-    """Queries and keys that are normed, and then changed by a table."""
+    """Queries and keys that a table multiplies on their way to attention."""
     for head in (head for call in Attention.all_in(graph) for head in call.heads[:2]):
         behind = _since_last_layer(head)
-        if not (norm := next(filter(None, (_reading(x, prims.NORMS.__contains__) for x in behind)), None)):
-            continue
-        normed = norm.code
-        after = sorted(nodes.dependents([max(normed)], head.next).intersection(behind))[1:]
-        mixing = [x for x in after if sum(map(bool, map(nodes.tensors, x.all_input_nodes))) > 1]
-        if rope := next(filter(None, map(_rope_at, reversed(after))), None):
+        norm = next(filter(None, (_reading(x, prims.NORMS.__contains__) for x in behind)), None)
+        starts = {max(norm.code)} if norm else set(filter(_is_layer, behind))
+        after = sorted(nodes.dependents(starts, head.next).intersection(behind) - starts)
+        rope = next(filter(None, map(_rope_at, reversed(after))), None)
+        if rope and norm:
             x, casts = matcher.unwrap(recipes.encode(rope.call)[0][0], head, may_round=True)
-            cause = None if x in normed else f"{_quote(x)} lies in between"
-            yield _Miss("norm+rope", [*normed, *casts, *(x for x in rope.code if x in after)], cause)
-        elif turning := next((x for x in mixing if nodes.name_of(x) != "cat" and not nodes.is_cast(x)), None):
-            yield _Miss("norm+rope", normed, f"{_quote(turning)} matches no pattern of a RoPE")
+            cause = None if x in norm.code else f"{_quote(x)} lies in between"
+            yield _Miss("norm+rope", [*norm.code, *casts, *(x for x in rope.code if x in after)], cause)
+        elif not rope and (turning := next(filter(_turns_heads, after), None)):
+            cause = f"{_quote(turning)} matches no pattern of a RoPE"
+            yield _Miss("norm+rope", norm.code, cause) if norm else _Miss("rope", [turning], cause)
+
+
+def _turns_heads(node: Node) -> bool:
+    """Whether a product, or code that is not torch's, combines heads with another tensor."""
+    ranks = [x.dim() for source in node.all_input_nodes for x in nodes.tensors(source)]
+    return nodes.name_of(node) in ("mul", "") and len(ranks) > 1 and max(ranks) > 3
+
+
+def _is_layer(node: Node) -> bool:
+    return node.target in (fused.scaled_mm, fused.scaled_conv) or bool(_LAYERS.match(nodes.name_of(node)))
 
 
 def _rope_at(node: Node) -> _Reading | None:
@@ -112,9 +123,8 @@ def _rope_at(node: Node) -> _Reading | None:
 def _since_last_layer(node: Node) -> list[Node]:
     """The nodes that a value is computed from, latest first."""
     found = [node]
-    for known in found:
-        is_layer = known.target in (fused.scaled_mm, fused.scaled_conv) or _LAYERS.match(nodes.name_of(known))
-        found += [x for x in known.all_input_nodes if not is_layer and nodes.tensors(x) and x not in found]
+    for known in filterfalse(_is_layer, found):
+        found += [x for x in known.all_input_nodes if nodes.tensors(x) and x not in found]
     return sorted(found, reverse=True)
 
 
