@@ -18,10 +18,8 @@ _COPIES = {
     *("to", "cpu", "cuda", "xpu", "pin_memory", "type", "type_as", "half", "bfloat16", "float", "double"),
     *("clone", "contiguous", "view", "empty_like", "share_memory_"),
 }
-# An initializer would have derived their spread from the placeholder's shape.
+# Their caller may have derived the spread from the placeholder's shape.
 _RANDOM_FILLS = ("uniform_", "normal_")
-# Initializers that return at once from an empty tensor, without asking its class.
-_SKIP_EMPTY_TENSORS = ("kaiming_normal_", "orthogonal_")
 
 
 class Placeholder(nn.Parameter):
@@ -91,6 +89,8 @@ _TRACED = (
 def _call(func: Any, args: Any, kwargs: Any) -> Any:
     name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
     first = args[0] if args else None
+    if _is_asked_by_an_initializer():
+        return _on_weights(name, func, args, kwargs)
     if func in SET_REQUIRES_GRAD:
         return stay_frozen(*args, **kwargs)
     if name == "_foreach_copy_":
@@ -113,7 +113,16 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
                 return result
     if getattr(Tensor, name, None) is func and name in _RANDOM_FILLS:
         raise _refusal(f"`{name}`")
+    return _on_weights(name, func, args, kwargs)
 
+
+def _is_asked_by_an_initializer() -> bool:
+    """Those of ``nn.init`` must see the weight's own shape: they scale by it, and skip an empty tensor."""
+    callers = (frame.f_back for frame in _torch.frames() if frame.f_code.co_name == "__torch_function__")
+    return getattr(next(callers, None), "f_globals", None) is vars(nn.init)
+
+
+def _on_weights(name: str, func: Any, args: Any, kwargs: Any) -> Any:
     def weight_of(placeholder: Placeholder) -> WeightView:
         if placeholder.weight is None:
             raise _refusal(f"`{name}`")
@@ -121,7 +130,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
 
     weights, named = _torch.tree_map_only(Placeholder, weight_of, (args, kwargs))
     result = func(*weights, **named)
-    return first if args and result is weights[0] else result
+    return args[0] if args and result is weights[0] else result
 
 
 def _is_about_values(name: str, arguments: Any, result: Any) -> bool:
@@ -184,7 +193,7 @@ def check_unchanged(tie: Tie, empty: Tensor) -> None:
 
 @cache
 def extend_modules() -> None:
-    """Keep placeholders out of float layers, and have ``get_parameter`` and ``nn.init`` heed them."""
+    """Keep placeholders out of float layers, and have ``get_parameter`` return them."""
     get_float_parameter = nn.Module.get_parameter
 
     @wraps(get_float_parameter)
@@ -199,18 +208,6 @@ def extend_modules() -> None:
 
     nn.Module.get_parameter = get_parameter  # type: ignore[method-assign]
     nn.modules.module.register_module_parameter_registration_hook(refuse)
-    for name in _SKIP_EMPTY_TENSORS:
-        setattr(nn.init, name, _overridable(getattr(nn.init, name)))
-
-
-def _overridable(initialize: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @wraps(initialize)
-    def with_placeholders(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(tensor, Placeholder):
-            return _call(initialize, (tensor, *args), kwargs)
-        return initialize(tensor, *args, **kwargs)
-
-    return with_placeholders
 
 
 def _version(tensor: Tensor) -> object:

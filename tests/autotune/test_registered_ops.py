@@ -111,9 +111,9 @@ def test_an_op_with_a_wrong_result_is_left_out(registered_ops_win, change, fault
 
 
 def test_a_right_op_still_wins_beside_a_wrong_one(registered_ops_win):
-    for name, change in (("right", lambda y: y), ("negated", torch.neg)):
+    for name, change in (("right", lambda y: y), ("opposite", torch.neg)):
         qinductor.register_candidate("scaled_mm", wrapped(name, fused.scaled_mm, change), lambda call: True)
-    with pytest.warns(qinductor.QinductorWarning, match="tests::negated is left out .* by 200%"):
+    with pytest.warns(qinductor.QinductorWarning, match="tests::opposite is left out .* by 200%"):
         assert run_layer().layers[0].kernel == "tests::right"
     assert "lost" not in notes()
 

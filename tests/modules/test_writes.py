@@ -126,7 +126,7 @@ RAISE = {
     "another state dict's entry": load_the_weight_of_another_state_dict,
     "int32 view of parameters": negate_matrices(flip_signs),
     "values by the shape": negate_matrices(lambda p: setattr(p, "data", torch.zeros(p.shape, device=DEVICE))),
-    "an initializer": negate_matrices(nn.init.xavier_uniform_),
+    "an initializer by hand": negate_matrices(lambda p: p.normal_(std=p.shape[0])),
     "weight_norm": lambda model: nn.utils.parametrizations.weight_norm(model[0]),
     "fullgraph": lambda model: torch.compile(lambda: model[0].weight.neg_() + 1, fullgraph=True)(),
 }
@@ -141,12 +141,23 @@ def test_a_write_that_cannot_take_effect_raises_and_changes_nothing(route):
     assert_same(codes(model.to(DEVICE)), before)
 
 
-@pytest.mark.parametrize("name", ["kaiming_normal_", "kaiming_uniform_", "orthogonal_"])
-def test_an_initializer_reaches_the_weight_through_the_parameters(name):
+RANDOM_INITIALIZERS = [
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "orthogonal_",
+]
+RANDOM_INITIALIZERS += ["normal_", "uniform_", "trunc_normal_"]
+
+
+@pytest.mark.parametrize("initialize", [getattr(nn.init, name) for name in RANDOM_INITIALIZERS])
+def test_an_initializer_reaches_the_weight_through_the_parameters(initialize):
+    """Also one that was imported before any layer was quantized, or that a library has put back."""
     model, expected = pair(), torch.empty(64, 64, device=DEVICE)
     for tensor in (next(model.parameters()), expected):
         torch.manual_seed(1)
-        getattr(nn.init, name)(tensor)
+        initialize(tensor)
     assert sqnr(model[0].weight.clone(), expected) > 35
 
 

@@ -128,7 +128,8 @@ def test_spellings_of_quantizing(quantize):
     x, run = sample(), Rewriter(lambda x: quantize(gated(x)), scheme="none")
     assert_same(run(x), quantize(gated(x)))
     assert run.fusions == {"recognised quantize": 1} | ({"silu+mul+quantize": 1} if quantize in FUSED else {})
-    assert not run.graphs[0].context.notes
+    missed = [note.partition(" at ")[0] for note in run.graphs[0].context.notes]
+    assert missed == ([] if quantize in FUSED else ["mul+quantize is not fused"])
 
 
 @pytest.mark.parametrize("quantize", [by_floor_on_amax, by_multiplier, mxfp4_by_bits])
@@ -220,14 +221,16 @@ def test_other_arithmetic_on_integers_draws_no_note(case):
     assert run.graphs[0].context.notes == []
 
 
-def test_a_float_t5_draws_no_note():
+def test_a_float_t5_draws_no_note_on_quantizing():
     from transformers import T5Config, T5EncoderModel
 
     model = T5EncoderModel(T5Config(vocab_size=9, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2))
     run = Rewriter(model.eval())
     run(torch.randint(9, (1, 20)))
     assert set(run.layers.values()) == {"int8"}
-    assert run.graphs[0].context.notes == []
+    assert [note.partition(" at ")[0] for note in run.graphs[0].context.notes] == [
+        "relu+quantize is not fused"
+    ]
 
 
 def test_unrecognised_nibbles_are_noted():
