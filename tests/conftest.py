@@ -46,7 +46,10 @@ def _fresh_start():
     torch.compiler.reset()
     backend.reset()  # torch resets only the backends that it has called, and `Rewriter` goes around ours
     torch.manual_seed(0)
-    with torch.no_grad():
+    # Importing SDNQ raises Dynamo's limits, which must not outlast the test that imported it.
+    config = torch._dynamo.config
+    limits = {name: getattr(config, name) for name in ("recompile_limit", "accumulated_recompile_limit")}
+    with torch.no_grad(), config.patch(limits):
         yield
 
 
