@@ -9,7 +9,7 @@ from torch import Tensor
 from qinductor import _torch, hardware
 from qinductor._torch import V, ir
 from qinductor.lowerings import choices, hopper
-from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, in_memory, scratch
+from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory, scratch
 from qinductor.lowerings.prepare import current
 from qinductor.lowerings.select import select, triton_choice
 from qinductor.ops import attention, prims
@@ -76,10 +76,12 @@ def attend(
     k_scales: Any = None,
     v_scales: Any = None,
     kept: Any = None,
+    biased: Any = None,
+    bias: Any = None,
 ) -> Any:
-    codes, sparse = q_scales is not None, kept is not None
+    codes, listed, masked = q_scales is not None, kept is not None, bias is not None
     inputs = [*map(dense if codes else aligned, (q, k, v))]
-    inputs += [dense(x) for x in (q_scales, k_scales, v_scales, kept) if x is not None]
+    inputs += [dense(x) for x in (q_scales, k_scales, v_scales, kept, biased, bias) if x is not None]
     batch, heads, queries, width = sizes = _torch.traced_sizes()
     strides = ir.FlexibleLayout.fill_ordered(sizes, attention.OUTPUT_ORDER[::-1])
     layout = ir.FixedLayout(q.get_device(), dtype, sizes, strides)
@@ -92,28 +94,30 @@ def attend(
         call_sizes=[batch * heads, queries],
         PTX=bool(target.sm),
         CODES=codes,
-        SPARSE=sparse,
+        LISTED=listed,
+        MASK=masked,
+        GROUP=hint(heads) // hint(k.get_size()[1]),  # the pass has guarded it
         RAGGED=not V.graph.sizevars.statically_known_multiple_of(k.get_size()[2], TOKENS),
         TOKENS=TOKENS,
         BLOCK_N=int(width),
+        SCALE=scale,
         FACTOR=scale * attention.LOG2_E,
         DEPTH=attention.LEVEL_DEPTH,
     )
     # The CUDA kernel rounds the softmax's weights in its own way, so it is never timed against Triton's.
     cuda = hopper.attention_choices(inputs, layout) if codes and current().cuda_ops else {}
     tiles = templates.attention_tiles(target, codes)
-    offered = cuda or {str(tile): choice(tma=tile.tma, **tile.constants(sparse)) for tile in tiles}
-    examples = {len(inputs) - 1: _every_other_block} if sparse else {}
+    offered = cuda or {str(tile): choice(tma=tile.tma, **tile.constants(listed)) for tile in tiles}
+    lists = [slice(-1), slice(-1, None)] if masked else [slice(0, None, 2)] * listed
+    examples = {at: partial(_example_list, chosen) for at, chosen in enumerate(lists, 6 if codes else 3)}
     output, winner = select("attend", "", offered, inputs, layout, examples)
-    labels = "+".join(["fp8"] * codes + ["spike"] * sparse)
+    labels = "+".join(["fp8"] * codes + ["mask" if masked else "spike"] * listed)
     choices.record(site, f"attend[{labels}]", "", sizes, winner)
     return output
 
 
-def _every_other_block(node: Any) -> Tensor:
-    """A valid ``kept`` for the autotuner."""
-    kept = _torch.example_tensor(node)
-    blocks = kept.shape[-1] - 1
-    kept.copy_((2 * torch.arange(-1, blocks, device=kept.device)).clamp(max=blocks))
-    kept[..., 0] = (blocks + 1) // 2
-    return kept
+def _example_list(chosen: slice, node: Any) -> Tensor:
+    """A valid list of blocks for the autotuner."""
+    listed = _torch.example_tensor(node)
+    numbers = range(blocks := listed.shape[-1] - 1)[chosen]
+    return listed.copy_(torch.tensor([len(numbers), *numbers, *[blocks] * (blocks - len(numbers))]))

@@ -1,7 +1,7 @@
 """The fused ops of attention, and the choice of its blocks.
 
 Heads are ``[B, H, S, D]``. Their tokens go in *blocks* of ``TOKENS``, of which the last may be short. A block
-shares a scale, and is what sparse attention keeps or drops.
+shares a scale, and is what sparse attention and a mask of keys keep or drop.
 """
 
 import math
@@ -22,6 +22,9 @@ LOG2_E = math.log2(math.e)
 # A kernel rounds a block's weights against the largest of them, its *level*, so that light blocks keep their
 # precision. A level lies at most so many doublings under the row's highest, which keeps the sums finite.
 LEVEL_DEPTH = 16
+# A key whose bias lies further than this under the best of its row is *dead*. Its weight is zero in float32
+# unless its logit makes up nearly all of that. The usual -10000 is -9984 in bfloat16.
+DEAD_GAP = 8192
 # Heads lie in memory as the layer after attention reads them.
 OUTPUT_ORDER = (0, 2, 1, 3)
 
@@ -43,6 +46,12 @@ def _blocks(x: Tensor) -> Tensor:
 
 def _for_each_token(by_block: Tensor, tokens: Any, dim: int = 2) -> Tensor:
     return by_block.index_select(dim, torch.arange(tokens, device=by_block.device) // TOKENS)
+
+
+def _is_listed(listed: Tensor, keys: Any) -> Tensor:
+    """Whether each key is in one of the listed blocks."""
+    numbers = torch.arange(count_blocks(keys), device=listed.device)
+    return _for_each_token((listed[..., 1:, None] == numbers).any(-2), keys, 3)
 
 
 def _swap(x: Tensor, first: int, second: int) -> Tensor:
@@ -115,20 +124,30 @@ def attend(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
     kept: Tensor | None = None,
+    biased: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """``softmax(scale * q @ k.mT) @ v``, rounded to ``dtype`` and laid out in ``OUTPUT_ORDER``.
 
     With scales, all three come from ``quantize_blocks``, ``v`` transposed, and ``scale`` is ``1 / LOG2_E``.
     A kernel also rounds the softmax's weights to the type of ``v``.
 
-    ``kept`` comes from ``select_blocks``, and names the blocks of keys that each block of queries sees.
+    Float keys and values may have fewer heads than ``q``. Each then serves a group of neighbouring heads.
+
+    ``kept`` lists the blocks of keys that are seen as they are. Alone it comes from ``select_blocks``, with a
+    list for each block of queries. Or it comes from ``mask_blocks`` with ``biased``, which lists more blocks,
+    and with the ``bias`` that is added to their logits. A query that sees no key gives zeros.
     """
     (queries, keys), mask = (q.shape[2], k.shape[2]), None
     if q_scales is not None and k_scales is not None and v_scales is not None:
         q, k, v = decode(q, k, v, q_scales, k_scales, v_scales)
-    if kept is not None:
-        by_block = (kept[..., 1:, None] == torch.arange(count_blocks(keys), device=q.device)).any(-2)
-        mask = _for_each_token(_for_each_token(by_block, queries), keys, 3)
+    if q.shape[1] != k.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if kept is not None and biased is not None and bias is not None:
+        added = bias.flatten(-2).index_select(3, torch.arange(keys, device=q.device))
+        mask = torch.where(_is_listed(kept, keys), 0, added.where(_is_listed(biased, keys), -math.inf))
+    elif kept is not None:
+        mask = _for_each_token(_is_listed(kept, keys), queries)
     result = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, scale=scale).to(dtype)
     return result.permute(OUTPUT_ORDER).contiguous().permute(OUTPUT_ORDER)
 
@@ -171,4 +190,34 @@ def _select_blocks(q_sums: Tensor, k_sums: Tensor, tokens: int, scale: float, se
     return torch.cat([so_far[..., -1:], numbers], -1).int()
 
 
+def _mask_blocks(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """``kept``, ``biased`` and ``bias`` for a boolean or additive mask of keys, ``[B or 1, H or 1, 1, S]``.
+
+    The first two are like a row of ``select_blocks``. A block is ``kept`` if it is whole and its bias is
+    zero, and is in neither if all its keys are dead. The bias is ``[..., blocks, TOKENS]`` in float32, and
+    ``-inf`` for dead keys and past the last key.
+    """
+    if mask.dtype == torch.bool:
+        bias = torch.zeros_like(mask, dtype=torch.float32).where(mask, -math.inf)
+    else:
+        bias = mask.float()
+        dead = (bias.amax(-1, keepdim=True) - bias > DEAD_GAP) | (bias == -math.inf)
+        # The floor swallows a logit as the lowest float does, and stays finite when a kernel scales it.
+        bias = bias.clamp(min=-(2.0**64)).masked_fill(dead, -math.inf)
+    keys = mask.shape[-1]
+    key = torch.arange(count_blocks(keys) * TOKENS, device=mask.device).view(-1, TOKENS)
+    bias = bias[..., key.clamp(max=keys - 1)].masked_fill(key >= keys, -math.inf)
+    plain = (bias == 0).all(-1)
+    return _list(plain), _list((bias != -math.inf).any(-1) & ~plain), bias
+
+
+def _list(chosen: Tensor) -> Tensor:
+    """The count comes of the same sum as the numbers, so that both lists of a mask share two kernels."""
+    place = torch.arange(chosen.shape[-1] + 1, device=chosen.device)[:, None]
+    number, chosen = place[:-1], chosen[..., None, :]
+    so_far = (chosen & (number >= number.T)).sum(-1)
+    return torch.where(place == 0, chosen, so_far[..., None, :] < place).sum(-1, dtype=torch.int32)
+
+
 SELECT_BLOCKS = composite(_select_blocks)
+MASK_BLOCKS = composite(_mask_blocks)

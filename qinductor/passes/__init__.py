@@ -14,6 +14,7 @@ from qinductor.ops.registry import Selector
 from qinductor.options import Options
 from qinductor.passes.analysis import nodes
 from qinductor.passes.analysis.names import name_inputs
+from qinductor.passes.attention.exact import share_grouped_keys, skip_masked_keys
 from qinductor.passes.attention.sdpa import mark_self_attention, rewrite_attention
 from qinductor.passes.attention.variants import make_variants
 from qinductor.passes.context import Context, Weight
@@ -69,6 +70,8 @@ PASSES = (
     mark_self_attention,
     make_variants,
     rewrite_attention,
+    skip_masked_keys,
+    share_grouped_keys,
 )
 
 
@@ -81,8 +84,9 @@ class Rewritten:
 
     @property
     def has_fused_ops(self) -> bool:
-        """Or ops that stand in for them, or variants."""
-        return bool(self.context.kernels or self.context.variants) or any(
+        """Or ops that stand in for them, or variants, or attention that has lost its copies."""
+        grouped = self.context.fusions["grouped attention"]
+        return bool(self.context.kernels or self.context.variants or grouped) or any(
             node.target in fused.DEFINITIONS for node in self.gm.graph.nodes
         )
 

@@ -25,9 +25,9 @@ class AttentionTile:
         form = "tma" if self.tma else "portable"
         return f"triton {form} {self.queries}x{self.keys} warps={self.num_warps} stages={self.num_stages}"
 
-    def constants(self, sparse: bool) -> dict[str, Any]:
-        # Triton spends half of a sparse loop's stages on loading the blocks' numbers.
-        stages = 2 * self.num_stages - 1 if sparse else self.num_stages
+    def constants(self, listed: bool) -> dict[str, Any]:
+        # Triton spends half of a loop's stages on loading the numbers of listed blocks.
+        stages = 2 * self.num_stages - 1 if listed else self.num_stages
         sizes = {"BLOCK_M": self.queries, "BLOCK_K": self.keys, "CHUNKS": 1, "TMA": self.tma}
         return sizes | {"num_warps": self.num_warps, "num_stages": stages}
 

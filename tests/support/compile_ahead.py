@@ -30,6 +30,7 @@ from qinductor import SpikeSchedule, _torch, backend, hardware, lowerings, ops, 
 # Processors, and the bytes of shared memory that a program may use.
 CARDS = {
     "sm_80": (108, 166912),
+    "sm_86": (82, 101376),
     "sm_89": (128, 101376),
     "sm_90": (132, 232448),
     "sm_100": (148, 232448),
@@ -244,13 +245,33 @@ def attention_candidates(target, kind):
     return [choice for choice in found if "map_rows" not in choice.name]
 
 
+def masked_candidates(target, kind):
+    """Krea 2's grouped heads under a boolean mask, and narrow heads with a bias and a short last block."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def model(q, kv, keep, narrow, prompt, bias):
+        k, v = (x.repeat_interleave(4, 2).transpose(1, 2) for x in kv.unbind(2))
+        return sdpa(q.transpose(1, 2), k, v, keep), sdpa(narrow, *prompt, bias)
+
+    sizes = (
+        (1, 4608, 48, 128),
+        (1, 4608, 2, 12, 128),
+        (2, 8, 2000, 64),
+        (2, 2, 8, 1000, 64),
+        (2, 8, 1, 1000),
+    )
+    q, kv, *rest = (torch.empty(size, dtype=torch.bfloat16) for size in sizes)
+    keep = torch.empty(1, 1, 1, 4608, dtype=torch.bool)
+    return candidates(target, model, (q, kv, keep, *rest), scheme="none", attention=kind)
+
+
 def main(name, *jobs):
     # The source is compiled, never launched, so the guard on ROCm's Triton release is beside the point.
     release = hardware.triton_version() if name.startswith("sm") else (99, 0)
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
     makers |= {"lora": lora_candidates, "conv": conv_candidates, "attention": attention_candidates}
-    makers |= {"rows": rows_candidates}
+    makers |= {"rows": rows_candidates, "masked": masked_candidates}
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

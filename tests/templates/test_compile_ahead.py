@@ -91,6 +91,17 @@ def test_attention_compiles(target, jobs, instruction):
 
 
 @pytest.mark.targets
+@pytest.mark.parametrize(
+    ("target", "instruction"), [("sm_86", "mma.sync"), ("sm_90", "wgmma.mma_async"), ("gfx942", "v_mfma")]
+)
+def test_masked_attention_compiles(target, instruction):
+    kernels = compile_ahead(target, "masked:exact")
+    assert {kernel["kernel"] for kernel in kernels} == {"attend"}
+    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
+    assert all(instruction in kernel["instructions"] for kernel in kernels)
+
+
+@pytest.mark.targets
 def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers():
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
     if not ptxas.exists():

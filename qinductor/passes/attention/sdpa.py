@@ -43,8 +43,12 @@ class Attention:
     def _arguments(self) -> list[Any]:
         return nodes.arguments(self.node, "query", "key", "value", **_OPTIONAL) or []
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(zip(_OPTIONAL, self._arguments[3:], strict=True))
+
     def given(self, name: str) -> Any:
-        return dict(zip(_OPTIONAL, self._arguments[3:], strict=True))[name]
+        return self.options[name]
 
     @property
     def scale(self) -> float | None:
@@ -57,16 +61,21 @@ class Attention:
     def target(self) -> hardware.Target:
         return hardware.target_of(nodes.value(self.node).device)
 
-    def why_untouched(self) -> str | None:
-        """Why its result may be neither approximated nor kept for later."""
+    def why_not_plain(self) -> str | None:
+        """Why it is not inference on four-dimensional floats."""
         if not self._arguments or not all(map(nodes.is_float, (self.node, *self.heads))):
             return "its operands are not plain floats"
         if nodes.needs_gradient(self.node):
             return "gradients pass through it"
         if any(nodes.value(x).dim() != 4 for x in self.heads):
             return "its operands are not [batch, heads, tokens, width]"
-        if any(free_unbacked_symbols(nodes.value(x)) for x in self.heads):
-            return "its sizes depend on data"
+        unknown = any(free_unbacked_symbols(nodes.value(x)) for x in self.heads)
+        return "its sizes depend on data" if unknown else None
+
+    def why_untouched(self) -> str | None:
+        """Why its result may be neither approximated nor kept for later."""
+        if why := self.why_not_plain():
+            return why
         if nodes.value(self.given("is_causal")) is not False:
             return "it is causal"
         return None if matcher.is_number(self.given("dropout_p"), 0) else "it has dropout"
@@ -80,12 +89,16 @@ class Attention:
         q, k, v = map(nodes.value, self.heads)
         if self.given("attn_mask") is not None:
             return "it has a mask"
-        if not _tie(q.shape[:2], k.shape[:2]) or not _tie(k.shape[:3], v.shape[:3]):
+        if not tie(q.shape[:2], k.shape[:2]) or not tie(k.shape[:3], v.shape[:3]):
             return "its queries share keys"
+        return self.why_no_tile(fewest=max(min(TOKENS, context.options.min_features), 1))
+
+    def why_no_tile(self, fewest: int = 1) -> str | None:
+        """Why the kernels could not take one head of it."""
+        q, k, v = map(nodes.value, self.heads)
         widths = {guard_int(x.shape[-1]) for x in (q, k, v)}
         if len(widths) > 1 or not widths <= set(HEADS):
             return f"its heads are {' and '.join(map(str, sorted(widths)))} wide, not one of {HEADS}"
-        fewest = max(min(TOKENS, context.options.min_features), 1)
         if any(
             statically_known_true(x.numel() == 0) or statically_known_true(x.shape[2] < fewest)
             for x in (q, k)
@@ -96,7 +109,7 @@ class Attention:
         return self.target.why_no_templates if self.target.is_gpu else None
 
 
-def _tie(these: Sequence[Any], those: Sequence[Any]) -> bool:
+def tie(these: Sequence[Any], those: Sequence[Any]) -> bool:
     """Whether sizes agree in this call; if so, a guard keeps them so. Each input may have its own symbols."""
     pairs = list(zip(these, those, strict=True))
     return all(_torch.hint(a) == _torch.hint(b) for a, b in pairs) and all(bool(a == b) for a, b in pairs)
@@ -187,10 +200,7 @@ def _replace(call: Attention, codes: torch.dtype | None, selection: Node | None,
 
 def _prologue_of(head: Node, at: Node) -> Recipe:
     """The recipe of a pass that makes a head for attention alone, turned as the head is. Else the head."""
-    source, order = head, [0, 1, 2, 3]
-    for view, parent in _views_behind(head):
-        source = parent
-        order = [_order_of(view)[dim] for dim in order]
+    source, order = source_of(head)
     alone = all(len([*nodes.readers(x)]) == 1 for x in (head, *(parent for _, parent in _views_behind(head))))
     is_pass = source.target is fused.map_rows and effects.same_segment(source, at)
     if not (is_pass and alone) or order[-1] != 3:
@@ -208,6 +218,15 @@ def _prologue_of(head: Node, at: Node) -> Recipe:
         return nodes.emit(at, "permute", whole, order)
 
     return turned(recipe_of(source))
+
+
+def source_of(head: Node) -> tuple[Node, list[int]]:
+    """The first node that holds a head's values, and the permutation that makes the head of it."""
+    source, order = head, [0, 1, 2, 3]
+    for view, parent in _views_behind(head):
+        source = parent
+        order = [_order_of(view)[dim] for dim in order]
+    return source, order
 
 
 def _views_behind(node: Node) -> Iterator[tuple[Node, Node]]:

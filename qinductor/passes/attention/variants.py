@@ -17,6 +17,7 @@ from qinductor import _torch
 from qinductor.ops import fused, prims
 from qinductor.ops.attention import Selection
 from qinductor.passes.analysis import effects, nodes
+from qinductor.passes.attention.exact import share_grouped_keys, skip_masked_keys
 from qinductor.passes.attention.sdpa import Attention, rewrite_attention
 from qinductor.passes.context import Context, GraphVariants
 from qinductor.passes.fusion.columns import Product
@@ -36,7 +37,7 @@ def make_variants(graph: Graph, context: Context) -> None:
         return
     gm: Any = graph.owning_module
     sparse, reusing = _torch.copy_graph(gm), _torch.copy_graph(gm)
-    # The dense variant tells the report of all that is left in the reusing one.
+    # The dense variant tells the report of all that is left in the reusing one, and of exact attention.
     unreported = replace(context, layers=[], fusions=Counter(), notes=[], warnings=[])
     outputs = _take_outputs(reusing.graph)
     _narrow_products(reusing.graph, unreported)
@@ -48,6 +49,8 @@ def make_variants(graph: Graph, context: Context) -> None:
     chosen = _add_input(sparse.graph, "selection", selection)
     rewrite_attention(sparse.graph, context, chosen)
     for each in (sparse, reusing):
+        skip_masked_keys(each.graph, unreported)
+        share_grouped_keys(each.graph, unreported)
         each.graph.lint()
         each.recompile()
 

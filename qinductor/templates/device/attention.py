@@ -23,6 +23,14 @@ def no_keys(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def one_faint_key(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Its value is zero, and any live key outweighs it. So a row of dead keys gives zeros, and never NaN."""
+    total = tl.full((ROWS, 1), 1, tl.float32)
+    level = total * -1e36
+    return tl.zeros((ROWS, WIDTH), tl.float32), tl.full((), 1, tl.float32), total, level, level
+
+
+@triton.jit
 def add_floats(state: tl.tuple, scores: tl.tensor, factor: tl.constexpr, v: tl.tensor) -> tl.tuple:
     sums, scale, total, before, _ = state
     level = tl.maximum(before, tl.max(scores, 1, keep_dims=True))
