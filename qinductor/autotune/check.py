@@ -50,6 +50,8 @@ def _noise(like: Tensor, generator: torch.Generator, scale: float | None) -> Ten
         noise = (1 + noise.abs() / 2) * scale
     elif like.dtype.itemsize == 1:
         noise = (_CODE_DEVIATION * noise).clamp(-127 * like.dtype.is_signed, 127)
+    elif not like.dtype.is_floating_point:
+        noise = noise > 0  # an index into a table, which has two rows or more
     return noise.to(like.dtype).as_strided(sizes, strides)
 
 

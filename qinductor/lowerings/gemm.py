@@ -88,7 +88,7 @@ class _Gemm:
     def proxy(self, rows: int) -> "_Gemm":
         """The same call on a static number of rows, in buffers that only the autotuner fills."""
         proxy = partial(ranges.proxy, leading=self.layout.size[:-1], rows=rows)
-        recipe = ranges.without_joins(recipes.decode([fused.PRODUCT, *self.operands], self.recipe))
+        recipe = ranges.read_directly(recipes.decode([fused.PRODUCT, *self.operands], self.recipe))
         (_, *operands), text = recipes.encode(recipe)
         return replace(
             self,

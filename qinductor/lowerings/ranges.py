@@ -47,9 +47,9 @@ def proxy(operand: Any, leading: Sequence[Any], rows: int) -> Any:
     return scratch(contiguous_layout(operand.get_device(), operand.get_dtype(), sizes))
 
 
-def without_joins(recipe: Recipe) -> Recipe:
-    """A recipe with its first part in the place of each ``join``: the parts cost alike."""
+def read_directly(recipe: Recipe) -> Recipe:
+    """A recipe with its first operand in the place of each ``join`` and ``gather``, which costs alike."""
     if not isinstance(recipe, Call):
         return recipe
-    args = tuple(map(without_joins, recipe.args))
-    return args[0] if recipe.prim is prims.join else Call(recipe.prim, args, recipe.constants)
+    args = tuple(map(read_directly, recipe.args))
+    return args[0] if recipe.prim in (prims.join, prims.gather) else Call(recipe.prim, args, recipe.constants)

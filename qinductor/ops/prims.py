@@ -3,7 +3,8 @@
 A primitive takes and returns float32, unrounded. Its first argument has the shape of its result, and the
 others broadcast to it over the leading dimensions; only ``unpack`` takes its operands as they are stored.
 Each has a device function of the same name: in ``cuda/sm90/prims.cuh`` if it goes by head, and otherwise in
-``templates/device``. ``concat``, ``join`` and ``keep`` only say where values lie, and need none.
+``templates/device``. ``concat``, ``join``, ``as_row``, ``gather`` and ``keep`` only say where values lie, and
+need none.
 """
 
 import inspect
@@ -107,6 +108,11 @@ def multiply(x: Tensor, factor: Tensor) -> Tensor:
     return x * factor
 
 
+@primitive("gate")
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return x * torch.sigmoid(gate)
+
+
 @primitive("")
 def times(x: Tensor, *, factor: float) -> Tensor:
     return x * factor
@@ -151,10 +157,13 @@ def rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor) -> Tensor:
 
 
 @primitive("rope", whole_row=True)
-def rope_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each column with the one that is half a row away. The width is a power of two, up to 256."""
-    first, second = x.chunk(2, dim=-1)
-    return x * cos + torch.cat([-second, first], dim=-1) * sin
+def rope_halves(x: Tensor, cos: Tensor, sin: Tensor, *, head: int, half: int) -> Tensor:
+    """In each ``head`` of a row, turn the first ``half`` columns with the next ``half``.
+
+    A head is a power of two, up to 256. For any further columns in it, the tables hold 1 and 0.
+    """
+    first, second, rest = x.unflatten(-1, (-1, head)).split([half, half, head - 2 * half], -1)
+    return x * cos + torch.cat([-second, first, rest], dim=-1).flatten(-2) * sin
 
 
 @primitive("norm", by_head=True)
@@ -236,6 +245,20 @@ def join(*parts: Tensor, dim: int) -> Tensor:
     return torch.cat(parts, dim=dim)
 
 
+@primitive("")
+def as_row(x: Tensor, *, shape: tuple[int, ...]) -> Tensor:
+    """Broadcast an operand's last dimensions to ``shape``, and take them as one row."""
+    return x.expand(*x.shape[: -len(shape)], *shape).flatten(-len(shape))
+
+
+@primitive("")
+def gather(table: Tensor, index: Tensor) -> Tensor:
+    """The rows of one operand ``[..., R, N]`` that another ``[..., tokens, 1]`` numbers, from 0 to R - 1."""
+    rank = max(table.dim(), index.dim())
+    table, index = (x[(None,) * (rank - x.dim())] for x in (table, index))
+    return table.take_along_dim(index.long(), -2)
+
+
 @primitive("", whole_row=True)
 def keep(x: Tensor) -> Tensor:
     """Mark a value that the fused op returns as well."""
@@ -243,4 +266,5 @@ def keep(x: Tensor) -> Tensor:
 
 
 NORMS = (layer_norm, rms_norm)
+RESIDUALS = (gate_residual, add)
 ROPES = (rope, rope_matrix, rope_halves)

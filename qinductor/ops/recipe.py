@@ -6,6 +6,7 @@ are whatever stands for an operand at that stage: graph nodes, tensors or Induct
 """
 
 import ast
+import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -23,7 +24,7 @@ Recipe: TypeAlias = Any  # a Call, an operand, or None for an operand that is le
 class Call:
     prim: Primitive
     args: tuple[Recipe, ...]
-    constants: Mapping[str, float] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
 
 
 def encode(recipe: Recipe) -> tuple[list[Any], str]:
@@ -132,6 +133,11 @@ def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size
     if recipe.prim in (prims.concat, prims.join):
         dim = int(recipe.constants.get("dim", -1))
         result[dim] = sum(shape(part, shape_of)[dim] for part in recipe.args)
+    if recipe.prim is prims.as_row:
+        merged = recipe.constants["shape"]
+        result[-len(merged) :] = [math.prod(merged)]
+    if recipe.prim is prims.gather:
+        result[-2] = shape(recipe.args[1], shape_of)[-2]
     if recipe.prim is prims.unpack:
         result[-1] = recipe.constants["width"]
     return result

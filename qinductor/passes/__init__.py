@@ -20,14 +20,13 @@ from qinductor.passes.attention.variants import make_variants
 from qinductor.passes.context import Context, Weight
 from qinductor.passes.diagnostics.missed import explain_missed_fusions
 from qinductor.passes.fusion.block_ops import substitute_block_ops
-from qinductor.passes.fusion.fuse import (
-    absorb_consumers,
-    absorb_producers,
-    expand_public_ops,
-    fuse_head_norm_and_rope,
-)
+from qinductor.passes.fusion.epilogues import absorb_consumers, fuse_norms_after_layers
+from qinductor.passes.fusion.lookups import absorb_lookups
+from qinductor.passes.fusion.prologues import absorb_producers, expand_public_ops
+from qinductor.passes.fusion.rope import fuse_head_norm_and_rope
 from qinductor.passes.fusion.substitution import substitute_fused_ops
 from qinductor.passes.normalize.adapters import arrange_adapters
+from qinductor.passes.normalize.autocast import drop_idle_autocasts
 from qinductor.passes.normalize.canonicalize import canonicalize
 from qinductor.passes.normalize.rope import normalize_rope
 from qinductor.passes.normalize.shards import open_sharded_linears
@@ -49,6 +48,7 @@ PASSES = (
     # Leave the patterns fewer forms of the same math.
     open_sharded_linears,
     open_subclasses,
+    drop_idle_autocasts,
     canonicalize,
     arrange_adapters,
     normalize_rope,
@@ -59,6 +59,8 @@ PASSES = (
     quantize_linears,
     absorb_consumers,
     absorb_producers,
+    fuse_norms_after_layers,
+    absorb_lookups,
     quantize_convolutions,
     explain_missed_fusions,
     expand_public_ops,

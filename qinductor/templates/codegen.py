@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from qinductor.ops import prims
 from qinductor.ops import recipe as recipes
@@ -62,6 +62,13 @@ class _Branches:
 
     dim: int = 0
     starts: Sequence[Any] = (0,)
+
+
+class _Place(NamedTuple):
+    """Where an operand's values lie."""
+
+    row: str  # the address of the program's rows
+    offset: Callable[[str], str]  # of some columns within a row
 
 
 class Codegen:
@@ -179,7 +186,7 @@ class Codegen:
         first = alike[0]
         if first is None:
             return dict.fromkeys(span.columns, "None")
-        if not isinstance(first, Call):
+        if not isinstance(first, Call) or first.prim in (prims.as_row, prims.gather):
             return {0: self._given[first]} if first in self._given else self._load(alike, span, branches)
         if first.prim is prims.join:
             dim = int(first.constants["dim"])
@@ -227,22 +234,47 @@ class Codegen:
             for tile in span.columns
         }
 
-    def _load(self, names: Sequence[str], span: _Span, branches: _Branches) -> dict[int, str]:
-        arrays = [self.argument(name) for name in names]
+    def _load(self, operands: Sequence[Recipe], span: _Span, branches: _Branches) -> dict[int, str]:
         shifts = [{branches.dim: start} for start in branches.starts]
-        rows = [self._let(self._loads, start + span.spread) for start in map(self.row_start, arrays, shifts)]
-        if arrays[0].sizes[-1] == 1 and span.width != 1:
+        places = [self._locate(x, shift, span.spread) for x, shift in zip(operands, shifts, strict=True)]
+        rows = [self._let(self._loads, place.row + span.spread) for place in places]
+        if self._shape(operands[0])[-1] == 1 and span.width != 1:
             value = self._let(self._loads, f"tl.load({self._select(rows, branches)}).to(tl.float32)")
             return dict.fromkeys(span.columns, value)
         tiles = {}
         for tile, columns in span.columns.items():
-            options = [
-                f"{row} + {columns} * {self.column_step(a)}" for row, a in zip(rows, arrays, strict=True)
-            ]
+            options = [f"{row} + {place.offset(columns)}" for row, place in zip(rows, places, strict=True)]
             ragged = span.is_ragged(tile)
             load = _call("load_tile", self._select(options, branches), columns, span.width, ragged)
             tiles[tile] = self._let(self._loads, load)
         return tiles
+
+    def _locate(self, operand: Recipe, shift: Mapping[int, Any], spread: str) -> _Place:
+        array = self.argument(operand.args[0] if isinstance(operand, Call) else operand)
+        step = self.column_step(array)
+        if not isinstance(operand, Call):
+            row = self.row_start(array, shift)
+        elif operand.prim is prims.gather:
+            index = f"tl.load({self.row_start(self.argument(operand.args[1]), shift)}{spread}).to(tl.int64)"
+            row = f"{self.row_start(array, shift, without=-2)} + {index} * {self.stride(array, -2)}"
+        else:
+            return self._locate_as_row(array, operand.constants["shape"], shift)
+        return _Place(row, lambda columns: f"{columns} * {step}")
+
+    def _locate_as_row(self, array: Array, shape: Sequence[int], shift: Mapping[int, Any]) -> _Place:
+        def offset(columns: str) -> str:
+            terms = [
+                f"{columns} % {shape[-1]} * {self.column_step(array)}"
+                if array.sizes[-1] != 1
+                else f"{columns} * 0"
+            ]
+            for dim in (dim for dim in range(-len(shape), -1) if array.sizes[dim] != 1):
+                index = f"{columns} // {math.prod(shape[dim + 1 :])} % {shape[dim]}"
+                terms.append(f"({index}).to(tl.int64) * {self.stride(array, dim)}")
+            return " + ".join(terms)
+
+        leading = ([*part[: 1 - len(shape)]] for part in (array.sizes, array.strides, array.aligned))
+        return _Place(self.row_start(Array(array.name, *leading), shift), offset)
 
     def _select(self, values: Sequence[str], branches: _Branches) -> str:
         """Each row's own of the branches' values."""

@@ -16,8 +16,8 @@ from qinductor.cuda import nvrtc
 from qinductor.cuda.sm90 import gemm
 from qinductor.ops import fused, scale_groups
 
-EPILOGUES = ["plain", "gelu", "lora", "gate", "rope", "rope_matrix", "codes"]
-LONG = ("gate", "lora")  # those that follow a long sum in FLUX
+EPILOGUES = ["plain", "gelu", "lora", "gate", "gathered", "rope", "rope_matrix", "codes"]
+LONG = ("gate", "gathered", "lora")  # those that follow a long sum
 
 pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
 

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 
 import qinductor
 from qinductor.lowerings import select
-from qinductor.passes.fusion import fuse
 
 
 def documented(family):
@@ -20,7 +19,7 @@ def documented(family):
     page = Path(__file__).parents[2] / "docs" / "fusions.md"
     row = next(line for line in page.read_text(encoding="utf-8").splitlines() if f"| {family} |" in line)
     quantized, layers = map(int, re.search(r"(\d+) of (\d+)", row).groups())
-    return quantized, layers, {name: int(count) for count, name in re.findall(r"(\d+) `([a-z+]+)`", row)}
+    return quantized, layers, {name: int(count) for count, name in re.findall(r"(\d+) `([a-z+ ]+)`", row)}
 
 
 def assert_updates_agree(run, block, args, kwargs, decibels):
@@ -33,19 +32,17 @@ def assert_updates_agree(run, block, args, kwargs, decibels):
 
 @pytest.mark.parametrize("family", [*BLOCKS, *MORE_BLOCKS])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_each_family_is_quantized_and_fused_as_the_docs_say(family, dynamic, monkeypatch):
-    monkeypatch.setattr(fuse, "_FEW_VALUES", 0)  # as at a real model's size
+def test_each_family_is_quantized_and_fused_as_the_docs_say(family, dynamic):
     block, args, kwargs = block_of(family, torch.float32)
     run = Rewriter(block, dynamic=dynamic, scheme="int8")
     assert_updates_agree(run, block, args, kwargs, 30)
-    fusions = {name: count for name, count in run.fusions.items() if not name.startswith("shared")}
+    fusions = {name: count for name, count in run.fusions.items() if not re.search("shared|attention", name)}
     assert ([*run.layers.values()].count("int8"), len(run.layers), fusions) == documented(family)
 
 
-@pytest.mark.parametrize("family", ["Qwen-Image", "Wan"])
+@pytest.mark.parametrize("family", ["Qwen-Image", "Wan", *MORE_BLOCKS])
 @pytest.mark.slow
-def test_respelled_rotations_run_on_the_kernels(kernels, family, monkeypatch):
-    monkeypatch.setattr(fuse, "_FEW_VALUES", 0)
+def test_each_familys_fusions_run_on_the_kernels(kernels, family):
     block, *call = block_of(family, torch.float32)
     args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(kernels), call)
     assert_updates_agree(compiled(block.to(kernels), scheme="int8"), block, args, kwargs, 28)

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from families import BLOCKS, block_of
+from families import BLOCKS, MORE_BLOCKS, block_of
 from helpers import Rewriter, compiled
 from torch import nn
 
@@ -30,17 +30,19 @@ def layer():
 
 
 @pytest.mark.short
-def test_z_image_loses_norm_and_rope_to_an_autocast_switch():
-    from diffusers.models.transformers.transformer_z_image import ZImageTransformerBlock
+def test_an_autocast_switch_is_named(layer):
+    def model(x):
+        y = F.gelu(x)
+        with torch.autocast("cpu", enabled=False):
+            return layer(y)
 
-    turns = torch.polar(torch.ones(1, 24, 16), torch.randn(1, 24, 16))
-    block = ZImageTransformerBlock(0, 64, 2, 2, 1e-5, True).eval()
-    compiled(block)(torch.randn(1, 24, 64), None, turns, torch.randn(1, 64))
+    compiled(model)(torch.randn(20, 64))
     (note,) = (note for note in qinductor.report().notes if "not fused" in note)
-    assert "norm+rope" not in qinductor.report().fusions
     assert f"note: {note}" in str(qinductor.report())
-    assert re.search(r"norm\+rope is not fused .* an `autocast` switch .*transformer_z_image.py:\d+$", note)
-    assert "torch.view_as_complex" in with_source(note)
+    assert with_source(note).endswith(
+        "gelu+quantize is not fused at <y = F.gelu(x)>: "
+        "an `autocast` switch lies in between, just before <return layer(y)>"
+    )
 
 
 def test_a_second_reader_is_named(layer):
@@ -104,11 +106,7 @@ def test_an_unknown_rope_is_named(layer, normed):
     assert note.endswith("`mul` at <q = heads * cos> matches no pattern of a RoPE")
 
 
-@pytest.mark.parametrize("family", BLOCKS)
-def test_blocks_have_notes_only_for_what_they_miss(family):
+@pytest.mark.parametrize("family", [*BLOCKS, *MORE_BLOCKS])
+def test_no_familys_block_has_a_note(family):
     block, arguments, keywords = block_of(family)
-    found = notes(lambda: block(*arguments, **keywords))
-    # Wan norms all heads together.
-    assert [bool(re.match(r"norm\+rope .*`unflatten` at", note)) for note in found] == [True] * 2 * (
-        family == "Wan"
-    )
+    assert notes(lambda: block(*arguments, **keywords)) == []

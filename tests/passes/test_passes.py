@@ -9,6 +9,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
+from qinductor.ops import fused
+
 pytestmark = pytest.mark.short
 
 
@@ -321,6 +323,24 @@ def by_hand(x, dim=-1):
     return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + 1e-5)
 
 
+def in_autocast(function, enabled=False):
+    def forward(m, x, s):
+        h = by_hand(x)
+        with torch.autocast("cpu", enabled=enabled):
+            return function(h, s)
+
+    return forward
+
+
+def plain_rope(x, s):
+    return x * s + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * s
+
+
+def norm_after_layer_returned(m, x, s):
+    h = by_hand(m.a(x))
+    return x + s * h, h
+
+
 FUSIONS = {
     "affine norm": (lambda m, x, s: m.a(F.layer_norm(x, (64,), m.v, m.a.bias)), "norm+quantize"),
     "rms_norm": (lambda m, x, s: m.a(F.rms_norm(x * 1e-4, (64,))), "norm+quantize"),
@@ -350,6 +370,18 @@ FUSIONS = {
     "residual in place": (residual_in_place, "gemm+gate+residual"),
     "temporary in place": (temporary_in_place, "gemm+gate+residual"),
     "viewed temporary in place": (viewed_temporary_in_place, "gemm+gate+residual"),
+    "sigmoid gate": (lambda m, x, s: m.a(x * x.flip(0).sigmoid()), "gate+quantize"),
+    "sigmoid of a product": (lambda m, x, s: m.a(x * (1.702 * x).sigmoid()), None),
+    "norm after a layer": (lambda m, x, s: x + s.tanh() * by_hand(m.a(x)), "norm+gate+residual"),
+    "norm after a layer, no gate": (lambda m, x, s: norm(m.a(x)) + x, "norm+residual"),
+    "norm after a layer, returned": (norm_after_layer_returned, None),
+    "norm after no layer": (lambda m, x, s: x + s * by_hand(x.cos()), None),
+    "rope without autocast": (in_autocast(plain_rope), "norm+rope"),
+    "rope under autocast": (in_autocast(plain_rope, enabled=True), "norm+rope"),
+    "rope beside a product under autocast": (
+        in_autocast(lambda h, s: (plain_rope(h, s), s @ s.mT), True),
+        None,
+    ),
     "rope": (lambda m, x, s: rope(by_hand(x), s), "norm+rope"),
     "rope, transposed": (lambda m, x, s: rope(by_hand(x.transpose(0, 1)), s[0]), "norm+rope"),
     "rope without a norm": (lambda m, x, s: rope(x, s), None),
@@ -364,3 +396,32 @@ def test_fusions_and_near_misses(case):
     run = rewritten(forward)
     assert run.fusions == ({fusion: 1} if fusion else {})
     assert set(run.layers.values()) <= {"int8"}
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_prologues_that_alone_read_a_norm_each_compute_it(returned):
+    def forward(m, x, s):
+        h = norm(x)
+        return m.a(h * (1 + s) + s), m.b(h * (1 + s.cos()) + s), h if returned else x
+
+    assert rewritten(forward).fusions == {"modulate+quantize" if returned else "norm+modulate+quantize": 2}
+
+
+@pytest.mark.parametrize(("layer", "stored"), [(torch.half, torch.half), (torch.float, torch.float)])
+def test_a_float32_residual_is_stored_as_its_cast_if_that_holds_the_layers_output(layer, stored):
+    linear = nn.Linear(64, 64).to(layer)
+    run = Rewriter(lambda x, gate: (x.float() + linear(x) * gate).half())
+    x, gate = torch.randn(20, 64).to(layer), torch.randn(64)
+    assert sqnr(run(x, gate), (x + linear(x) * gate).half()) > 35
+    (gemm,) = run.graphs[0].gm.graph.find_nodes(op="call_function", target=fused.scaled_mm)
+    assert (run.fusions, gemm.meta["example_value"].dtype) == ({"gemm+gate+residual": 1}, stored)
+
+
+def test_a_norm_after_a_layer_joins_the_next_layers_prologue():
+    def forward(m, x, s):
+        x = x + s * by_hand(m.a(x))
+        return m.b(norm(x)), x
+
+    run = rewritten(forward, torch.randn(2, 9, 64), torch.randn(2, 1, 64))
+    assert run.fusions == {"norm+gate+residual+quantize": 1}
+    assert "layer_norm(keep(gate_residual(rms_norm(" in run.ops[2][1]

@@ -32,6 +32,10 @@ class Problem:
         if epilogue in ("lora", "gate"):
             parts = [noise(batch, count, n) for count in ((9, tokens - 9) if tokens > 10 else (tokens,))]
             recipe = block_ops.with_residual(recipe, noise(batch, 1, n), parts)
+        if epilogue == "gathered":
+            index = torch.randint(6, (batch, tokens, 1), device=device, dtype=torch.int32)
+            gate = Call(prims.gather, (noise(batch, 6, n), index))
+            recipe = block_ops.with_residual(recipe, gate, [noise(batch, tokens, n)])
         if epilogue.startswith("rope"):
             width = n // head // 3 * head
             for start in (0, width):

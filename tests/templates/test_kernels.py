@@ -159,15 +159,46 @@ def test_head_norm_and_rope(kernels, row_kernels, prim, heads, head_dim, order, 
         return Call(prims.rms_norm, (q, noise(head_dim, dtype=dtype, device=kernels)), {"eps": 1e-6})
 
     tables = noise(7, 1, head_dim, 2, dtype=FP32, device=kernels).unbind(-1)
-    operands, text = recipes.encode(
-        Call(prim, (Call(prims.join, (stream(3), stream(4)), {"dim": -3}), *tables))
-    )
+    halves = {"head": head_dim, "half": head_dim // 2} if prim is prims.rope_halves else {}
+    streams = Call(prims.join, (stream(3), stream(4)), {"dim": -3})
+    check_map_rows(row_kernels, Call(prim, (streams, *tables), halves), dtype, order)
+
+
+def check_map_rows(row_kernels, recipe, dtype, order):
+    operands, text = recipes.encode(recipe)
     expected = fused.map_rows(operands, text, dtype, order, 0)
     for actual in row_kernels.compile(lambda site, xs: fused.map_rows(xs, text, dtype, order, site))(
         operands
     ):
         assert actual.stride() == expected.stride()
         torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "head", "half", "table"),
+    [(20, 128, 64, (20, 1, 64)), (3, 32, 12, (1, 32)), (1, 128, 48, (1, 128)), (5, 64, 0, (5, 1))],
+)
+def test_norm_across_heads_with_tables_for_heads(kernels, row_kernels, heads, head, half, table):
+    shape = (heads, 2, half) if len(table) == 3 else (heads, head)
+    x, weight = noise(2, 3, heads * head, device=kernels), noise(heads * head, device=kernels)
+    tables = [Call(prims.as_row, (t,), {"shape": shape}) for t in noise(2, 3, *table, device=kernels)]
+    prim, constants = (prims.rope_halves, {"head": head, "half": half}) if half else (prims.rope, {})
+    normed = Call(prims.rms_norm, (x, weight), {"eps": 1e-6})
+    check_map_rows(row_kernels, Call(prim, (normed, *tables), constants), BF16, [0, 1, 2])
+
+
+def gathered(device, table, tokens):
+    rows = noise(*table[:-1], 2 * table[-1], device=device)[..., table[-1] :]
+    return Call(prims.gather, (rows, torch.randint(table[-2], (*tokens, 1), device=device).int()))
+
+
+@pytest.mark.parametrize("width", [48, 1300])
+def test_quantize_with_gathered_modulation_and_a_gate(kernels, row_kernels, width):
+    scale, shift = gathered(kernels, (6, width), (9,)), gathered(kernels, (2, 2, width), (2, 9))
+    x, gate = noise(2, 2, 9, width, device=kernels)
+    check_quantize(
+        row_kernels, Call(prims.sigmoid_gate, (Call(prims.modulate, (x, scale, shift)), gate)), FP8
+    )
 
 
 @pytest.mark.parametrize("codes", [FP8, INT8])
@@ -192,6 +223,12 @@ def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
     streams = noise(3, 53, n, dtype=dtype, device=kernels)
     residual = Call(prims.join, (streams[:, :9], streams[:, 12:]), {"dim": -2})
     check_gemm(gemm_kernels, x, w, Call(prims.gate_residual, (rescaled, gate, residual)), dtype)
+
+
+def test_gemm_with_a_gathered_gate(kernels, gemm_kernels):
+    x, w, rescaled = gemm_operands((2, 70), 288, 160, INT8, BF16, kernels)
+    gate, residual = gathered(kernels, (2, 3, 288), (70,)), noise(2, 70, 288, device=kernels)
+    check_gemm(gemm_kernels, x, w, Call(prims.gate_residual, (rescaled, gate, residual)), BF16)
 
 
 @pytest.mark.parametrize("codes", [FP8, INT8])

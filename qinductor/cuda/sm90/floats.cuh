@@ -1,6 +1,7 @@
 // The element types, under torch's names, and eight of them at a time between memory and float32.
 #pragma once
 
+using int32 = int;
 using float32 = float;
 struct bfloat16 { unsigned short bits; };
 struct float16 { unsigned short bits; };

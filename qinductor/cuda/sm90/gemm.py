@@ -20,7 +20,7 @@ PIECE, BLOCK_K = 32, 128  # as in the source
 HEADS = (32, 64, 128)
 REQUANTIZE_THREADS = 128
 _PRIMS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
-_FLOATS = {"float32", "bfloat16", "float16"}
+_OPERAND_TYPES = {"float32", "bfloat16", "float16", "int32"}  # the last is for `gather`
 _SHARED_BYTES, _BARRIER_BYTES, _EXCHANGE_BYTES = 227 * 1024, 16, 16 * (HEAD + 1)
 
 
@@ -184,6 +184,10 @@ class Variant(NamedTuple):
             first, second = recipe.args
             boundary = f"a.operands[{first}].inner_size"
             return f"join({self._expression(first)}, {self.forms[second].row(second, boundary)}, {boundary})"
+        if recipe.prim is prims.gather:
+            table, index = recipe.args
+            first = self.forms[table]._replace(has_inner=False).row(table)
+            return f"gather({first}, {self._expression(index)}, a.operands[{table}].inner_stride)"
         arguments = [*map(self._expression, recipe.args), *map(repr, recipe.constants.values())]
         return f"{recipe.prim.name}({', '.join(arguments)})"
 
@@ -201,9 +205,7 @@ def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | 
     if max(len(tensor.shape) for tensor in (x, *operands)) > 3:
         return "it takes at most three dimensions"
     forms = [Form.of(operand, w) for operand in operands]
-    if not {form.dtype for form in forms} <= _FLOATS or not all(
-        form.width in (0, 1, *HEADS) for form in forms
-    ):
+    if not all(form.dtype in _OPERAND_TYPES and form.width in (0, 1, *HEADS) for form in forms):
         return f"its operands are floats, and its heads are {', '.join(map(str, HEADS))} wide"
     calls = recipes.calls(recipes.decode([None, *forms], recipe))
     return next(
@@ -215,12 +217,15 @@ def _has_device_function(call: Call) -> bool:
     """The recipe's operands are forms."""
     if call.prim is prims.join:
         return call.constants["dim"] == -2 and len(call.args) == 2 and call.args[0] == call.args[1]
+    if call.prim is prims.gather:
+        return call.args[0].width == 0
     _, *others = call.args
     if call.prim is prims.rescale:
         row_scale, *by_column = others
         varies = any(form and (form.has_outer or form.has_inner) for form in by_column)
         return call.args[0] is None and not varies and (row_scale is None or row_scale.width == 1)
-    return call.prim.name in _PRIMS and all(x.prim is prims.join for x in others if isinstance(x, Call))
+    in_place = all(x.prim in (prims.join, prims.gather) for x in others if isinstance(x, Call))
+    return call.prim.name in _PRIMS and in_place
 
 
 def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:

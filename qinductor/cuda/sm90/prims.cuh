@@ -84,3 +84,9 @@ template <class Part>
 Part join(Part first, Part second, int boundary) {
   return {first.at.inner < boundary ? first.data : second.data, first.at};
 }
+
+// The row of a table that `index` numbers.
+template <class Table>
+Table gather(Table first, auto index, long long stride) {
+  return {first.data + __ldg(index.data) * stride, first.at};
+}

@@ -49,6 +49,13 @@ def unwrap(node: Node, at: Node, *, may_round: bool) -> tuple[Node, list[Node]]:
     return node, passed
 
 
+def rounding_of(node: Node) -> Node | None:
+    """The cast to fewer bits that is all that reads a node, if nothing with an effect comes first."""
+    cast, *others = [*nodes.readers(node)] or [node]
+    rounds = passes_through(cast, may_round=True) is node and not passes_through(cast, may_round=False)
+    return cast if rounds and not others and effects.same_segment(cast, node) else None
+
+
 def constant(argument: Any) -> Any:
     """The number an argument stands for, or None. Under ``dynamic=True`` even an epsilon is a graph input."""
     traced = nodes.value(argument)
@@ -208,30 +215,54 @@ class Test(Pattern):
 
 
 @dataclass
-class Lane(Pattern):
-    """``whole[..., parity::2]``, followed by ``trailing`` dimensions of size 1. With ``halves``, it is
-    the first or the second half of each row.
-
-    Views are compared by their strides, so any chain of ``reshape``, ``unbind`` and indexing will do.
-    """
+class View(Pattern):
+    """A part of ``whole``. Strides are compared, so any chain of reshaping and indexing will do."""
 
     whole: Pattern
-    parity: int
-    trailing: int = 0
-    halves: bool = False
 
     def match(self, value: Any, found: Match) -> Iterator[Match]:
         if not nodes.is_float(value):
             return
-        lane, passed = unwrap(value, found.root, may_round=False)
-        node = lane
+        part, passed = unwrap(value, found.root, may_round=False)
+        node = part
         while (source := nodes.viewed(node)) and not (
             effects.has_effect(node) or _cuts_gradient(node, source)
         ):
             passed.append(node)
             node = source
-            if nodes.is_float(node) and self._selects(nodes.value(lane), nodes.value(node)):
+            if nodes.is_float(node) and self._selects(nodes.value(part), nodes.value(node)):
                 yield from self.whole.match(node, found.passing(passed))
+
+    def _selects(self, part: torch.Tensor, whole: torch.Tensor, /) -> bool:
+        raise NotImplementedError
+
+
+@dataclass
+class End(View):
+    """The first or the last entries of ``whole`` along a dimension, counted from the right."""
+
+    dim: int
+    last: bool
+
+    def _selects(self, part: torch.Tensor, whole: torch.Tensor) -> bool:
+        if not -self.dim <= part.dim() == whole.dim() or part.dtype != whole.dtype:
+            return False
+        sizes, others = list(whole.shape), whole.shape[self.dim] - part.shape[self.dim]
+        sizes[self.dim] = part.shape[self.dim]
+        start = whole.storage_offset() + (others * whole.stride(self.dim) if self.last else 0)
+        in_place = nodes.equal([*part.shape, part.storage_offset()], [*sizes, start])
+        return in_place and nodes.static_size(others) > 0 and _steps_alike(part, whole.stride())
+
+
+@dataclass
+class Lane(View):
+    """``whole[..., parity::2]``, followed by ``trailing`` dimensions of size 1. With ``halves``, it is
+    the first or the second half of each row.
+    """
+
+    parity: int
+    trailing: int = 0
+    halves: bool = False
 
     def _selects(self, lane: torch.Tensor, whole: torch.Tensor) -> bool:
         if lane.dim() != whole.dim() + self.trailing or lane.dtype != whole.dtype or not whole.dim():
@@ -241,12 +272,16 @@ class Lane(Pattern):
         sizes = list(lane.shape)
         sizes[len(rows)] *= 2
         apart, start = (1, width // 2 * self.parity) if self.halves else (2, self.parity)
-        strides = zip(lane.shape, lane.stride(), [*row_strides, apart * step], strict=False)
         return (
             nodes.equal(sizes, [*rows, width, *[1] * self.trailing])
             and nodes.equal([lane.storage_offset()], [whole.storage_offset() + start * step])
-            and all(nodes.equal([n], [1]) or nodes.equal([got], [want]) for n, got, want in strides)
+            and _steps_alike(lane, [*row_strides, apart * step])
         )
+
+
+def _steps_alike(view: torch.Tensor, strides: Sequence[Any]) -> bool:
+    dims = zip(view.shape, view.stride(), strides, strict=False)
+    return all(nodes.equal([size], [1]) or nodes.equal([own], [wanted]) for size, own, wanted in dims)
 
 
 @dataclass

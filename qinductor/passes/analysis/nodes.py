@@ -1,6 +1,7 @@
 """Reading and writing the nodes of Dynamo's graph, whichever way the model spelled them."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -82,6 +83,12 @@ def is_reshape(node: Node) -> bool:
         return False
     whole = name_of(node) != "getitem" or (bool(viewed(node)) and equal([before.numel()], [after.numel()]))
     return whole and (before.dtype, before.device) == (after.dtype, after.device)
+
+
+def is_pointwise(node: Node) -> bool:
+    op = getattr(torch.ops.aten, name_of(node) or "none", None)
+    overloads = [getattr(op, name) for name in op.overloads()] if op else []
+    return not is_reshape(node) and any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 def is_last_dim(dim: Any, rank: int) -> bool:
@@ -167,6 +174,16 @@ def insert(before: Node, target: Any, args: Any, kwargs: Any, traced: Any) -> No
     node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
     node.meta["example_value"] = traced
     return node
+
+
+def emit_item(before: Node, node: Node, index: Any) -> Node:
+    return emit(before, operator.getitem, node, index)
+
+
+def emit_with_rank(before: Node, node: Node, rank: int) -> Node:
+    """The node with dimensions of size 1 in front, until it has at least so many."""
+    missing = rank - value(node).dim()
+    return emit_item(before, node, (None,) * missing) if missing > 0 else node
 
 
 def emit_reshape(before: Node, node: Node, shape: Sequence[Any]) -> Node | None:

@@ -21,7 +21,7 @@ from qinductor.passes.attention.sdpa import Attention
 from qinductor.passes.context import Context
 from qinductor.passes.fusion import patterns
 from qinductor.passes.fusion.absorb import recipe_of
-from qinductor.passes.fusion.fuse import is_producer
+from qinductor.passes.fusion.prologues import is_producer
 
 _LAYERS = re.compile(r"linear|matmul|addmm|bmm|einsum|conv\dd|scaled_dot_product_attention")
 
@@ -70,7 +70,7 @@ def _prologues(graph: Graph) -> Iterator[_Miss]:
                 dynamic = nodes.static_size(nodes.value(x).shape[-1]) < 0
                 cause = "the width of its rows is dynamic" if dynamic else None
                 yield _Miss(f"{call.prim.label}+quantize", [*code, at], cause)
-            elif _is_pointwise(source := matcher.unwrap(x, at, may_round=True)[0]):
+            elif nodes.is_pointwise(source := matcher.unwrap(x, at, may_round=True)[0]):
                 yield _Miss(f"{nodes.name_of(source)}+quantize", [source], "no prologue has a pattern for it")
 
 
@@ -80,12 +80,6 @@ def _open_ends(recipe: Recipe) -> list[Node]:
         return [recipe]
     parts = recipe.args if recipe.prim in (prims.concat, prims.join) else recipe.args[:1]
     return [] if recipe.prim in prims.NORMS else [end for part in parts for end in _open_ends(part)]
-
-
-def _is_pointwise(node: Node) -> bool:
-    op = getattr(torch.ops.aten, nodes.name_of(node) or "none", None)
-    overloads = [getattr(op, name) for name in op.overloads()] if op else []
-    return not nodes.is_reshape(node) and any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 def _heads(graph: Graph) -> Iterator[_Miss]:

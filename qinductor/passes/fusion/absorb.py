@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor import _torch
 from qinductor.ops import fused, prims
@@ -14,6 +15,7 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.prims import Primitive
 from qinductor.ops.recipe import Call, Recipe
 from qinductor.passes.analysis import effects, matcher, nodes
+from qinductor.passes.context import Context
 from qinductor.passes.fusion import patterns
 
 # A kernel holds a pointer for each part of a `cat`.
@@ -58,6 +60,18 @@ class Absorption:
         source, passed = matcher.unwrap(node, self.at, may_round=False)
         return self.taking(passed)._grow_cat(source, wanted)
 
+    def normed_sums(self, node: Node) -> Iterator[tuple[Call, "Absorption"]]:
+        """Each reading of a node as a residual plus a norm, which may have a gate."""
+        for call, grown in self.readings(node, prims.RESIDUALS.__contains__):
+            normed, grown = grown.grow(call.args[0], (*prims.NORMS, prims.adapt).__contains__)
+            if recipes.has(normed, prims.NORMS):
+                yield Call(call.prim, (normed, *call.args[1:])), grown
+
+    def finish(self, new: Node) -> None:
+        """Put a node in the place of ``at``, and erase those that are needed no more."""
+        effects.substitute(self.at, new)
+        nodes.erase_unused([self.at, *self.taken])
+
     def with_first(
         self, call: Call, x: Recipe, wanted: Callable[[Primitive], bool]
     ) -> tuple[Call, "Absorption"]:
@@ -80,7 +94,7 @@ class Absorption:
 
         def inside(inner: Primitive) -> bool:
             # A part of a `concat` is not a whole row, and starts at any column.
-            by_row = inner.whole_row or inner in (prims.rope, prims.rope_matrix)
+            by_row = inner.whole_row or inner in prims.ROPES
             nested = inner in (prims.concat, prims.join)
             return wanted(inner) and not nested and not (by_row and prim is prims.concat)
 
@@ -125,6 +139,25 @@ def recipe_of(node: Node) -> Recipe:
     return recipes.decode([*product, *call["operands"]], call["recipe"])
 
 
+def set_recipe(node: Node, recipe: Recipe) -> None:
+    operands, text = emit_operands(recipe, node)
+    changes = {"operands": [x for x in operands if x is not fused.PRODUCT], "recipe": text}
+    node.args = tuple((_torch.bound_arguments(node) | changes).values())
+
+
+def emit_pass(
+    recipe: Recipe, at: Node, like: Tensor, context: Context, dtype: torch.dtype | None = None
+) -> Node:
+    """A ``map_rows`` whose result lies in memory as another tensor does."""
+    settings = (dtype or like.dtype, nodes.memory_order(like), next(context.sites))
+    return nodes.emit(at, fused.map_rows, *emit_operands(recipe, at), *settings)
+
+
+def has_static_rows(recipe: Recipe) -> bool:
+    """Whether the width of every operand is known, as a kernel that holds whole rows needs."""
+    return all(is_concrete_int(operand.shape[-1]) for operand in traced_operands(recipe))
+
+
 def traced_operands(recipe: Recipe) -> list[Tensor]:
     operands = recipes.encode(recipe)[0]
     return [nodes.value(x.node if isinstance(x, patterns.Pairs) else x) for x in operands]
@@ -137,8 +170,7 @@ def emit_operands(recipe: Recipe, before: Node) -> tuple[list[Any], str]:
     joins = recipes.has(recipe, [prims.join])
 
     def emit(x: Any) -> Any:
-        if isinstance(x, patterns.Pairs):
-            return nodes.emit(before, "flatten", x.node, -2)
+        x = patterns.as_node(x, before)
         return x if joins or not isinstance(x, Node) else _unwidened(x, before) or x
 
     return list(map(emit, operands)), text

@@ -98,7 +98,7 @@ class Product:
         whole = nodes.value(self.node)
         with _torch.tracing(whole):
             whole = whole.new_empty(whole.shape)
-            found = {node: _columns(traced, whole) for node, traced in _read_views(self.node, whole)}
+            found = {node: columns_of(traced, whole) for node, traced in _read_views(self.node, whole)}
         sound = all(found.values()) and not any(map(effects.may_be_written, found))
         return {node: columns for node, columns in found.items() if columns and sound}
 
@@ -191,7 +191,8 @@ def _read_views(node: Node, traced: Any) -> Iterator[tuple[Node, Any]]:
             yield from _read_views(user, function(traced, *args, **kwargs))
 
 
-def _columns(view: Any, whole: Tensor) -> Columns | None:
+def columns_of(view: Any, whole: Tensor) -> Columns | None:
+    """The columns that a view shows, of a tensor that begins its memory."""
     is_view = isinstance(view, Tensor) and view.untyped_storage() is whole.untyped_storage()
     if not is_view or not view.dim():
         return None

@@ -24,6 +24,7 @@ from qinductor.passes.analysis.matcher import (
     Operand,
     Pattern,
     Test,
+    unwrap,
 )
 
 _PATTERNS: list[tuple[Primitive, Any]] = [
@@ -91,6 +92,16 @@ def _silu_by_hand(x: Pattern) -> Pattern:
     return x * Op("sigmoid", input=x)
 
 
+def _reads_memory(node: Node) -> bool:
+    """A gate that had to be computed first, as in ``x * sigmoid(1.702 * x)``, would cost a pass as well."""
+    return not nodes.is_pointwise(unwrap(node.all_input_nodes[0], node, may_round=True)[0])
+
+
+@pattern(becomes=prims.sigmoid_gate)
+def _sigmoid_gate(x: Pattern, gate: Pattern) -> Pattern:
+    return x * Op("sigmoid", _reads_memory, input=gate)
+
+
 @pattern(becomes=prims.gate_residual)
 def _gate_residual(x: Pattern, gate: Pattern, residual: Pattern) -> Pattern:
     return residual + gate * x
@@ -102,14 +113,10 @@ def _rope(x: Pattern, cos: Pattern, sin: Pattern) -> Pattern:
     return x * cos + MergedPairs(Op("stack", tensors=[-odd, even], dim=NEW_LAST_DIM)) * sin
 
 
-def _is_one_tile(node: Node) -> bool:
-    return nodes.static_size(nodes.value(node).shape[-1]) in (16, 32, 64, 128, 256)
-
-
 @pattern(becomes=prims.rope_halves)
 def _rope_halves(x: Pattern, cos: Pattern, sin: Pattern) -> Pattern:
     first, second = Lane(x, 0, halves=True), Lane(x, 1, halves=True)
-    return x * cos + Op("cat", _is_one_tile, tensors=[-second, first], dim=LAST_DIM) * sin
+    return x * cos + Op("cat", tensors=[-second, first], dim=LAST_DIM) * sin
 
 
 @pattern(becomes=prims.rope_matrix)
@@ -143,6 +150,10 @@ class Pairs:
     node: Node
 
 
+def as_node(operand: Any, at: Node) -> Any:
+    return nodes.emit(at, "flatten", operand.node, -2) if isinstance(operand, Pairs) else operand
+
+
 def recognise(node: Node, wanted: Callable[[Primitive], bool]) -> Iterator[tuple[Call, Match]]:
     """Each reading of a node as one of the wanted primitives, with graph nodes for operands."""
     for prim, form in _PATTERNS:
@@ -164,6 +175,9 @@ def _as_call(prim: Primitive, found: Match) -> Call | None:
             return None
     if prim is prims.rope_matrix:
         others = [Pairs(node) for node in others]  # type: ignore[arg-type]
+    if prim is prims.rope_halves:
+        head = nodes.static_size(width)
+        return Call(prim, (x, *others), {"head": head, "half": head // 2}) if head > 0 else None
     constants = {name: found.bound[name] for name in prim.constants}
     if "eps" in constants and constants["eps"] is None:
         constants["eps"] = _default_epsilon(found.computed[0])

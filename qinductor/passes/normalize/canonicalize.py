@@ -1,40 +1,31 @@
 """Rewrite a graph so that patterns meet fewer forms of the same math. No value changes."""
 
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import guard_int
 
 from qinductor import _torch
 from qinductor.passes.analysis import calls, effects, nodes
 from qinductor.passes.context import Context
-
-# Each write, and the function or method that computes what it writes.
-_OUT_OF_PLACE: dict[str, Callable[..., Any] | str] = {
-    "iadd": operator.add,
-    "imul": operator.mul,
-    "itruediv": operator.truediv,
-    **{
-        f"{name}_": name
-        for name in ("add", "mul", "div", "addcmul", "abs", "round", "clamp", "clamp_min", "nan_to_num")
-    },
-}
+from qinductor.passes.normalize import widths, writes
 
 
 def canonicalize(graph: Graph, context: Context) -> None:
     for node in graph.find_nodes(op="call_method", target="t_"):
         _transpose_out_of_place(node)
     effects.mark_untraced_facts(graph)
-    _specialize_widths(graph)
-    for rule in (_compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
+    widths.specialize_widths(graph)
+    widths.specialize_cuts(graph)
+    for rule in (writes.compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
         for node in list(graph.nodes):
             if nodes.is_inference(node):
                 rule(node)
     for node in graph.find_nodes(op="call_function", target=torch.empty_like):
-        _stack_written_lanes(node)
+        writes.stack_written_lanes(node)
+    for write in graph.find_nodes(op="call_method", target="copy_"):
+        if not _torch.is_erased(write):
+            writes.join_written_halves(write)
     effects.number_segments(graph)
 
 
@@ -51,89 +42,6 @@ def _transpose_out_of_place(node: Node) -> None:
         for other in earlier:
             other.meta["example_value"] = before
             other.replace_all_uses_with(node, lambda user: user > node)
-
-
-def _specialize_widths(graph: Graph) -> None:
-    """Make a dynamic width static once it has been added to, or multiplied by, rows of a known width.
-
-    Under ``dynamic=True``, FLUX.2's modulation is ``s`` wide and a third of it ``(s + 2) // 3``. torch notes
-    that this equals 3072 but cannot solve for ``s``, and no pattern matches a width that it does not know.
-    """
-    sizes = map(nodes.value, graph.find_nodes(op="placeholder"))
-    symbols = {size.node.expr: size for size in sizes if isinstance(size, torch.SymInt)}
-    for node in (node for node in graph.nodes if symbols and nodes.name_of(node) in ("add", "mul")):
-        widths: list[Any] = [
-            x.shape[-1] for arg in node.all_input_nodes for x in nodes.tensors(arg) if x.dim()
-        ]
-        known = max(map(nodes.static_size, widths), default=0)
-        for width in (width.node.expr for width in widths if known > 1 and isinstance(width, torch.SymInt)):
-            symbol = next(iter(width.free_symbols), None)
-            if len(width.free_symbols) == 1 and symbol in symbols:
-                # A width such as `min(s, 64)` is the same for many `s`, which must not each get a graph.
-                is_capped = width.subs(symbol, 2 * symbols[symbol].node.hint) <= known
-                if not is_capped:
-                    guard_int(symbols[symbol])
-
-
-def _compute_then_write(node: Node) -> None:
-    """``x += y`` becomes ``x.copy_(x + y)``, and just ``x + y`` if nothing else can see the write."""
-    function, args, kwargs = _OUT_OF_PLACE.get(nodes.name_of(node)), node.args, node.kwargs
-    if nodes.name_of(node) == "silu" and effects.has_effect(node):
-        function, args, kwargs = torch.nn.functional.silu, args[:1], {}
-    if function is None or not node.args or not all(map(nodes.is_float, node.all_input_nodes)):
-        return
-    target: Any = node.args[0]
-    result = nodes.emit(node, function, *args, **kwargs)
-    if nodes.value(result).dtype != nodes.value(node).dtype:
-        result = nodes.emit(node, "to", result, nodes.value(node).dtype)
-    if _is_private(target, node) and nodes.equal(nodes.value(result).stride(), nodes.value(node).stride()):
-        # Later views were traced on the target's memory; its value keeps them recognisable as views.
-        result.meta["example_value"] = nodes.value(target)
-        _forget_storage(target)
-        target.replace_all_uses_with(result, lambda user: user > node)
-        node.replace_all_uses_with(result)
-    else:
-        node.replace_all_uses_with(nodes.emit(node, "copy_", target, result))
-    node.graph.erase_node(node)
-
-
-def _is_private(target: Node, write: Node) -> bool:
-    """Whether a tensor is a temporary of the graph's own, or its only view, and has no view at the write."""
-    if not nodes.name_of(target) or effects.has_effect(target):
-        return False
-    bases = (base for base in target.all_input_nodes if calls.may_alias(target, base))
-    if not all(len(base.users) == 1 and _is_private(base, target) for base in bases):
-        return False
-    earlier = (user for user in target.users if user < write)
-    return not any(calls.may_alias(user, target) or effects.has_effect(user) for user in earlier)
-
-
-def _forget_storage(node: Node) -> None:
-    traced = nodes.value(node)
-    with _torch.tracing(traced):
-        node.meta["example_value"] = traced.new_empty_strided(traced.shape, traced.stride())
-
-
-def _stack_written_lanes(out: Node) -> None:
-    """``out[..., 0::2] = a`` and ``out[..., 1::2] = b`` on a new tensor become ``stack`` and ``flatten``."""
-    writes = sorted(out.users)[:2]
-    lanes = [(out, (..., slice(lane, None, 2))) for lane in (0, 1)]
-    if not nodes.is_inference(out) or [(nodes.name_of(w), w.args[:2]) for w in writes] != [
-        ("setitem", x) for x in lanes
-    ]:
-        return
-    traced = nodes.value(out)
-    parts: list[Any] = [write.args[2] for write in writes]
-    half = [*traced.shape[:-1], traced.shape[-1] // 2]
-    fits = all(nodes.is_inference(x) and nodes.equal(nodes.value(x).shape, half) for x in parts)
-    if fits and out not in parts and not any(map(effects.has_effect, nodes.between(*writes))):
-        at = writes[1]
-        stacked = nodes.emit(at, torch.stack, [nodes.emit(at, "to", x, traced.dtype) for x in parts], -1)
-        merged = nodes.emit(at, "flatten", stacked, -2)
-        for write in writes:
-            out.graph.erase_node(write)
-        effects.substitute(out, merged)
-        nodes.erase_unused([out])
 
 
 def _expand_addcmul(node: Node) -> None:

@@ -1,4 +1,4 @@
-"""Rewrite the RoPEs that no pattern can match as they stand. All become that of 2 × 2 matrices."""
+"""Rewrite the RoPEs that no pattern can match as they stand, into forms that have one."""
 
 import operator
 from functools import partial
@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from qinductor import _torch
-from qinductor.passes.analysis import effects, nodes
-from qinductor.passes.analysis.matcher import Lane, Match, MergedPairs, Op, Operand
+from qinductor.passes.analysis import effects, matcher, nodes
+from qinductor.passes.analysis.matcher import End, Lane, Match, MergedPairs, Op, Operand
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.patterns import NEW_LAST_DIM
 
@@ -17,16 +17,22 @@ _X, _COS, _SIN = Operand("x"), Operand("cos"), Operand("sin")
 _EVEN, _ODD = Lane(_X, 0), Lane(_X, 1)
 _LANES = [Op("sub", input=_EVEN * _COS, other=_ODD * _SIN), _EVEN * _SIN + _ODD * _COS]
 _BY_LANES = MergedPairs(Op("stack", tensors=_LANES, dim=NEW_LAST_DIM))
+_FIRST, _SECOND = End(_X, -2, last=False), End(_X, -2, last=True)
+_HALVES = [End(_X * _COS, -2, last=False) + -_SIN * _SECOND, End(_X * _COS, -2, last=True) + _SIN * _FIRST]
+_BY_HALVES = Op("cat", tensors=_HALVES, dim=-2)
 
 
 def normalize_rope(graph: Graph, context: Context) -> None:
     for node in list(graph.nodes):
+        if _torch.is_erased(node):
+            continue
         if nodes.name_of(node) == "view_as_real":
             _from_complex(node)
         elif (op := _torch.describe_op(node.target)).namespace == "comfy_kitchen":
             _from_kitchen(node, op.name)
         elif nodes.name_of(node) in ("flatten", "reshape") and nodes.is_inference(node):
             _from_lanes(node)
+            _from_halves(node)
 
 
 def _from_complex(node: Node) -> None:
@@ -57,6 +63,45 @@ def _from_lanes(node: Node) -> None:
             _replace_rows(node, x, first, _stack_second_column(node, *wide))
             nodes.erase_unused([node, *found.computed, *found.passed])
             return
+
+
+def _from_halves(node: Node) -> None:
+    """Each head as ``[2, D / 2]``, with tables of half its width and a sum for each half, as in LTX-2."""
+    for found in () if _torch.is_erased(node) else _BY_HALVES.match(node.args[0], Match(node)):
+        halves, *tables = map(found.bound.__getitem__, ("x", "cos", "sin"))
+        (*rows, count, width), emit = nodes.value(halves).shape, partial(nodes.emit, node)
+        fits = all(nodes.equal(nodes.value(table).shape[-2:], [1, width]) for table in tables)
+        whole = nodes.equal([count, *nodes.value(node).shape], [2, *rows, 2 * width])
+        inner = {node, *found.computed, *found.passed}
+        if fits and whole and all(inner.issuperset(nodes.readers(part)) for part in found.computed):
+            source = (
+                halves.args[0] if nodes.is_reshape(halves) and effects.same_segment(halves, node) else halves
+            )
+            x = emit("float", source if nodes.same_shape(source, node) else emit("flatten", halves, -2))
+            cos, sin = (emit(torch.cat, [emit("squeeze", table, -2)] * 2, -1) for table in tables)
+            first, second = (emit("narrow", x, -1, int(start), int(width)) for start in (0, width))
+            swapped = emit(torch.cat, [emit(operator.neg, second), first], -1)
+            turned = emit(operator.add, emit(operator.mul, x, cos), emit(operator.mul, swapped, sin))
+            _replace_rounded(node, turned)
+            nodes.erase_unused(inner)
+            return
+
+
+def _replace_rounded(old: Node, new: Node) -> None:
+    """If the old node is only rearranged and then cast to fewer bits, the new one is cast first."""
+    chain = [old]
+    while not (cast := matcher.rounding_of(chain[-1])):
+        user, *others = [*nodes.readers(chain[-1])] or [old]
+        rearranges = nodes.name_of(user) in ("reshape", "flatten", "swapaxes", "transpose", "permute")
+        if others or user is old or not rearranges or not effects.same_segment(user, old):
+            effects.substitute(old, nodes.emit(old, "to", new, nodes.value(old).dtype))
+            return
+        chain.append(user)
+    new = nodes.emit(old, "to", new, nodes.value(cast).dtype)
+    for step in chain[1:]:
+        new = nodes.emit(step, step.target, new, *step.args[1:], **step.kwargs)
+    effects.substitute(cast, new)
+    nodes.erase_unused([cast, *chain[1:]])
 
 
 def _from_kitchen(node: Node, name: str) -> None:

@@ -89,6 +89,11 @@ def multiply(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid_gate(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
+    return x * sigmoid(gate)
+
+
+@triton.jit
 def times(x: tl.tensor, factor: tl.constexpr) -> tl.tensor:
     return x * factor
 
@@ -135,12 +140,23 @@ def rope_matrix(x: tl.tensor, on_even: tl.tensor, on_odd: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def rope_halves(x: tl.tuple, cos: tl.tuple, sin: tl.tuple, WIDTH: tl.constexpr) -> tl.tuple:
-    """The row is one tile."""
+def rope_halves(
+    x: tl.tuple, cos: tl.tuple, sin: tl.tuple, WIDTH: tl.constexpr, head: tl.constexpr, half: tl.constexpr
+) -> tl.tuple:
+    """A tile holds whole heads. Swapping equal halves takes one shuffle a value, and a gather several."""
     ROWS: tl.constexpr = x[0].shape[0]
-    swapped = tl.reshape(tl.flip(tl.reshape(x[0], (ROWS, 2, WIDTH // 2)), 1), (ROWS, WIDTH))
-    turned = tl.where(tl.arange(0, WIDTH)[None, :] < WIDTH // 2, -swapped, swapped)
-    return (x[0] * cos[0] + turned * sin[0],)
+    BLOCK: tl.constexpr = x[0].shape[1]
+    columns = tl.arange(0, BLOCK)[None, :]
+    is_first = columns % head < half
+    y = ()  # type: tl.tuple
+    for i in tl.static_range(len(x)):
+        if 2 * half == head:
+            swapped = tl.reshape(tl.flip(tl.reshape(x[i], (ROWS * BLOCK // head, 2, half)), 1), (ROWS, BLOCK))
+        else:
+            partners = columns + tl.where(is_first, half, tl.where(columns % head < 2 * half, -half, 0))
+            swapped = tl.gather(x[i], tl.broadcast_to(partners, (ROWS, BLOCK)), 1)
+        y = y + (x[i] * cos[i] + tl.where(is_first, -swapped, swapped) * sin[i],)
+    return y
 
 
 @triton.jit

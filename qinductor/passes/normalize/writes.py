@@ -1,0 +1,125 @@
+"""Rewrite in-place writes as arithmetic, which patterns can match and fusions can cross."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from qinductor import _torch
+from qinductor.passes.analysis import calls, effects, matcher, nodes
+from qinductor.passes.analysis.matcher import End, Match, Operand
+
+# Each write, and the function or method that computes what it writes.
+_OUT_OF_PLACE: dict[str, Callable[..., Any] | str] = {
+    "iadd": operator.add,
+    "imul": operator.mul,
+    "itruediv": operator.truediv,
+    **{
+        f"{name}_": name
+        for name in ("add", "mul", "div", "addcmul", "abs", "round", "clamp", "clamp_min", "nan_to_num")
+    },
+}
+
+
+def compute_then_write(node: Node) -> None:
+    """``x += y`` becomes ``x.copy_(x + y)``, and just ``x + y`` if nothing else can see the write."""
+    function, args, kwargs = _OUT_OF_PLACE.get(nodes.name_of(node)), node.args, node.kwargs
+    if nodes.name_of(node) == "silu" and effects.has_effect(node):
+        function, args, kwargs = torch.nn.functional.silu, args[:1], {}
+    if function is None or not node.args or not all(map(nodes.is_float, node.all_input_nodes)):
+        return
+    target: Any = node.args[0]
+    result = nodes.emit(node, function, *args, **kwargs)
+    if nodes.value(result).dtype != nodes.value(node).dtype:
+        result = nodes.emit(node, "to", result, nodes.value(node).dtype)
+    if _is_private(target, node) and nodes.equal(nodes.value(result).stride(), nodes.value(node).stride()):
+        # Later views were traced on the target's memory; its value keeps them recognisable as views.
+        result.meta["example_value"] = nodes.value(target)
+        _forget_storage(target)
+        target.replace_all_uses_with(result, lambda user: user > node)
+        node.replace_all_uses_with(result)
+    else:
+        node.replace_all_uses_with(nodes.emit(node, "copy_", target, result))
+    node.graph.erase_node(node)
+
+
+def _is_private(target: Node, write: Node) -> bool:
+    """Whether a tensor is a temporary of the graph's own, or its only view, and has no view at the write."""
+    if not nodes.name_of(target) or effects.has_effect(target):
+        return False
+    bases = (base for base in target.all_input_nodes if calls.may_alias(target, base))
+    if not all(len(base.users) == 1 and _is_private(base, target) for base in bases):
+        return False
+    earlier = (user for user in target.users if user < write)
+    return not any(calls.may_alias(user, target) or effects.has_effect(user) for user in earlier)
+
+
+def _forget_storage(node: Node) -> None:
+    traced = nodes.value(node)
+    with _torch.tracing(traced):
+        node.meta["example_value"] = traced.new_empty_strided(traced.shape, traced.stride())
+
+
+def stack_written_lanes(out: Node) -> None:
+    """``out[..., 0::2] = a`` and ``out[..., 1::2] = b`` on a new tensor become ``stack`` and ``flatten``."""
+    writes = sorted(out.users)[:2]
+    lanes = [(out, (..., slice(lane, None, 2))) for lane in (0, 1)]
+    if not nodes.is_inference(out) or [(nodes.name_of(w), w.args[:2]) for w in writes] != [
+        ("setitem", x) for x in lanes
+    ]:
+        return
+    traced = nodes.value(out)
+    parts: list[Any] = [write.args[2] for write in writes]
+    half = [*traced.shape[:-1], traced.shape[-1] // 2]
+    fits = all(nodes.is_inference(x) and nodes.equal(nodes.value(x).shape, half) for x in parts)
+    if fits and out not in parts and not any(map(effects.has_effect, nodes.between(*writes))):
+        at = writes[1]
+        stacked = nodes.emit(at, torch.stack, [nodes.emit(at, "to", x, traced.dtype) for x in parts], -1)
+        merged = nodes.emit(at, "flatten", stacked, -2)
+        for write in writes:
+            out.graph.erase_node(write)
+        effects.substitute(out, merged)
+        nodes.erase_unused([out])
+
+
+def join_written_halves(first: Node) -> None:
+    """``out[:n].copy_(a)`` and then ``out[n:].copy_(b)`` on a temporary become ``cat([a, b])``."""
+    out = nodes.viewed(first.all_input_nodes[0])
+    if not (out and nodes.is_inference(out) and _is_private(out, out.next)):
+        return
+    writes = sorted(user for part in out.users for user in part.users if part in calls.written(user))
+    if len(writes) != 2 or writes[0] is not first or not all(map(_is_plain_copy, writes)):
+        return
+    halves, last = [write.all_input_nodes[0] for write in writes], writes[1]
+    dim = next((dim for dim in range(-nodes.value(out).dim(), 0) if _are_halves(halves, out, dim)), 0)
+    unseen = all(user in halves or user > last for user in out.users) and all(
+        map(_is_only_read_before, writes)
+    )
+    if dim and unseen and not any(map(effects.has_effect, nodes.between(first, last))):
+        values = [nodes.emit(last, "to", write.args[1], nodes.value(out).dtype) for write in writes]
+        joined = nodes.emit(last, torch.cat, values, dim)
+        for write in writes:
+            out.graph.erase_node(write)
+        effects.substitute(out, joined)
+
+
+def _is_plain_copy(write: Node) -> bool:
+    given = write.all_input_nodes
+    is_copy = write.target == "copy_" and not write.users and write.args == tuple(given)
+    return is_copy and all(map(nodes.is_inference, given)) and nodes.same_shape(*given)
+
+
+def _are_halves(parts: list[Node], whole: Node, dim: int) -> bool:
+    ends = [End(Operand("whole"), dim, last) for last in (False, True)]
+    size = nodes.value(whole).shape[dim]
+    fit = any(matcher.match(ends, parts, Match(whole, {"whole": whole})))
+    return fit and all(nodes.equal([2 * nodes.value(part).shape[dim]], [size]) for part in parts)
+
+
+def _is_only_read_before(write: Node) -> bool:
+    """Whether the view that a write goes through has no other use than to read its old values."""
+    view = write.all_input_nodes[0]
+    others = (user for user in view.users if user is not write)
+    return all(x < write and not calls.may_alias(x, view) and not effects.has_effect(x) for x in others)
