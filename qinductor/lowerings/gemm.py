@@ -119,8 +119,8 @@ def scaled_mm(
     named = {"W_BLOCKS": w_blocks, "X_GROUPS": x_groups, "W_OFFSETS": w_offsets, "W_TABLE": w_table}
     extras = {name: dense(extra) for name, extra in named.items() if extra is not None}
     operands, residual_bytes = lay_out_operands(operands, recipe)
-    layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], w.get_size()[0]])
     n, k = map(int, w.get_size())
+    layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], fused.output_width(n, recipe)])
     problem = gemm.Problem(
         hint(math.prod(layout.size[:-1])),
         n,
@@ -135,7 +135,7 @@ def scaled_mm(
     call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
-    if recipes.has_heads(recipe):  # only in a block op that the CUDA GEMM accepted: Triton cannot run it
+    if any(prim.in_cuda_gemm for prim in recipes.prims_in(recipe)):  # whoever emitted it has asked that GEMM
         call = replace(call, operands=[*map(aligned, operands)])
         output, winner = call.select(hopper.gemm_choices(call.inputs, recipe, layout))
     elif declined:

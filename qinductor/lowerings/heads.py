@@ -117,6 +117,8 @@ def _runs_on_cuda(
     x: Tensor, w: Tensor, operands: list[Tensor], recipe: str, dtype: torch.dtype, **rest: Any
 ) -> bool:
     promoted = rest["w_blocks"] is not None or fused.promotes_sums(w.dtype, rest["fast_accum"])
+    if prims.glu in recipes.prims_in(recipe):
+        return False
     if promoted or rest["packing"] or dtype.itemsize != 2:  # a block in float32 would not fit the registers
         return False
     return not (

@@ -89,8 +89,13 @@ def quantize_and_keep(
     return *quantized, recipes.evaluate(keep).to(kept).contiguous()
 
 
+def output_width(columns: Any, recipe: str) -> Any:
+    """Of a GEMM whose product has so many columns."""
+    return columns // 2 if prims.glu in recipes.prims_in(recipe) else columns
+
+
 def _scaled_mm_fake(x: Tensor, w: Tensor, operands: Any, recipe: str, dtype: torch.dtype, *_: Any) -> Tensor:
-    return x.new_empty([*x.shape[:-1], w.shape[0]], dtype=dtype)
+    return x.new_empty([*x.shape[:-1], output_width(w.shape[0], recipe)], dtype=dtype)
 
 
 @define(_scaled_mm_fake)
@@ -116,9 +121,10 @@ def scaled_mm(
     With the text of a ``Packing``, ``w`` is packed so and ``w_blocks`` has its group scales. If there are
     ``x_groups``, the same holds for ``x``.
 
-    The product is the recipe's ``t0``, ``operands`` follow it, and ``rescale`` runs first. The result
-    is rounded to ``dtype`` at the end; the kernels round after ``rescale`` as well. A weight-only kernel
-    need not round the decoded weights. With ``fast_accum``, Hopper sums FP8 in fewer bits than float32.
+    The product is the recipe's ``t0``, ``operands`` follow it, and ``rescale`` runs first. ``glu``
+    halves N. The result is rounded to ``dtype`` at the end; the kernels round after ``rescale`` as well. A
+    weight-only kernel need not round the decoded weights. With ``fast_accum``, Hopper sums FP8 in fewer bits
+    than float32.
     """
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     if packing:

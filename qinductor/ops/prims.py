@@ -1,9 +1,9 @@
 """Primitives: the pieces of math that make up the prologues and epilogues of the fused ops.
 
 A primitive takes and returns float32, unrounded. Its first argument has the shape of its result, and the
-others broadcast to it over the leading dimensions; only ``unpack`` takes its operands as they are stored.
-Each has a device function of the same name: in ``cuda/sm90/prims.cuh`` if it goes by head, and otherwise in
-``templates/device``. ``concat``, ``join``, ``as_row``, ``gather`` and ``keep`` only say where values lie, and
+others broadcast to it over the leading dimensions; ``unpack`` and ``low_rank`` say otherwise.
+Each has a device function of the same name: in ``templates/device``, in ``cuda/sm90`` or in
+both. ``concat``, ``join``, ``as_row``, ``gather`` and ``keep`` only say where values lie, and
 need none.
 """
 
@@ -11,6 +11,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Primitive:
     label: str  # its word in the name of a fusion; empty if it is not worth one
     whole_row: bool = False  # whether each output depends on all of its row
     by_head: bool = False  # whether it takes a row as heads, and changes some of them
+    in_cuda_gemm: bool = False  # whether only the CUDA GEMM's epilogue runs it
     is_activation: bool = False  # if so, its definition is its first pattern too. It must map 0 to 0
 
     @property
@@ -49,6 +51,7 @@ class Primitive:
 
 
 PRIMS: dict[str, Primitive] = {}
+LOW_RANK_STEP = 32
 MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 
 
@@ -166,20 +169,38 @@ def rope_halves(x: Tensor, cos: Tensor, sin: Tensor, *, head: int, half: int) ->
     return x * cos + torch.cat([-second, first, rest], dim=-1).flatten(-2) * sin
 
 
-@primitive("norm", by_head=True)
+@primitive("norm", by_head=True, in_cuda_gemm=True)
 def head_norm(x: Tensor, weight: Tensor, *, eps: float, start: int, stop: int) -> Tensor:
     """``rms_norm`` on each head between two columns. A head is as wide as ``weight``."""
     return _on_heads(partial(rms_norm, eps=eps), x, start, stop, weight)
 
 
-@primitive("rope", by_head=True)
+@primitive("rope", by_head=True, in_cuda_gemm=True)
 def head_rope(x: Tensor, cos: Tensor, sin: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope, x, start, stop, cos, sin)
 
 
-@primitive("rope", by_head=True)
+@primitive("rope", by_head=True, in_cuda_gemm=True)
 def head_rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope_matrix, x, start, stop, on_even, on_odd)
+
+
+@primitive("glu", in_cuda_gemm=True)
+def glu(x: Tensor, *, activation: str, gate: int) -> Tensor:
+    """The activation of one half of each row, number ``gate``, times the other half."""
+    halves = x.chunk(2, -1)
+    return PRIMS[activation](halves[gate]) * halves[1 - gate]
+
+
+@primitive("lora", in_cuda_gemm=True)
+def low_rank(x: Tensor, down: Tensor, up: Tensor, *, rank: int, starts: tuple[int, ...]) -> Tensor:
+    """Add ``down @ up.T``, for ``up[N, rank]``. The constants are multiples of ``LOW_RANK_STEP``.
+
+    Layers that share a GEMM have their own ``down``, side by side. The next takes over at each of ``starts``.
+    """
+    bounds = [0, *(max(start, 0) for start in starts), None]
+    factors = zip(down.split(rank, -1), pairwise(bounds), strict=True)
+    return x + torch.cat([own @ up[start:stop].T for own, (start, stop) in factors], -1)
 
 
 def _on_heads(change: Callable[..., Tensor], x: Tensor, start: int, stop: int, *shared: Tensor) -> Tensor:

@@ -51,8 +51,8 @@ def count_operands(text: str) -> int:
     return len(encode(_parse(text))[0])
 
 
-def has_heads(text: str) -> bool:
-    return any(call.prim.by_head for call in calls(_parse(text)))
+def prims_in(text: str) -> set[Primitive]:
+    return {call.prim for call in calls(_parse(text))}
 
 
 @cache
@@ -83,6 +83,10 @@ def calls(recipe: Recipe) -> Iterator[Call]:
         for arg in recipe.args:
             yield from calls(arg)
         yield recipe
+
+
+def is_call(recipe: Recipe, *wanted: Primitive) -> bool:
+    return isinstance(recipe, Call) and recipe.prim in wanted
 
 
 def has(recipe: Recipe, wanted: Container[Primitive]) -> bool:
@@ -138,6 +142,8 @@ def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size
         result[-len(merged) :] = [math.prod(merged)]
     if recipe.prim is prims.gather:
         result[-2] = shape(recipe.args[1], shape_of)[-2]
+    if recipe.prim is prims.glu:
+        result[-1] //= 2
     if recipe.prim is prims.unpack:
         result[-1] = recipe.constants["width"]
     return result

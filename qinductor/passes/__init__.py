@@ -25,6 +25,9 @@ from qinductor.passes.fusion.lookups import absorb_lookups
 from qinductor.passes.fusion.prologues import absorb_producers, expand_public_ops
 from qinductor.passes.fusion.rope import fuse_head_norm_and_rope
 from qinductor.passes.fusion.substitution import substitute_fused_ops
+from qinductor.passes.hopper.adapters import absorb_adapters
+from qinductor.passes.hopper.glu import absorb_gated_activations
+from qinductor.passes.hopper.heads import absorb_heads
 from qinductor.passes.normalize.adapters import arrange_adapters
 from qinductor.passes.normalize.autocast import drop_idle_autocasts
 from qinductor.passes.normalize.canonicalize import canonicalize
@@ -57,6 +60,7 @@ PASSES = (
     recognise_quantizing,
     recognise_products,
     quantize_linears,
+    absorb_adapters,
     absorb_consumers,
     absorb_producers,
     fuse_norms_after_layers,
@@ -64,8 +68,10 @@ PASSES = (
     quantize_convolutions,
     explain_missed_fusions,
     expand_public_ops,
-    # Offer them to registered ops.
+    # Offer them to registered ops, and to the CUDA GEMM.
     substitute_block_ops,
+    absorb_heads,
+    absorb_gated_activations,
     substitute_fused_ops,
     drop_float_weights,
     # Attention comes last, so that the variants of a spike schedule share all of the above.

@@ -17,9 +17,15 @@ from qinductor.cuda.sm90 import gemm
 from qinductor.ops import fused, scale_groups
 
 EPILOGUES = ["plain", "gelu", "lora", "gate", "gathered", "rope", "rope_matrix", "codes"]
-LONG = ("gate", "gathered", "lora")  # those that follow a long sum
+EPILOGUES += ["swiglu", "geglu", "low_rank", "gate+low_rank", "rope+low_rank", "swiglu+low_rank"]
+LONG = ("gate", "gathered", "lora", "gate+low_rank")  # those that follow a long sum
 
 pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
+
+
+def widest(epilogue):
+    """The factors of a low-rank term have 16 bits, and the output has their type."""
+    return FP16 if "low_rank" in epilogue else FP32
 
 
 @pytest.mark.parametrize("epilogue", EPILOGUES)
@@ -27,7 +33,9 @@ def test_the_sources_compile_and_do_not_spill(epilogue):
     """Every tile as FLUX has it, then all that costs registers: a batch, ragged columns and float32."""
     problems = [Problem(epilogue, FP8, BF16, 1, 20, 768, 8192 if epilogue in LONG else 16, device="cpu")]
     problems += [Problem(epilogue, INT8, BF16, 1, 20, 256, 16, device="cpu")] if epilogue in LONG else []
-    problems += [Problem(epilogue, INT8, FP32, 3, 20, 416, 16, 32, "cpu")]
+    problems += [
+        Problem(epilogue, INT8, widest(epilogue), 3, 20, 512 if "glu" in epilogue else 416, 16, 32, "cpu")
+    ]
     sources = [variant.source() for problem in problems for variant in problem.variants()]
     sources += (
         [gemm.requantize_source(BF16, 3072), gemm.requantize_source(FP32, 0)] if epilogue == "codes" else []
@@ -45,9 +53,10 @@ def test_the_sources_compile_and_do_not_spill(epilogue):
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_every_tile_on_ragged_problems(hopper, epilogue, seed):
     pick, head = random.Random(f"{epilogue} {seed}").choice, [128, 64, 32, 128][seed]
-    dtype, out = [(FP8, BF16), (INT8, FP16), (FP8, FP32), (INT8, BF16)][seed]
+    dtype, out = [(FP8, BF16), (INT8, FP16), (FP8, widest(epilogue)), (INT8, BF16)][seed]
     batch, tokens = [(1, 4611), (3, 777), (2, 1), (1, 193)][seed]
     n = 1536 if seed < 2 else head * pick([3, 7, 25]) if "rope" in epilogue else pick([32, 416, 3104])
+    n = -(-n // 256) * 256 if "glu" in epilogue else n
     problem = Problem(epilogue, dtype, out, batch, tokens, n, pick([16, 400, 1040]) if seed else 8208, head)
     expected = problem.expected()
     for variant in problem.variants():

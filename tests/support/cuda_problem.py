@@ -25,11 +25,20 @@ class Problem:
             for rows in ((batch, tokens), (n,))
         )
         recipe = block_ops.rescaled(x_scales, w_scales[:, 0], None if epilogue == "gate" else noise(n))
+        if "low_rank" in epilogue:
+            rank, starts = 64 if batch > 1 else 32, (n // 96 * 32, n // 64 * 32)
+            factors = noise(batch, tokens, 3 * rank).mul_(rank**-0.5), noise(n, rank)
+            recipe = Call(prims.low_rank, (recipe, *factors), {"rank": rank, "starts": starts})
+        if "glu" in epilogue:
+            swiglu = "swiglu" in epilogue
+            recipe = Call(
+                prims.glu, (recipe,), {"activation": "silu" if swiglu else "gelu", "gate": int(not swiglu)}
+            )
         if epilogue in ("gelu", "codes"):
             recipe = Call(prims.gelu if epilogue == "gelu" else prims.gelu_tanh, (recipe,))
         if epilogue == "lora":
             recipe = Call(prims.adapt, (recipe, noise(batch, tokens, n)))
-        if epilogue in ("lora", "gate"):
+        if epilogue in ("lora", "gate", "gate+low_rank"):
             parts = [noise(batch, count, n) for count in ((9, tokens - 9) if tokens > 10 else (tokens,))]
             recipe = block_ops.with_residual(recipe, noise(batch, 1, n), parts)
         if epilogue == "gathered":
@@ -42,7 +51,11 @@ class Problem:
                 limits = {"eps": 1e-6, "start": start, "stop": start + width}
                 recipe = Call(prims.head_norm, (recipe, noise(head)), limits)
             tables = [noise(batch if "matrix" in epilogue else 1, tokens, head) for _ in range(2)]
-            recipe = Call(prims.PRIMS[f"head_{epilogue}"], (recipe, *tables), {"start": 0, "stop": 2 * width})
+            recipe = Call(
+                prims.head_rope_matrix if "matrix" in epilogue else prims.head_rope,
+                (recipe, *tables),
+                {"start": 0, "stop": 2 * width},
+            )
         (_, *self.operands), self.recipe = recipes.encode(recipe)
         self.out = FP8 if epilogue == "codes" else out
         self.before = noise(batch, tokens, n // 32 * 8) if epilogue == "codes" and batch != 2 else None
@@ -58,7 +71,9 @@ class Problem:
 
     def run(self, variant):
         """The values that the kernels write. All of their memory starts as NaN."""
-        width = len(self.w) + (0 if self.before is None else self.before.shape[-1])
+        width = fused.output_width(len(self.w), self.recipe) + (
+            0 if self.before is None else self.before.shape[-1]
+        )
         out, scales = (
             torch.full((*self.x.shape[:-1], size), torch.nan, device="cuda").to(dtype)
             for size, dtype in ((width, self.out), (1, FP32))

@@ -97,8 +97,9 @@ def schemes():
 
 
 def fusions():
-    """Without the block ops, which only an H100 takes."""
-    return {name: count for name, count in qinductor.report().fusions.items() if not name.startswith("ssb_")}
+    """Without those that only an H100 makes."""
+    found = qinductor.report().fusions
+    return {name: count for name, count in found.items() if not name.startswith(("ssb_", "cuda "))}
 
 
 def assert_ran_on_kernels():

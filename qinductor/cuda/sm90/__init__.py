@@ -5,6 +5,7 @@ attention.cu  FP8 attention; attention.py writes out its constants and runs it
 hopper.cuh    barriers, TMA and wgmma, whose instruction wgmma.py writes out
 fragment.cuh  the values that an epilogue works on, and how it loads and stores them
 prims.cuh     the device functions of ``ops/prims.py``
+low_rank.cuh  that of an unfused LoRA's term, on the tensor cores
 codes.cuh     FP8 straight from an epilogue, which requantize.cu completes
 heads.cuh     attention's operands straight from an epilogue
 """

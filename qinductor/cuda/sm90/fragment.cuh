@@ -9,6 +9,8 @@ constexpr int PIECE = 32, PIECES = FRAGMENT / PIECE;
 struct Fragment {
   Eight pieces[PIECES];
   int start;  // its first column
+
+  const Eight& operator[](int piece) const { return pieces[piece]; }
 };
 
 // This thread's first column within a piece.

@@ -7,9 +7,12 @@
 //
 // With a HEAD_COUNT, that of a section in ops/heads.py, a tile is one block of one head and goes to attention.
 // Each sample then starts a new tile, and `m` counts the rows that this skips.
+//
+// A GATED tile has the same columns of both halves of the weights, and writes one value for each two.
 #include "codes.cuh"
 #include "heads.cuh"
 #include "hopper.cuh"
+#include "low_rank.cuh"
 #include "prims.cuh"
 
 struct Arguments {
@@ -19,8 +22,8 @@ struct Arguments {
   int first_token, tokens;  // with HEAD_COUNT: where this stream starts, and the length of all
 };
 
-// Of the recipe: the operands of `rescale`, and `finish`, which runs the later primitives and stores the result.
-// With HEAD_COUNT it keeps the result for `write_results`.
+// Of the recipe: the operands of `rescale`; `add_terms`, for `low_rank`; and `finish`, which runs the later
+// primitives and stores the result. With HEAD_COUNT it keeps the result for `write_results`.
 EPILOGUE
 
 constexpr int BLOCK_K = 128;  // of a stage: the longest row that TMA can swizzle
@@ -64,6 +67,12 @@ int2 start_of(const Arguments& a, int top) {
   return {static_cast<int>(sample), static_cast<int>(top - sample * padded)};
 }
 
+// The row of the weights behind a column of the tile that begins at `left`.
+int weight_row(const Arguments& a, int left, int column) {
+  if (!GATED) return left + column;
+  return left / 2 + column % (COLUMNS / 2) + column / (COLUMNS / 2) * (a.n / 2);
+}
+
 void load_tiles(const Arguments& a, Ring ring) {
   const TileScheduler scheduler(a);
   const int x_share = scheduler.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
@@ -78,7 +87,11 @@ void load_tiles(const Arguments& a, Ring ring) {
       ring.emptied().wait(ring.lap ^ 1);
       ring.filled().expect(STAGE_BYTES);
       load_box<2, (CLUSTER_COLUMNS > 1)>(ring.start() + x_share * BLOCK_K, a.x, k, row + x_share, ring.filled(), same_rows);
-      load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + w_share * BLOCK_K, a.w, k, (column + w_share) / PIECE, ring.filled(), same_columns);
+#pragma unroll
+      for (int box = 0; box < COLUMNS / CLUSTER_ROWS; box += W_ROWS) {
+        const int first = weight_row(a, column, w_share + box);
+        load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, a.w, k, first / PIECE, ring.filled(), same_columns);
+      }
     }
   }
 }
@@ -134,7 +147,8 @@ struct Scales {
 
 void fetch_scales(const Arguments& a, Scales& scales, int top, int left) {
   const int lane = threadIdx.x % 32;
-  const Place corner{0, 0, left, a.n};
+  const int own = lane / 4 * PIECE;
+  const Place corner{0, 0, GATED ? weight_row(a, left, own) - own : left, a.n};
   __syncwarp();
   if (lane < COLUMNS / 8) {
     scales.columns[lane] = pack<float>(column_scale(a, corner)[lane / 4]);
@@ -177,13 +191,19 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Ex
     }
   }
 
+  // The branch also keeps the compiler from loading the factors of all pieces at once, for which it has no registers.
+#pragma unroll
+  for (int piece = 0; piece < COLUMNS / PIECE; ++piece)
+    if (const int column = weight_row(a, left, piece * PIECE); column < a.n)
+      add_terms(a, products, piece, column, [&](int line) { return place_of(a, line, top, left); });
+
 #pragma unroll
   for (int line = 0; line < LINES; ++line) {
     // The branch also keeps the compiler from starting on a line while earlier work still needs the registers.
     if (line % 2 == 0 && top + line / 2 * 64 >= a.m) return;
 #pragma unroll
-    for (int first = 0; first < COLUMNS / PIECE; first += PIECES)
-      finish(a, place_of(a, line, top, left + first * PIECE), products[line] + first);
+    for (int first = 0; first < COLUMNS / PIECE / (1 + GATED); first += PIECES)
+      finish(a, place_of(a, line, top, left / (1 + GATED) + first * PIECE), products[line] + first);
   }
   finish_block<HEAD_COUNT>(a, products, exchange, top, left);
 }

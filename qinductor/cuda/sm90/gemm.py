@@ -19,7 +19,11 @@ from qinductor.ops.recipe import Call, Recipe
 PIECE, BLOCK_K = 32, 128  # as in the source
 HEADS = (32, 64, 128)
 REQUANTIZE_THREADS = 128
+# Up to here a LoRA's term costs the tensor cores a third or less of what writing and reading it would.
+MAX_RANK = 128
+ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 _PRIMS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
+_IN_PRODUCTS = (prims.rescale, prims.low_rank)  # these run on a whole tile, before its fragments
 _OPERAND_TYPES = {"float32", "bfloat16", "float16", "int32"}  # the last is for `gather`
 _SHARED_BYTES, _BARRIER_BYTES, _EXCHANGE_BYTES = 227 * 1024, 16, 16 * (HEAD + 1)
 
@@ -125,6 +129,15 @@ class Variant(NamedTuple):
         return self.forms[-1].dtype == _name(scale_groups.CODES)
 
     @property
+    def is_gated(self) -> bool:
+        return prims.glu in recipes.prims_in(self.recipe)
+
+    @property
+    def w_rows(self) -> int:
+        """Of one load. A gated tile has its two halves from rows that lie apart."""
+        return self.tile.columns // (2 if self.is_gated else self.tile.cluster_rows)
+
+    @property
     def tensors(self) -> int:
         """The recipe's operands and the outputs."""
         return len(self.forms) - 1 + (Plan.parse(self.plan).tensors if self.plan else 1 + self.writes_codes)
@@ -139,7 +152,8 @@ class Variant(NamedTuple):
         constants = {name.upper(): size for name, size in tile._asdict().items()}
         constants |= {"GROUPS": tile.groups, "STAGES": tile.stages}
         constants |= {"OPERANDS": self.tensors, "HEAD_COUNT": Plan.parse(self.plan).heads if self.plan else 0}
-        constants["FRAGMENT"] = math.gcd(tile.columns, scale_groups.SCALE_GROUP)
+        constants |= {"GATED": self.is_gated, "W_ROWS": self.w_rows}
+        constants["FRAGMENT"] = math.gcd(tile.columns // (1 + self.is_gated), scale_groups.SCALE_GROUP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
             f"using Sum = {SUMS[self.codes]};",
@@ -155,6 +169,10 @@ class Variant(NamedTuple):
             row = f"Constant{{{int(name != 'bias')}}}" if index is None else self._expression(index)
             yield f"auto {name}(const Arguments& a, const Place& at) {{ return {row}; }}"
         yield f"using Product = {'float32' if self.writes_codes else self.forms[last].dtype};"
+        yield "void add_terms(const Arguments& a, auto& products, int piece, int column, auto place_of) {"
+        for call in (call for call in recipes.calls(recipe) if call.prim is prims.low_rank):
+            yield from self._low_rank(*call.args[1:], **call.constants)
+        yield "}"
         yield "void finish(const Arguments& a, const Place& at, Packed<Product>* products)"
         yield f"{{ {self._finish(recipe)}; }}"
         yield "void write_results(const Arguments& a, int section, const Block<Product>& block) {"
@@ -163,6 +181,14 @@ class Variant(NamedTuple):
             arguments = [next(outputs), *([next(outputs), repr(result.factor)] if result.has_scales else [])]
             yield f"  if (section == {result.section}) write_{result.kind}(block, {', '.join(arguments)});"
         yield "}"
+
+    def _low_rank(self, down: int, up: int, rank: int, starts: Sequence[int]) -> Iterator[str]:
+        layer = " + ".join(["0", *(f"(column >= {start})" for start in starts)])
+        yield "  auto down = [&](int line) {"
+        yield "    const Place at = place_of(line);"
+        yield f"    return {self.forms[down].row(down)}.data + ({layer}) * {rank};"
+        yield "  };"
+        yield f"  add_low_rank<{rank}>(products, piece, down, a.operands[{up}], column);"
 
     def _finish(self, recipe: Call) -> str:
         last, fragment = len(self.forms) - 1, self._expression(recipe)
@@ -173,13 +199,17 @@ class Variant(NamedTuple):
             return (
                 f"store_codes({fragment}, {out.row(last)}, {out._replace(dtype='signed char').row(last + 1)})"
             )
-        return f"store({'products' if recipe.prim is prims.rescale else fragment}, {out.row(last)})"
+        return f"store({'products' if recipe.prim in _IN_PRODUCTS else fragment}, {out.row(last)})"
 
     def _expression(self, recipe: Recipe) -> str:
         if not isinstance(recipe, Call):
             return self.forms[recipe].row(recipe)
-        if recipe.prim is prims.rescale:
+        if recipe.prim in _IN_PRODUCTS:
             return "unpack(products, at)"
+        if recipe.prim is prims.glu:
+            halves = [f"unpack(products + {half * self.tile.columns // 2 // PIECE}, at)" for half in (0, 1)]
+            gate = halves.pop(recipe.constants["gate"])
+            return f"multiply({recipe.constants['activation']}({gate}), {halves[0]})"
         if recipe.prim is prims.join:
             first, second = recipe.args
             boundary = f"a.operands[{first}].inner_size"
@@ -205,9 +235,12 @@ def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | 
     if max(len(tensor.shape) for tensor in (x, *operands)) > 3:
         return "it takes at most three dimensions"
     forms = [Form.of(operand, w) for operand in operands]
-    if not all(form.dtype in _OPERAND_TYPES and form.width in (0, 1, *HEADS) for form in forms):
+    calls = list(recipes.calls(recipes.decode([None, *forms], recipe)))
+    rows = [x for call in calls if call.prim is not prims.low_rank for x in call.args if isinstance(x, Form)]
+    if any(x.dtype not in _OPERAND_TYPES for x in forms) or any(x.width not in (0, 1, *HEADS) for x in rows):
         return f"its operands are floats, and its heads are {', '.join(map(str, HEADS))} wide"
-    calls = recipes.calls(recipes.decode([None, *forms], recipe))
+    if prims.glu in recipes.prims_in(recipe) and w.shape[0] % SMALL_TILE.width:
+        return f"the halves of `glu` are a multiple of {SMALL_TILE.width // 2} wide"
     return next(
         (f"it has no such `{call.prim.name}`" for call in calls if not _has_device_function(call)), None
     )
@@ -219,7 +252,11 @@ def _has_device_function(call: Call) -> bool:
         return call.constants["dim"] == -2 and len(call.args) == 2 and call.args[0] == call.args[1]
     if call.prim is prims.gather:
         return call.args[0].width == 0
-    _, *others = call.args
+    first, *others = call.args
+    if call.prim is prims.glu:
+        return first.prim in _IN_PRODUCTS and call.constants["activation"] in ACTIVATIONS
+    if call.prim is prims.low_rank:
+        return first.prim is prims.rescale and others[0].dtype == others[1].dtype != "float32"
     if call.prim is prims.rescale:
         row_scale, *by_column = others
         varies = any(form and (form.has_outer or form.has_inner) for form in by_column)
@@ -237,9 +274,11 @@ def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
     """
     n, k = map(int, w.shape)
     wide, narrow = Tile(128, 192, 2, 1), Tile(192, 128, 1, 2)
-    needs_whole_groups = recipes.has_heads(recipe) or output == scale_groups.CODES
+    used = recipes.prims_in(recipe)
+    needs_whole_groups = any(prim.by_head for prim in used) or output == scale_groups.CODES
     # At its power limit an H100 runs the wide one up to 6% faster, which the autotuner's bursts do not show.
-    large = [narrow if needs_whole_groups or n % wide.width else wide]
+    # It has no registers to spare for `low_rank`.
+    large = [narrow if needs_whole_groups or prims.low_rank in used or n % wide.width else wide]
     if k >= 8192 and not needs_whole_groups:
         large += [Tile(192, 192, 1, 2, cooperative=3), Tile(128, 256, 2, 1, cooperative=2)]
     return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), SMALL_TILE]

@@ -54,7 +54,7 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     cluster = tile.cluster_rows * tile.cluster_columns
     resident = function.resident_clusters(cluster)
     height, width = tile.height, tile.width
-    x_share, w_share = tile.rows // tile.cluster_columns, tile.columns // tile.cluster_rows
+    x_share, w_share = tile.rows // tile.cluster_columns, variant.w_rows
     # The padding covers the struct's alignment.
     pack = struct.Struct(f"128s128s{4 * variant.tensors}q7i36x").pack
 

@@ -28,6 +28,14 @@ inline Fragment gelu_tanh(Fragment x) {
   return each([=](float x) { return fmaf(0.5f * x, fast_tanh(inner(x)), 0.5f * x); }, x);
 }
 
+inline Fragment silu(Fragment x) {
+  return each([](float x) { return __fdividef(x, 1 + __expf(-x)); }, x);
+}
+
+Fragment multiply(Fragment x, auto factor) {
+  return each([](float x, float f) { return x * f; }, x, factor);
+}
+
 // Call `change` with the first piece of each head that lies between two columns.
 template <int HEAD>
 void each_head(const Fragment& x, int start, int stop, auto change) {

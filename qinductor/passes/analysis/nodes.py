@@ -24,6 +24,7 @@ _CASTS = {"to", "_to_copy", "type", "type_as", "float", "half", "bfloat16"}
 _CASTS |= {"char", "byte", "short", "int", "long"}
 _RESHAPES = {"view", "view_as", "_unsafe_view", "reshape", "reshape_as", "flatten", "unflatten", "squeeze"}
 _RESHAPES |= {"unsqueeze", "getitem", "contiguous", "clone", "alias", *_CASTS}
+_REARRANGES = {"cat", "stack", "select", "neg", "view_as_real"}
 
 
 def name_of(node: Any) -> str:
@@ -237,6 +238,14 @@ def dependents(sources: Iterable[Node], before: Node) -> set[Node]:
     return set(found)
 
 
+def hoist(sources: Iterable[Node], before: Node) -> None:
+    """Move nodes, and what they are computed from, in front of a node on which they do not depend."""
+    for node in sources:
+        if node > before:
+            hoist(node.all_input_nodes, before)
+            before.prepend(node)
+
+
 def same_values(a: Any, b: Any) -> bool:
     """Whether two arguments are the same, or the same calls of torch's on the same values."""
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
@@ -244,7 +253,7 @@ def same_values(a: Any, b: Any) -> bool:
     if a is b or not (isinstance(a, Node) and isinstance(b, Node)):
         return bool(a == b)
     alike = a.target == b.target and a.meta.get("segment") == b.meta.get("segment") and a.kwargs == b.kwargs
-    return alike and name_of(a) in _RESHAPES and same_values(a.args, b.args)
+    return alike and name_of(a) in _RESHAPES | _REARRANGES and same_values(a.args, b.args)
 
 
 def memory_order(traced: Tensor) -> list[int]:

@@ -2,8 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,86 +9,25 @@ from torch.fx import Graph, Node
 
 from qinductor import _torch
 from qinductor.ops import block_ops, fused, prims
-from qinductor.ops import recipe as recipes
-from qinductor.ops.recipe import Call
+from qinductor.ops.recipe import Call, is_call
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion import columns, substitution
 from qinductor.passes.fusion.absorb import recipe_of
 from qinductor.passes.fusion.columns import Columns, Product
+from qinductor.passes.fusion.heads import Heads, Stream, grouped_by_products
 
 
 def substitute_block_ops(graph: Graph, context: Context) -> None:
     if context.selector is None:
         return
-    by_products: dict[tuple[Node, ...], list[_Heads]] = {}
-    for heads in filter(None, map(_Heads.at, graph.find_nodes(op="call_function", target=fused.map_rows))):
-        by_products.setdefault(tuple(stream.product.node for stream in heads.streams), []).append(heads)
-    for found in by_products.values():
+    for found in grouped_by_products(graph):
         if len(found) == 2:
             q, k = sorted(found, key=lambda heads: heads.streams[0].columns.start)
             _offer_prepare(q, k, context)
     for node in sorted(graph.find_nodes(op="call_function", target=fused.scaled_mm)):
         if down := node.users and Product.at(node):
             _offer_finish(down, context)
-
-
-@dataclass(frozen=True)
-class _Stream:
-    product: Product
-    view: Node
-    weight: Node
-    eps: float
-
-    @property
-    def columns(self) -> Columns:
-        return self.product.views[self.view]
-
-
-@dataclass(frozen=True)
-class _Heads:
-    """A pass that norms the heads of q or of k, in one stream or several, and turns them."""
-
-    node: Node
-    rope: Call
-    streams: list[_Stream]
-
-    @classmethod
-    def at(cls, node: Node) -> "_Heads | None":
-        rope = recipe_of(node)
-        if not _is_call(rope, prims.rope, prims.rope_matrix) or nodes.value(node).dim() != 4:
-            return None
-        normed, *tables = rope.args
-        streams = []
-        for norm in normed.args if _is_call(normed, prims.join) else [normed]:
-            plain = _is_call(norm, prims.rms_norm) and all(isinstance(x, Node) for x in (*norm.args, *tables))
-            if not (product := plain and Product.behind(norm.args[0])):
-                return None
-            streams.append(_Stream(product, norm.args[0], norm.args[1], norm.constants["eps"]))
-        heads = cls(node, rope, streams)
-        along_tokens = normed.constants.get("dim", heads.token_dim) == heads.token_dim
-        apart = len({stream.product.node for stream in streams}) == len(streams)
-        return heads if along_tokens and apart and all(map(heads.fits, streams)) else None
-
-    @property
-    def token_dim(self) -> int:
-        return -2 if self.streams[0].columns.heads_first else -3
-
-    def fits(self, stream: _Stream) -> bool:
-        traced, own = nodes.value(self.node), stream.columns
-        tables = [(1, 1, 1, *nodes.value(table).shape)[-3:] for table in self.rope.args[1:]]
-        wanted = [1, 1, own.head]
-        wanted[self.token_dim] = traced.shape[self.token_dim]
-        return (
-            own.heads_first == self.streams[0].columns.heads_first
-            and stream.product.dtype == traced.dtype
-            and nodes.equal(nodes.value(stream.weight).shape, [own.head])
-            and all(nodes.equal(table, wanted) for table in tables)
-        )
-
-
-def _is_call(recipe: recipes.Recipe, *wanted: prims.Primitive) -> bool:
-    return isinstance(recipe, Call) and recipe.prim in wanted
 
 
 def _quantize_behind(product: Product) -> Any:
@@ -103,13 +40,12 @@ def _quantize_behind(product: Product) -> Any:
     return source if private and all(set(part.users) == {product.node} for part in source.users) else None
 
 
-def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
+def _offer_prepare(q: Heads, k: Heads, context: Context) -> None:
     at, pairs = max(q.node, k.node), list(zip(q.streams, k.streams, strict=True))
-    same_rope = q.rope.prim is k.rope.prim and nodes.same_values(q.rope.args[1:], k.rope.args[1:])
-    if not same_rope or not all(_is_projection(*pair, {q.node, k.node}, at) for pair in pairs):
+    if not q.turns_like(k) or not q.joins_in_place:
         return
-    if len(pairs) > 1 and nodes.static_size(nodes.value(at).shape[0]) != 1:
-        return  # q and k would have to be joined by copies, which the timing would not count
+    if not all(_is_projection(*pair, {q.node, k.node}, at) for pair in pairs):
+        return
     # The op stands where the later RoPE stood, so what reads the products before that must wait.
     views = [view for stream in q.streams for view in stream.product.views]
     waiting = nodes.dependents(
@@ -122,7 +58,7 @@ def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
         return
 
     start = at.prev
-    tables = zip(*(_by_stream(table, q, at) for table in q.rope.args[1:]), strict=True)
+    tables = zip(*(q.by_stream(table, at) for table in q.rope.args[1:]), strict=True)
     calls = [
         _prepare_call(*pair, q.rope.prim, list(own), at, context)
         for pair, own in zip(pairs, tables, strict=True)
@@ -149,11 +85,11 @@ def _offer_prepare(q: _Heads, k: _Heads, context: Context) -> None:
     context.fusions["ssb_prepare"] += len(calls)
 
 
-def _is_projection(q: _Stream, k: _Stream, passes: set[Node], at: Node) -> bool:
+def _is_projection(q: Stream, k: Stream, passes: set[Node], at: Node) -> bool:
     """Whether k follows q in a product, v has room behind them, and only the passes read the first two."""
     product, first = q.product, q.columns
     quantize = _quantize_behind(product)
-    if not quantize or not effects.same_segment(quantize, at) or q.eps != k.eps:
+    if not (quantize and product.is_plain and effects.same_segment(quantize, at)) or q.eps != k.eps:
         return False
     v = (first.start + 2 * first.width, first.start + 3 * first.width)
     others = (own for view, own in product.views.items() if set(columns.value_readers(view)) - passes)
@@ -164,21 +100,8 @@ def _is_projection(q: _Stream, k: _Stream, passes: set[Node], at: Node) -> bool:
     )
 
 
-def _by_stream(table: Node, heads: _Heads, at: Node) -> list[Node]:
-    """The table without a dimension for heads, and cut into the tokens of each stream."""
-    emit = partial(nodes.emit, at)
-    table = emit(operator.getitem, table, (None,) * (4 - nodes.value(table).dim()))
-    table = emit("select", table, -5 - heads.token_dim, 0)
-    if len(heads.streams) == 1:
-        return [table]
-    tokens = {stream.product.node: nodes.value(stream.product.node).shape[1] for stream in heads.streams}
-    sizes = [size if isinstance(size, int) else emit("size", node, 1) for node, size in tokens.items()]
-    parts = emit("split", table, sizes, 1)
-    return [emit(operator.getitem, parts, index) for index in range(len(heads.streams))]
-
-
 def _prepare_call(
-    q: _Stream, k: _Stream, rope: prims.Primitive, tables: list[Node], at: Node, context: Context
+    q: Stream, k: Stream, rope: prims.Primitive, tables: list[Node], at: Node, context: Context
 ) -> Any:
     product, start = q.product, q.columns.start
     quantize = _torch.bound_arguments(_quantize_behind(product))
@@ -190,7 +113,7 @@ def _prepare_call(
     return call | {"tables": tables, "fast_accum": product.fast_accum, "sites": sites}
 
 
-def _hand_over(stream: _Stream, results: Sequence[Node], at: Node, context: Context) -> list[Node]:
+def _hand_over(stream: Stream, results: Sequence[Node], at: Node, context: Context) -> list[Node]:
     """Point the product's other readers at the op's results. Returns its q and k, as heads."""
     q, k, v, codes, scales = results
     product, first = stream.product, stream.columns
@@ -207,16 +130,16 @@ def _offer_finish(down: Product, context: Context) -> None:
     if not quantize:
         return
     hidden, rotation, attended = recipe_of(quantize), 1, None
-    if _is_call(hidden, prims.rotate):
+    if is_call(hidden, prims.rotate):
         hidden, rotation = hidden.args[0], hidden.constants["group"]
-    if _is_call(hidden, prims.concat) and len(hidden.args) == 2:
+    if is_call(hidden, prims.concat) and len(hidden.args) == 2:
         attended, hidden = hidden.args
-    if not _is_call(hidden, prims.gelu, prims.gelu_tanh) or any(
+    if not is_call(hidden, prims.gelu, prims.gelu_tanh) or any(
         isinstance(x, Call) for x in (attended, *hidden.args)
     ):
         return
     up, tail = Product.behind(hidden.args[0]), _tail(down.recipe)
-    if not up or not tail or not effects.same_segment(up.node, at) or up.dtype != down.dtype:
+    if not (up and up.is_plain and tail) or not effects.same_segment(up.node, at) or up.dtype != down.dtype:
         return
     own = up.views[hidden.args[0]]
     shared = any(
@@ -249,10 +172,10 @@ def _tail(recipe: Call) -> dict[str, Any] | None:
     """The gate and the residual's parts, if nothing else follows ``rescale``."""
     if recipe.prim is prims.rescale:
         return {"gate": None, "residual": []}
-    if not _is_call(recipe, prims.add, prims.gate_residual) or not _is_call(recipe.args[0], prims.rescale):
+    if not is_call(recipe, prims.add, prims.gate_residual) or not is_call(recipe.args[0], prims.rescale):
         return None
     _, *gate, residual = recipe.args
-    joined = _is_call(residual, prims.join) and residual.constants["dim"] == -2
+    joined = is_call(residual, prims.join) and residual.constants["dim"] == -2
     parts = list(residual.args) if joined else [residual]
     in_memory = all(isinstance(x, Node) for x in gate + parts)
     return {"gate": next(iter(gate), None), "residual": parts} if in_memory else None

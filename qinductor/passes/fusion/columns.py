@@ -1,6 +1,6 @@
 """Find which columns of a GEMM's output each reader sees, and give some of them to another op."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from torch.fx import Node, map_arg
 from qinductor import _torch
 from qinductor.ops import block_ops, fused, prims
 from qinductor.ops import recipe as recipes
+from qinductor.ops.recipe import Call
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import recipe_of
@@ -54,7 +55,7 @@ class Product:
     """A ``scaled_mm`` of codes that are scaled by row, and the operands of its ``rescale``."""
 
     node: Node
-    recipe: recipes.Call
+    recipe: Call
     x: Node
     x_scales: Node
     w: Node
@@ -81,12 +82,17 @@ class Product:
 
     @classmethod
     def behind(cls, view: Node) -> "Product | None":
-        """The product, with no primitive after ``rescale``, of which a node is one of the ``views``."""
+        """The product of which a node is one of the ``views``, if at most ``low_rank`` follows it."""
         node = view
         while nodes.name_of(node) in _VIEWS and node.args and isinstance(node.args[0], Node):
             node = node.args[0]
         product = cls.at(node)
-        return product if product and product.recipe.prim is prims.rescale and view in product.views else None
+        is_linear = product and product.recipe.prim in (prims.rescale, prims.low_rank)
+        return product if product and is_linear and view in product.views else None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.recipe.prim is prims.rescale
 
     @property
     def width(self) -> int:
@@ -102,7 +108,16 @@ class Product:
         sound = all(found.values()) and not any(map(effects.may_be_written, found))
         return {node: columns for node, columns in found.items() if columns and sound}
 
+    def readers_of(self, wanted: Columns) -> list[Node]:
+        """The nodes that read any of some columns, once for each view."""
+        overlapping = (
+            x for x, own in self.views.items() if own.start < wanted.stop and wanted.start < own.stop
+        )
+        return [reader for view in overlapping for reader in value_readers(view)]
+
     def splits_at(self, start: int, stop: int) -> bool:
+        if not self.is_plain and (start % prims.LOW_RANK_STEP or stop % prims.LOW_RANK_STEP):
+            return False
         ranges = ((0, start), (start, stop), (stop, self.width))
         whole = all(any(columns.within(*range_) for range_ in ranges) for columns in self.views.values())
         # What is left must be aligned, as attention kernels and TMA need.
@@ -123,14 +138,36 @@ class Product:
         for first, last in ((0, start), (stop, self.width)):
             views = {node: columns for node, columns in self.views.items() if columns.within(first, last)}
             if views:
-                w, *rest = self.weights(at, first, last)
-                (_, *operands), text = recipes.encode(block_ops.rescaled(x[1], *rest))
                 sites[first] = next(context.sites)
-                settings = (self.dtype, self.fast_accum, sites[first])
-                gemm = nodes.emit(at, fused.scaled_mm, x[0], w, operands, text, *settings)
+                gemm = self._emit(at, x[0], *self._part(at, x[1], first, last), sites[first])
                 for node, columns in views.items():
                     redirect(node, columns.emit(at, gemm, first))
         move_layers(self.site, sites, context)
+
+    def hand_over(self, start: int, stop: int, steps: Callable[[Call], Call], context: Context) -> Node:
+        """Give a range of columns a GEMM with further ``steps``. The caller points their readers at it."""
+        at, site = self.node, next(context.sites)
+        w, recipe = self._part(at, self.x_scales, start, stop)
+        recipe = steps(recipe)
+        nodes.hoist(recipes.encode(recipe)[0][1:], at)
+        gemm = self._emit(at, self.x, w, recipe, site)
+        self.keep_all_but(start, stop, at, (self.x, self.x_scales), site, context)
+        return gemm
+
+    def _part(self, at: Node, x_scales: Node, start: int, stop: int) -> tuple[Any, Call]:
+        """The codes and the recipe of some columns."""
+        w, *rest = self.weights(at, start, stop)
+        recipe = block_ops.rescaled(x_scales, *rest)
+        if self.is_plain:
+            return w, recipe
+        _, down, up = self.recipe.args
+        starts = tuple(column - start for column in self.recipe.constants["starts"])
+        up = nodes.emit(at, "narrow", up, 0, start, stop - start)
+        return w, Call(prims.low_rank, (recipe, down, up), {**self.recipe.constants, "starts": starts})
+
+    def _emit(self, at: Node, x: Node, w: Node, recipe: Call, site: int) -> Node:
+        (_, *operands), text = recipes.encode(recipe)
+        return nodes.emit(at, fused.scaled_mm, x, w, operands, text, self.dtype, self.fast_accum, site)
 
     def erase(self) -> None:
         """With its views and its codes, once nothing reads them."""

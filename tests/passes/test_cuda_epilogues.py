@@ -1,0 +1,169 @@
+"""Heads, gated activations and LoRA terms move into the CUDA GEMM, whatever the block's shape."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.embeddings import apply_rotary_emb
+from families import block_of
+from helpers import Rewriter, assert_ran_on_kernels, cloned, compiled, sqnr
+from models import flux_block, randomize
+from peft import LoraConfig, inject_adapter_in_model
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import qinductor
+from qinductor.cuda.sm90 import gemm
+from qinductor.passes.hopper import limits
+
+NO_REGISTERED_OPS = SimpleNamespace(winner=lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def _few_rows_count(monkeypatch):
+    monkeypatch.setattr(limits, "FEWEST_ROWS", 20)
+
+
+@pytest.fixture
+def moved(monkeypatch):
+    """What moves into the CUDA GEMM. By the ops' definitions, the result must stay as it was."""
+    monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
+
+    def check(model, *args, dynamic=False, **kwargs):
+        results = []
+        for selector in (None, NO_REGISTERED_OPS):
+            torch.compiler.reset()
+            run = Rewriter(model, dynamic, selector, scheme="int8")
+            results.append(tree_leaves(run(*cloned(args), **kwargs)))
+        for expected, actual in zip(*results, strict=True):
+            assert (actual.dtype, actual.stride()) == (expected.dtype, expected.stride())
+            assert sqnr(actual, expected) > 33
+        return {name[5:]: count for name, count in run.fusions.items() if name.startswith("cuda ")}
+
+    return check
+
+
+def adapted(model, *layers, rank=8, name="default"):
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(layers), init_lora_weights=False)
+    return inject_adapter_in_model(config, model, name).eval()
+
+
+class Block(nn.Module):
+    """Grouped queries, a gate beside q, k and v, and a gated MLP."""
+
+    def __init__(self, hidden=128, mlp=lambda a, b: F.silu(a) * b, also=lambda q, a: 0):
+        super().__init__()
+        widths = {"gate": 96, "q": 128, "k": 64, "v": 64, "a": hidden, "b": hidden}
+        self.layers = nn.ModuleDict({name: nn.Linear(64, width) for name, width in widths.items()})
+        self.norms = nn.ModuleList([nn.RMSNorm(32, 1e-6), nn.RMSNorm(32, 1e-5)])
+        self.out, self.down = nn.Linear(128, 96), nn.Linear(hidden, 64)
+        self.mlp, self.also = mlp, also
+
+    def forward(self, x, cos, sin):
+        gate, *heads, a, b = (layer(x) for layer in self.layers.values())
+        q, k, v = (each.unflatten(-1, (-1, 32)) for each in heads)
+        turned = [
+            apply_rotary_emb(norm(each), (cos, sin), sequence_dim=1)
+            for norm, each in zip(self.norms, (q, k), strict=True)
+        ]
+        attended = F.scaled_dot_product_attention(*(h.transpose(1, 2) for h in (*turned, v)), enable_gqa=True)
+        gated = self.out(attended.transpose(1, 2).flatten(2)) * gate
+        return gated + self.also(q, a), x + cos[0, :1].to(x).expand(64) * self.down(self.mlp(a, b))
+
+
+def block(tokens=24, batch=2, device="cpu", dtype=torch.bfloat16, **changes):
+    angles = torch.randn(tokens, 16, device=device).repeat_interleave(2, -1)
+    x = torch.randn(batch, tokens, 64, device=device, dtype=dtype)
+    return randomize(Block(**changes)).to(device, dtype), x, angles.cos(), angles.sin()
+
+
+BOTH = {"norm+rope": 2, "glu": 1}
+CASES = {
+    "SwiGLU": ({}, BOTH),
+    "GEGLU, gate last": ({"mlp": lambda a, b: a * F.gelu(b)}, BOTH),
+    "a half that is its own gate": ({"mlp": lambda a, b: F.silu(a) * a}, {"norm+rope": 2}),
+    "halves that fill no tile": ({"hidden": 96}, {"norm+rope": 2}),
+    "a half that is read again": ({"also": lambda q, a: a[..., :96]}, {"norm+rope": 2}),
+    "heads that are read again": ({"also": lambda q, a: q[..., 0, :1]}, {"glu": 1}),
+    "few rows": ({"tokens": 9}, {}),
+    "float32": ({"dtype": torch.float32}, {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_what_moves_and_its_near_misses(moved, case):
+    changes, expected = CASES[case]
+    assert moved(*block(**changes)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("Qwen-Image", {"norm+rope": 4}),
+        ("Z-Image", {"norm+rope": 2}),
+        ("Krea 2", BOTH),
+        ("MiniMax H3", {"glu": 1}),
+    ],
+)
+def test_the_families(moved, family, expected):
+    model, args, kwargs = block_of(family)
+    assert moved(model, *args, **kwargs) == expected
+
+
+def test_stored_layers_take_their_heads_one_by_one(moved):
+    model, *arguments = block()
+    qinductor.quantize_(model, scheme="int8", min_features=0)
+    assert moved(model, *arguments) == {"norm+rope": 2}
+
+
+@pytest.mark.parametrize(
+    ("layers", "rank", "dynamic", "expected"),
+    [
+        (("gate", "q", "k", "v", "a", "b", "out", "down"), 32, True, BOTH | {"lora": 8}),
+        (("k", "b"), 4, False, BOTH | {"lora": 2}),
+        (("q", "a"), 160, False, {"norm+rope": 1}),
+    ],
+)
+def test_lora_terms_move_first(moved, layers, rank, dynamic, expected):
+    model, *arguments = block()
+    assert moved(adapted(model, *layers, rank=rank), *arguments, dynamic=dynamic) == expected
+
+
+@pytest.mark.parametrize(("rank", "expected"), [(16, {"lora": 2, "norm+rope": 2}), (160, {"norm+rope": 1})])
+def test_joined_streams_lose_their_terms_together_or_not_at_all(moved, rank, expected):
+    model, arguments, _ = flux_block("diffusers", "double", 2, 32, 1, 19, 23)
+    config = LoraConfig(
+        target_modules=["to_q", "add_q_proj"], rank_pattern={"to_q": rank}, init_lora_weights=False
+    )
+    found = moved(inject_adapter_in_model(config, model).eval(), *arguments)
+    assert found == expected
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_they_run_on_the_cuda_gemm(hopper, dynamic):
+    model, *arguments = block(70, device=hopper)
+    run = compiled(adapted(model, "q", "v", "b", "down"), dynamic, scheme="int8")
+    for given in (arguments, *[block(5, device=hopper)[1:]] * dynamic):
+        for actual, expected in zip(run(*given), model(*given), strict=True):
+            assert sqnr(actual, expected) > 28
+    report = qinductor.report()
+    choices = {kernel.op: kernel.choice for kernel in report.kernels}
+    for steps in ("lora+norm+rope", "lora+glu", "lora+gate+residual"):
+        assert choices[f"scaled_mm[{steps}]"].startswith("cuda")
+    assert report.graphs == 1
+    assert {bool(layer.kernel) for layer in report.layers if layer.scheme} == {True}
+    assert_ran_on_kernels()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Qwen-Image", "Qwen-Image 2.1", "Z-Image", "Krea 2", "MiniMax H3"])
+def test_each_family_runs_on_the_cuda_gemm(hopper, family):
+    model, *call = block_of(family)
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(hopper), call)
+    for cache in (x for x in tree_leaves(call) if hasattr(x, "k")):
+        cache.k, cache.v = cache.k.to(hopper), cache.v.to(hopper)
+    actual = compiled(model.to(hopper), scheme="int8")(*args, **kwargs)
+    assert min(map(sqnr, tree_leaves(actual), tree_leaves(model(*args, **kwargs)))) > 35
+    in_epilogues = {kernel.op for kernel in qinductor.report().kernels if kernel.choice.startswith("cuda")}
+    assert in_epilogues & {"scaled_mm[norm+rope]", "scaled_mm[glu]"}
