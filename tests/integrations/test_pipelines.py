@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import BLOCKS, MORE_BLOCKS, block_of, generate, tiny_pipeline
+from families import BLOCKS, MORE_BLOCKS, block_of, generate, on, tiny_pipeline
 from helpers import DEVICE, Rewriter, assert_ran_on_kernels, compiled, schemes, sqnr
 from torch.utils._pytree import tree_leaves
 
@@ -43,9 +43,8 @@ def test_each_family_is_quantized_and_fused_as_the_docs_say(family, dynamic):
 @pytest.mark.parametrize("family", ["Qwen-Image", "Wan", *MORE_BLOCKS])
 @pytest.mark.slow
 def test_each_familys_fusions_run_on_the_kernels(kernels, family):
-    block, *call = block_of(family, torch.float32)
-    args, kwargs = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(kernels), call)
-    assert_updates_agree(compiled(block.to(kernels), scheme="int8"), block, args, kwargs, 28)
+    block, args, kwargs = on(kernels, *block_of(family, torch.float32))
+    assert_updates_agree(compiled(block, scheme="int8"), block, args, kwargs, 28)
     assert any("rope" in name for name in qinductor.report().fusions)
     assert_ran_on_kernels()
 

@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, assert_rows_close, compiled
+from families import block_of, on
+from helpers import Rewriter, assert_block_agrees, assert_ran_on_kernels, assert_rows_close, compiled, sqnr
 from models import flux_block
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from qinductor.lowerings import gemm, select, zero_copy
 
@@ -55,7 +57,7 @@ def check(model, device, tokens=(9, 70), batch=1, run=None, scheme="int8"):
     ]
     actual = (compiled(model, scheme=scheme) if run is None else run)(*arguments)
     expected = Rewriter(model, scheme=scheme)(*arguments)
-    for ours, theirs in zip(*map(torch.utils._pytree.tree_leaves, (actual, expected)), strict=True):
+    for ours, theirs in zip(*map(tree_leaves, (actual, expected)), strict=True):
         assert_rows_close(ours.flatten(), theirs.flatten(), 28)
     assert_ran_on_kernels()
 
@@ -85,6 +87,49 @@ def test_each_kind_of_gemm_writes_to_its_place(kernels, zero_copies, monkeypatch
     monkeypatch.setattr(gemm, "select", only_that_kind)
     check(Streams(), kernels, (67, 70), scheme="fp8" if kernels.type == "cuda" else "int8")
     assert zero_copies() == 1
+
+
+class Cached(nn.Module):
+    """Cached keys and values come before those of the projection."""
+
+    def __init__(self, values=2):
+        super().__init__()
+        self.qkv, self.values = nn.Linear(64, 96), values
+
+    def forward(self, _, cache, x):
+        parts = self.qkv(x).chunk(3, -1)
+        k, v = (
+            torch.cat([heads(old), heads(parts[at])], -2)
+            for old, at in zip(cache.chunk(2, -1), (1, self.values), strict=True)
+        )
+        return F.scaled_dot_product_attention(heads(parts[0]), k, v)
+
+
+@pytest.mark.parametrize(
+    ("values", "cached", "expected"),
+    [
+        pytest.param(2, 9, 2, marks=pytest.mark.short, id="a short prefix"),
+        pytest.param(2, 71, 0, id="a long prefix"),
+        pytest.param(1, 9, 0, id="two prefixes for the same columns"),
+    ],
+)
+def test_only_a_cached_prefix_is_copied(kernels, zero_copies, values, cached, expected):
+    model = Cached(values)
+    run = compiled(model, dynamic=True, scheme="int8")
+    check(model, kernels, (cached, 70), run=run)
+    check(model, kernels, (3, 45), run=run)
+    assert zero_copies() == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "expected"), [("Qwen-Image", 3), ("Qwen-Image 2.1", 2)])
+def test_heads_that_are_turned_before_they_are_joined_are_not_copied(kernels, zero_copies, family, expected):
+    block, args, kwargs = on(kernels, *block_of(family))
+    if cache := kwargs.get("layer_cache"):
+        cache.k, cache.v = cache.k[:, :20].clone(), cache.v[:, :20].clone()
+    outputs = [tree_leaves(run(*args, **kwargs)) for run in (compiled(block, scheme="int8"), block)]
+    assert min(map(sqnr, *outputs)) > 35
+    assert zero_copies() == expected
 
 
 class Unaligned(Streams):

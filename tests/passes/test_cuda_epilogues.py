@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.embeddings import apply_rotary_emb
-from families import block_of
+from families import block_of, on
 from helpers import Rewriter, assert_ran_on_kernels, cloned, compiled, sqnr
 from models import flux_block, randomize
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 import qinductor
 from qinductor.cuda.sm90 import gemm
@@ -159,11 +159,8 @@ def test_they_run_on_the_cuda_gemm(hopper, dynamic):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["Qwen-Image", "Qwen-Image 2.1", "Z-Image", "Krea 2", "MiniMax H3"])
 def test_each_family_runs_on_the_cuda_gemm(hopper, family):
-    model, *call = block_of(family)
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(hopper), call)
-    for cache in (x for x in tree_leaves(call) if hasattr(x, "k")):
-        cache.k, cache.v = cache.k.to(hopper), cache.v.to(hopper)
-    actual = compiled(model.to(hopper), scheme="int8")(*args, **kwargs)
+    model, args, kwargs = on(hopper, *block_of(family))
+    actual = compiled(model, scheme="int8")(*args, **kwargs)
     assert min(map(sqnr, tree_leaves(actual), tree_leaves(model(*args, **kwargs)))) > 35
     in_epilogues = {kernel.op for kernel in qinductor.report().kernels if kernel.choice.startswith("cuda")}
     assert in_epilogues & {"scaled_mm[norm+rope]", "scaled_mm[glu]"}

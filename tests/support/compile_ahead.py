@@ -113,6 +113,7 @@ def describe(choice, binary, target):
         "fits": binary.metadata.shared <= target.shared_memory,
         "shared": binary.metadata.shared,
         "spilled": spilled_bytes(binary),
+        "scalar_loads": len(re.findall(r"ld\.global(?:\.\w+(?:::\w+)?)*?(?<!v[248])\.[bu](?:16|32) ", assembly)),
         "barriers_left": assembly.count("mbarrier.init") - assembly.count("mbarrier.inval"),
         "instructions": sorted(set(re.findall(instructions, assembly))),
         "description": choice.description,
@@ -170,6 +171,49 @@ def language_candidates(target, scheme):
 
     arguments = [torch.empty(size, dtype=torch.bfloat16) for size in ((1, 4096), (4096, 4096), (8192, 28672))]
     return candidates(target, model, arguments, scheme=scheme)
+
+
+def video_candidates(target, scheme):
+    """At their real widths: H3's gathered modulation and partial RoPE, the norms across heads of Wan and
+    LTX-2, Z-Image's norms after a layer, and Krea 2's gate.
+    """
+    from diffusers.models.transformers.transformer_ltx2 import apply_split_rotary_emb
+
+    layers = {n: torch.nn.Linear(n, n, bias=False, dtype=torch.bfloat16) for n in (5376, 3840)}
+
+    def norm(x):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], layers[5376].weight[0, : x.shape[-1]] * 2)
+
+    def h3(x, table, index, heads, cos):
+        scale, shift, gate = (rows.index_select(0, index) for rows in table)
+        heads = norm(heads)
+        first, second = (front := heads[..., :96]).chunk(2, -1)
+        turned = front * cos + torch.cat([-second, first], -1) * cos.flip(0)
+        return x + gate * layers[5376](norm(x) * (1 + scale) + shift), torch.cat([turned, heads[..., 96:]], -1)
+
+    def wan(x, matrices):
+        return models.Reference.rope(norm(x).unflatten(-1, (40, 128)), matrices)
+
+    def ltx2(x, tables):
+        return apply_split_rotary_emb(norm(x), tables.transpose(-2, -3))
+
+    def z_image(x, y, gate):
+        x = x + gate * norm(layers[3840](x * y.sigmoid()))
+        return x + gate * norm(layers[3840](norm(x) * gate))
+
+    def half(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    tokens = 4096
+    index = torch.zeros(tokens, dtype=torch.long)
+    calls = {
+        h3: (half(1, tokens, 5376), half(3, 6, 5376), index, half(1, tokens, 56, 128), half(tokens, 1, 96)),
+        wan: (half(1, tokens, 5120), torch.empty(tokens, 1, 64, 2, 2)),
+        ltx2: (half(1, tokens, 4096), torch.empty(2, 1, tokens, 32, 64)),
+        z_image: (half(1, tokens, 3840), half(1, tokens, 3840), half(1, 1, 3840)),
+    }
+    found = [x for model, given in calls.items() for x in candidates(target, model, given, scheme=scheme)]
+    return [choice for choice in found if re.search("gather|norm|gate", choice.description)]
 
 
 def rows_candidates(target, scheme):
@@ -271,7 +315,7 @@ def main(name, *jobs):
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
     makers |= {"lora": lora_candidates, "conv": conv_candidates, "attention": attention_candidates}
-    makers |= {"rows": rows_candidates, "masked": masked_candidates}
+    makers |= {"rows": rows_candidates, "video": video_candidates, "masked": masked_candidates}
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

@@ -5,6 +5,7 @@ from functools import partial
 import diffusers
 import torch
 from models import randomize, tiny_flux, tiny_flux_inputs
+from torch.utils._pytree import tree_map_only
 
 from benchmarks import denoisers
 
@@ -128,6 +129,13 @@ def block_of(family, dtype=torch.bfloat16):
     )
     hook.remove()
     return block, *calls[0]
+
+
+def on(device, block, args, kwargs):
+    """A block and its call, on a device."""
+    if cache := kwargs.get("layer_cache"):
+        cache.k, cache.v = cache.k.to(device), cache.v.to(device)
+    return block.to(device), *tree_map_only(torch.Tensor, lambda x: x.to(device), (args, kwargs))
 
 
 def tiny_pipeline():

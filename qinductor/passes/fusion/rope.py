@@ -100,6 +100,8 @@ def _along_row(table: Node, heads: Columns, at: Node) -> Recipe:
     shape: tuple[int, ...] = (heads.width // heads.head, heads.head)
     if twice := next(_TWICE.match(table, Match(at)), None):
         table, shape = twice.bound["half"], (shape[0], 2, heads.head // 2)
+    if not nodes.equal([nodes.value(table).stride(-1)], [1]):
+        table = nodes.emit(at, "contiguous", table)  # each head loads it again, which must go in vectors
     table = nodes.emit_with_rank(at, table, nodes.value(at).dim())
     table = nodes.emit(at, "transpose", table, -2, -3) if heads.heads_first else table
     return Call(prims.as_row, (nodes.emit(at, "unsqueeze", table, -2) if twice else table,), {"shape": shape})

@@ -143,18 +143,21 @@ def rope_matrix(x: tl.tensor, on_even: tl.tensor, on_odd: tl.tensor) -> tl.tenso
 def rope_halves(
     x: tl.tuple, cos: tl.tuple, sin: tl.tuple, WIDTH: tl.constexpr, head: tl.constexpr, half: tl.constexpr
 ) -> tl.tuple:
-    """A tile holds whole heads. Swapping equal halves takes one shuffle a value, and a gather several."""
+    """A tile holds whole heads. A thread holds a run of columns, which moves with one shuffle a value."""
     ROWS: tl.constexpr = x[0].shape[0]
     BLOCK: tl.constexpr = x[0].shape[1]
-    columns = tl.arange(0, BLOCK)[None, :]
-    is_first = columns % head < half
+    RUN: tl.constexpr = min(half & -half, 8)
+    is_first = tl.arange(0, BLOCK)[None, :] % head < half
     y = ()  # type: tl.tuple
     for i in tl.static_range(len(x)):
         if 2 * half == head:
-            swapped = tl.reshape(tl.flip(tl.reshape(x[i], (ROWS * BLOCK // head, 2, half)), 1), (ROWS, BLOCK))
+            swapped = tl.flip(tl.reshape(x[i], (ROWS * BLOCK // head, 2, half)), 1)
         else:
-            partners = columns + tl.where(is_first, half, tl.where(columns % head < 2 * half, -half, 0))
-            swapped = tl.gather(x[i], tl.broadcast_to(partners, (ROWS, BLOCK)), 1)
+            runs = tl.reshape(x[i], (ROWS * BLOCK // head, head // RUN, RUN))
+            own = tl.arange(0, head // RUN)[None, :, None]
+            partners = tl.where(own < 2 * half // RUN, (own + half // RUN) % (2 * half // RUN), own)
+            swapped = tl.gather(runs, tl.broadcast_to(partners, runs.shape), 1)
+        swapped = tl.reshape(swapped, (ROWS, BLOCK))
         y = y + (x[i] * cos[i] + tl.where(is_first, -swapped, swapped) * sin[i],)
     return y
 
