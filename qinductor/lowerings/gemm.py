@@ -26,6 +26,8 @@ _TYPICAL_ROWS = 4096
 _PROXY_BYTES = 128 << 20
 # The most memory that a library's product may take beside the result, where a template needs none.
 _SPARE_BYTES = 128 << 20
+# The pass after a library GEMM runs neither.
+_MIX_COLUMNS = (prims.glu, prims.low_rank)
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,14 @@ class _Gemm:
         proxy = partial(ranges.proxy, leading=self.layout.size[:-1], rows=rows)
         recipe = ranges.read_directly(recipes.decode([fused.PRODUCT, *self.operands], self.recipe))
         (_, *operands), text = recipes.encode(recipe)
+        by_column = [id(call.args[2]) for call in recipes.calls(recipe) if call.prim is prims.low_rank]
         return replace(
             self,
             x=proxy(self.x),
             extras={name: proxy(x) if name == "X_GROUPS" else x for name, x in self.extras.items()},
-            operands=[*map(proxy, operands)],
+            operands=[x if id(x) in by_column else proxy(x) for x in operands],
             recipe=text,
-            layout=contiguous_layout(self.layout.device, self.layout.dtype, [rows, self.problem.n]),
+            layout=contiguous_layout(self.layout.device, self.layout.dtype, [rows, self.layout.size[-1]]),
         )
 
 
@@ -135,7 +138,7 @@ def scaled_mm(
     call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
 
     declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
-    if any(prim.in_cuda_gemm for prim in recipes.prims_in(recipe)):  # whoever emitted it has asked that GEMM
+    if any(prim.by_head for prim in recipes.prims_in(recipe)):  # whoever emitted it has asked that GEMM
         call = replace(call, operands=[*map(aligned, operands)])
         output, winner = call.select(hopper.gemm_choices(call.inputs, recipe, layout))
     elif declined:
@@ -206,8 +209,8 @@ def _candidates(call: _Gemm, makes_result: bool = True) -> Choices:
     suits = call.problem.m > gemm.SMALL_M and not call.problem.promoted and prepare.current().cuda_ops
     arguments = call.inputs, call.recipe, call.layout
     cuda = hopper.gemm_choices(*arguments) if suits and hopper.accepts(*arguments) else {}
-    if cuda and any(prim.prim is prims.gelu for prim in recipes.calls(call.rounding_recipe)):
-        return cuda  # NVRTC's `erf` and Triton's differ in their last bits
+    if cuda and recipes.has(call.rounding_recipe, (prims.gelu, *_MIX_COLUMNS)):
+        return cuda  # in these, NVRTC's code and Triton's differ in their last bits
     theirs = _library(call) if _library_suits(call, makes_result) else {}
     if call.is_int8:
         return cuda | _templates(call) | theirs
@@ -250,6 +253,8 @@ class _LibraryCall(NamedTuple):
 
 def _library_call(call: _Gemm) -> _LibraryCall | None:
     x, w, problem, recipe = call.x, call.w, call.problem, call.rounding_recipe
+    if recipes.has(recipe, _MIX_COLUMNS):
+        return None
     row_scales, column_scales, bias = recipes.rescale_operands(recipe)
     dtype = x.get_dtype() if call.weight_only else call.layout.dtype
     # A library adds a bias only in the type of its product.

@@ -26,8 +26,7 @@ class Primitive:
     definition: Callable[..., Tensor]
     label: str  # its word in the name of a fusion; empty if it is not worth one
     whole_row: bool = False  # whether each output depends on all of its row
-    by_head: bool = False  # whether it takes a row as heads, and changes some of them
-    in_cuda_gemm: bool = False  # whether only the CUDA GEMM's epilogue runs it
+    by_head: bool = False  # whether it changes some heads of a row, which only the CUDA GEMM can
     is_activation: bool = False  # if so, its definition is its first pattern too. It must map 0 to 0
 
     @property
@@ -51,7 +50,7 @@ class Primitive:
 
 
 PRIMS: dict[str, Primitive] = {}
-LOW_RANK_STEP = 32
+GLU_STEP, LOW_RANK_STEP = 128, 32
 MANTISSAS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 
 
@@ -169,30 +168,33 @@ def rope_halves(x: Tensor, cos: Tensor, sin: Tensor, *, head: int, half: int) ->
     return x * cos + torch.cat([-second, first, rest], dim=-1).flatten(-2) * sin
 
 
-@primitive("norm", by_head=True, in_cuda_gemm=True)
+@primitive("norm", by_head=True)
 def head_norm(x: Tensor, weight: Tensor, *, eps: float, start: int, stop: int) -> Tensor:
     """``rms_norm`` on each head between two columns. A head is as wide as ``weight``."""
     return _on_heads(partial(rms_norm, eps=eps), x, start, stop, weight)
 
 
-@primitive("rope", by_head=True, in_cuda_gemm=True)
+@primitive("rope", by_head=True)
 def head_rope(x: Tensor, cos: Tensor, sin: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope, x, start, stop, cos, sin)
 
 
-@primitive("rope", by_head=True, in_cuda_gemm=True)
+@primitive("rope", by_head=True)
 def head_rope_matrix(x: Tensor, on_even: Tensor, on_odd: Tensor, *, start: int, stop: int) -> Tensor:
     return _on_heads(rope_matrix, x, start, stop, on_even, on_odd)
 
 
-@primitive("glu", in_cuda_gemm=True)
+@primitive("glu")
 def glu(x: Tensor, *, activation: str, gate: int) -> Tensor:
-    """The activation of one half of each row, number ``gate``, times the other half."""
+    """The activation of one half of each row, number ``gate``, times the other half.
+
+    It ends a GEMM's recipe, whose tiles it must fill: a half is a multiple of ``GLU_STEP`` wide.
+    """
     halves = x.chunk(2, -1)
     return PRIMS[activation](halves[gate]) * halves[1 - gate]
 
 
-@primitive("lora", in_cuda_gemm=True)
+@primitive("lora")
 def low_rank(x: Tensor, down: Tensor, up: Tensor, *, rank: int, starts: tuple[int, ...]) -> Tensor:
     """Add ``down @ up.T``, for ``up[N, rank]``. The constants are multiples of ``LOW_RANK_STEP``.
 

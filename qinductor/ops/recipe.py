@@ -33,7 +33,7 @@ def encode(recipe: Recipe) -> tuple[list[Any], str]:
 
     def text(part: Recipe) -> str:
         if isinstance(part, Call):
-            constants = [f"{name}={value!r}" for name, value in part.constants.items()]
+            constants = [f"{name}={value}" for name, value in part.constants.items()]
             return f"{part.prim.name}({', '.join([*map(text, part.args), *constants])})"
         if part is None:
             return "None"
@@ -60,7 +60,7 @@ def _parse(text: str) -> Recipe:
     def build(node: ast.expr) -> Recipe:
         match node:
             case ast.Call(ast.Name(name), args, keywords):
-                constants = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in keywords}
+                constants = {str(keyword.arg): _constant(keyword.value) for keyword in keywords}
                 return Call(prims.PRIMS[name], tuple(map(build, args)), constants)
             case ast.Name(name):
                 return int(name.removeprefix("t"))
@@ -69,6 +69,11 @@ def _parse(text: str) -> Recipe:
         raise ValueError(f"not a recipe: {text}")
 
     return build(ast.parse(text, mode="eval").body)
+
+
+def _constant(node: ast.expr) -> Any:
+    """A word has no quotes, since Inductor puts a recipe between its own."""
+    return node.id if isinstance(node, ast.Name) else ast.literal_eval(node)
 
 
 def map_operands(recipe: Recipe, function: Callable[[Any], Any]) -> Recipe:

@@ -25,9 +25,6 @@ from qinductor.passes.fusion.lookups import absorb_lookups
 from qinductor.passes.fusion.prologues import absorb_producers, expand_public_ops
 from qinductor.passes.fusion.rope import fuse_head_norm_and_rope
 from qinductor.passes.fusion.substitution import substitute_fused_ops
-from qinductor.passes.hopper.adapters import absorb_adapters
-from qinductor.passes.hopper.glu import absorb_gated_activations
-from qinductor.passes.hopper.heads import absorb_heads
 from qinductor.passes.normalize.adapters import arrange_adapters
 from qinductor.passes.normalize.autocast import drop_idle_autocasts
 from qinductor.passes.normalize.canonicalize import canonicalize
@@ -36,6 +33,9 @@ from qinductor.passes.normalize.shards import open_sharded_linears
 from qinductor.passes.prequantized.gemm import recognise_products
 from qinductor.passes.prequantized.quantize import recognise_quantizing
 from qinductor.passes.prequantized.subclasses import open_subclasses
+from qinductor.passes.products.adapters import absorb_adapters
+from qinductor.passes.products.glu import absorb_gated_activations
+from qinductor.passes.products.heads import absorb_heads
 from qinductor.passes.quantize.convolutions import quantize_convolutions
 from qinductor.passes.quantize.exemptions import find_exemptions
 from qinductor.passes.quantize.linears import quantize_linears

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qinductor import _torch
+from qinductor.hardware import Target
 from qinductor.layouts import Layout
 from qinductor.ops import recipe as recipes
 from qinductor.ops.registry import Selector
@@ -66,6 +67,10 @@ class Context:
     def is_whole_call(self) -> bool:
         """Whether the graph is all of what ``torch.compile`` was given."""
         return not (self.call.after_graph_break or self.ends_in_break)
+
+    def has_kernels(self, target: Target) -> bool:
+        """Whether fused ops may run as kernels. On a CPU that takes Triton's interpreter."""
+        return target.is_gpu or _torch.setting("cpu_backend", self.options.inductor) == "triton"
 
     def why_float(self, layer: str, *sizes: int, conv: bool = False) -> str | None:
         """Why a layer of this name, with these fans in and out, is not to be quantized."""

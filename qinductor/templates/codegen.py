@@ -86,6 +86,7 @@ class Codegen:
         self.argument, self.output, self._show = argument, output, show
         self.operands = [f"T{index}" for index in range(recipes.count_operands(recipe))]
         self.width = int(output.sizes[-1])
+        self.is_gated = prims.glu in recipes.prims_in(recipe)  # if so, the product is twice as wide
         self.row_count = show(math.prod(output.sizes[:-1]))
         self._recipe = recipes.decode(self.operands, recipe)
         self._walks_recipe = walks_recipe
@@ -166,7 +167,8 @@ class Codegen:
         """
         self._given = {self.operands[0]: tile}
         # To the span it is one tile as wide as the row, or wider.
-        span = _Span(0, self.width, self.width + 1 if ragged else self.width, 1)
+        width = self.width * (1 + self.is_gated)
+        span = _Span(0, width, width + ragged, 1)
         return self._finish(f"{tile} = {self._emit([self._recipe], span, _Branches())[0]}")
 
     def _finish(self, last: str) -> str:
@@ -196,6 +198,8 @@ class Codegen:
             return self._concat(first.args, span)
         if first.prim is prims.unpack:
             return self._unpack(first, span)
+        if first.prim in (prims.glu, prims.low_rank):
+            return {0: self._mix_columns(first, self._emit(first.args[:1], span, branches)[0], span)}
         args = [self._emit(arg, span, branches) for arg in zip(*(call.args for call in alike), strict=True)]
         if first.prim is prims.keep:
             self._body.append(self.store_rows(self.argument("KEPT"), _tuple(args[0])))
@@ -206,6 +210,23 @@ class Codegen:
             return {tile: f"{row}[{tile}]" for tile in span.columns}
         calls = {tile: _call(name, *(arg[tile] for arg in args), *constants) for tile in span.columns}
         return {tile: self._let(self._body, call) for tile, call in calls.items()}
+
+    def _mix_columns(self, call: Call, tile: str, span: _Span) -> str:
+        """In a GEMM's tile. A gated one has the columns of its two halves in turn."""
+        constants = call.constants
+        if call.prim is prims.glu:
+            halves, gate = self._let(self._body, _call("split_pairs", tile)), constants["gate"]
+            activated = _call(constants["activation"], f"{halves}[{gate}]")
+            return self._let(self._body, f"{activated} * {halves}[{1 - gate}]")
+        down, up = map(self.argument, call.args[1:])
+        bounds = [0, *(min(max(start, 0), span.width) for start in constants["starts"]), span.width]
+        for layer, (start, stop) in enumerate(itertools.pairwise(bounds)):
+            if start < stop:
+                rows = f"{self.row_start(down)} + {layer * constants['rank']}{_SPREAD}"
+                factors = rows, f"{up.name} + columns * {self.stride(up, 0)}"
+                own = f"(columns >= {start}) & (columns < {stop})"
+                tile = self._let(self._body, _call("low_rank", tile, *factors, own, constants["rank"]))
+        return tile
 
     def _concat(self, parts: Sequence[Recipe], span: _Span) -> dict[int, str]:
         """Two parts that meet inside a tile are zero in each other's lanes, so their sum is that tile."""

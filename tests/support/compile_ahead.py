@@ -113,7 +113,9 @@ def describe(choice, binary, target):
         "fits": binary.metadata.shared <= target.shared_memory,
         "shared": binary.metadata.shared,
         "spilled": spilled_bytes(binary),
-        "scalar_loads": len(re.findall(r"ld\.global(?:\.\w+(?:::\w+)?)*?(?<!v[248])\.[bu](?:16|32) ", assembly)),
+        "scalar_loads": len(
+            re.findall(r"ld\.global(?:\.\w+(?:::\w+)?)*?(?<!v[248])\.[bu](?:16|32) ", assembly)
+        ),
         "barriers_left": assembly.count("mbarrier.init") - assembly.count("mbarrier.inval"),
         "instructions": sorted(set(re.findall(instructions, assembly))),
         "description": choice.description,
@@ -189,7 +191,9 @@ def video_candidates(target, scheme):
         heads = norm(heads)
         first, second = (front := heads[..., :96]).chunk(2, -1)
         turned = front * cos + torch.cat([-second, first], -1) * cos.flip(0)
-        return x + gate * layers[5376](norm(x) * (1 + scale) + shift), torch.cat([turned, heads[..., 96:]], -1)
+        return x + gate * layers[5376](norm(x) * (1 + scale) + shift), torch.cat(
+            [turned, heads[..., 96:]], -1
+        )
 
     def wan(x, matrices):
         return models.Reference.rope(norm(x).unflatten(-1, (40, 128)), matrices)
@@ -214,6 +218,25 @@ def video_candidates(target, scheme):
     }
     found = [x for model, given in calls.items() for x in candidates(target, model, given, scheme=scheme)]
     return [choice for choice in found if re.search("gather|norm|gate", choice.description)]
+
+
+def gated_candidates(target, scheme):
+    """A gated MLP of Z-Image's width: alone, and with an unfused LoRA."""
+    from diffusers.models.transformers.transformer_z_image import FeedForward
+    from peft import LoraConfig, inject_adapter_in_model
+
+    with torch.device("meta"):
+        mlp = FeedForward(3840, 10240).bfloat16()
+    mlp.to_empty(device="cpu")
+
+    def block(x):
+        return x + x[:1] * mlp(x)
+
+    x = torch.empty(4096, 3840, dtype=torch.bfloat16)
+    found = candidates(target, block, [x], scheme=scheme)
+    inject_adapter_in_model(LoraConfig(r=32, target_modules=["w1", "w2", "w3"]), mlp)
+    found += candidates(target, block, [x], scheme=scheme)
+    return [choice for choice in found if re.search("glu|low_rank", choice.description)]
 
 
 def rows_candidates(target, scheme):
@@ -315,7 +338,12 @@ def main(name, *jobs):
     target = hardware.Target(name, *CARDS[name], triton=release)
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
     makers |= {"lora": lora_candidates, "conv": conv_candidates, "attention": attention_candidates}
-    makers |= {"rows": rows_candidates, "video": video_candidates, "masked": masked_candidates}
+    makers |= {
+        "rows": rows_candidates,
+        "video": video_candidates,
+        "gated": gated_candidates,
+        "masked": masked_candidates,
+    }
     for model, scheme in (job.split(":") for job in jobs):
         torch.compiler.reset()
         for choice in makers[model](target, scheme):

@@ -99,7 +99,7 @@ def schemes():
 def fusions():
     """Without those that only an H100 makes."""
     found = qinductor.report().fusions
-    return {name: count for name, count in found.items() if not name.startswith(("ssb_", "cuda "))}
+    return {name: count for name, count in found.items() if not name.startswith(("ssb_", "gemm+norm"))}
 
 
 def assert_ran_on_kernels():

@@ -102,6 +102,16 @@ def test_masked_attention_compiles(target, instruction):
 
 
 @pytest.mark.targets
+@pytest.mark.parametrize("target", ["sm_86", "sm_90"])
+def test_the_steps_of_the_newer_models_compile(target):
+    kernels = compile_ahead(target, "video:int8", "gated:int8")
+    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
+    for step in ("gather", "as_row", "half=48", "sigmoid_gate", "glu", "low_rank"):
+        assert any(step in kernel["description"] for kernel in kernels), step
+    assert {kernel["scalar_loads"] for kernel in kernels if "rope" in kernel["description"]} == {0}
+
+
+@pytest.mark.targets
 def test_hoppers_kernels_do_not_spill_under_the_assembler_of_inductors_workers():
     ptxas = Path(torch.__file__).with_name("bin") / "ptxas"
     if not ptxas.exists():

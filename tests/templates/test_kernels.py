@@ -225,6 +225,25 @@ def test_gemm_with_gate_and_residual(kernels, gemm_kernels, codes, dtype, n):
     check_gemm(gemm_kernels, x, w, Call(prims.gate_residual, (rescaled, gate, residual)), dtype)
 
 
+@pytest.mark.parametrize(
+    ("lead", "n", "glu", "starts"),
+    [
+        ((140,), 512, {"activation": "silu", "gate": 0}, None),
+        ((2, 9), 256, {"activation": "gelu", "gate": 1}, (128,)),
+        ((2, 70), 288, None, (-32, 96, 320)),
+    ],
+)
+def test_gemm_with_a_gated_activation_or_a_low_rank_term(
+    kernels, gemm_kernels, monkeypatch, lead, n, glu, starts
+):
+    monkeypatch.setattr("qinductor.lowerings.hopper.accepts", lambda *_: False)
+    x, w, recipe = gemm_operands(lead, n, 160, INT8, BF16, kernels)
+    if starts:
+        down, up = noise(*lead, 64 * (1 + len(starts)), device=kernels) / 8, noise(n, 64, device=kernels)
+        recipe = Call(prims.low_rank, (recipe, down, up), {"rank": 64, "starts": starts})
+    check_gemm(gemm_kernels, x, w, Call(prims.glu, (recipe,), glu) if glu else recipe, BF16)
+
+
 def test_gemm_with_a_gathered_gate(kernels, gemm_kernels):
     x, w, rescaled = gemm_operands((2, 70), 288, 160, INT8, BF16, kernels)
     gate, residual = gathered(kernels, (2, 3, 288), (70,)), noise(2, 70, 288, device=kernels)

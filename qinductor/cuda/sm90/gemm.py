@@ -19,8 +19,6 @@ from qinductor.ops.recipe import Call, Recipe
 PIECE, BLOCK_K = 32, 128  # as in the source
 HEADS = (32, 64, 128)
 REQUANTIZE_THREADS = 128
-# Up to here a LoRA's term costs the tensor cores a third or less of what writing and reading it would.
-MAX_RANK = 128
 ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 _PRIMS = {"add", "adapt", "gate_residual", "gelu", "gelu_tanh", "head_norm", "head_rope", "head_rope_matrix"}
 _IN_PRODUCTS = (prims.rescale, prims.low_rank)  # these run on a whole tile, before its fragments
@@ -239,8 +237,6 @@ def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | 
     rows = [x for call in calls if call.prim is not prims.low_rank for x in call.args if isinstance(x, Form)]
     if any(x.dtype not in _OPERAND_TYPES for x in forms) or any(x.width not in (0, 1, *HEADS) for x in rows):
         return f"its operands are floats, and its heads are {', '.join(map(str, HEADS))} wide"
-    if prims.glu in recipes.prims_in(recipe) and w.shape[0] % SMALL_TILE.width:
-        return f"the halves of `glu` are a multiple of {SMALL_TILE.width // 2} wide"
     return next(
         (f"it has no such `{call.prim.name}`" for call in calls if not _has_device_function(call)), None
     )

@@ -65,8 +65,7 @@ def share_grouped_keys(graph: Graph, context: Context) -> None:
 def _is_worthwhile(call: Attention, context: Context) -> bool:
     """Dynamic lengths count as they are in this call. Both kernels take any length, so there is no guard."""
     queries, keys = (_torch.hint(nodes.value(x).shape[2]) for x in call.heads[:2])
-    interpreted = _torch.setting("cpu_backend", context.options.inductor) == "triton"
-    return (call.target.is_gpu or interpreted) and queries >= FEWEST_QUERIES and keys >= FEWEST_KEYS
+    return context.has_kernels(call.target) and queries >= FEWEST_QUERIES and keys >= FEWEST_KEYS
 
 
 def _why_not_masked(call: Attention) -> str | None:

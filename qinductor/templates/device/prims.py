@@ -118,6 +118,15 @@ def adapt(x: tl.tensor, term: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def low_rank(x: tl.tensor, down: tl.tensor, up: tl.tensor, own: tl.tensor, rank: tl.constexpr) -> tl.tensor:
+    """One layer's term, in its ``own`` columns. The factors are the addresses of their rows."""
+    terms = tl.arange(0, 32)
+    for k in tl.static_range(0, rank, 32):
+        x = tl.dot(tl.load(down + k + terms[None, :]), tl.load(up + k + terms[:, None], own, 0.0), x)
+    return x
+
+
+@triton.jit
 def gate_residual(x: tl.tensor, gate: tl.tensor, residual: tl.tensor) -> tl.tensor:
     return tl.fma(gate, x, residual)
 

@@ -1,5 +1,6 @@
-"""Which products the CUDA GEMM can take, and when that pays."""
+"""Which products run on a GEMM of our own, and when more work in it pays."""
 
+import torch
 from torch.fx import Node
 
 from qinductor import _torch, hardware
@@ -9,8 +10,9 @@ from qinductor.ops import recipe as recipes
 from qinductor.passes.analysis import nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.columns import Product
+from qinductor.templates.tiles import Pins
 
-# On fewer rows the templates' small tiles fill the card better, and a pass costs little.
+# On fewer rows a GEMM takes the time of reading its weights, and a pass that of its launch.
 FEWEST_ROWS = 512
 
 
@@ -28,3 +30,15 @@ def runs_on_cuda(product: Product, context: Context) -> bool:
         return False
     (_, *operands), text = recipes.encode(product.recipe)
     return not gemm.why_declined(x, w, [*map(nodes.value, operands)], text)
+
+
+def runs_on_templates(product: Product, context: Context) -> bool:
+    """Whether the templates are the likely winners anyway. In FP8, cuBLAS often is.
+
+    On AMD cards they would spill.
+    """
+    w = nodes.value(product.w)
+    target = hardware.target_of(w.device)
+    is_amd = target.is_gpu and not target.sm
+    usable = context.has_kernels(target) and not (is_amd or target.why_no_triton_gemm(w.dtype))
+    return usable and w.dtype == torch.int8 and product.dtype.itemsize == 2 and context.options.pins == Pins()

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from qinductor.cuda.sm90 import gemm
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.recipe import Call, Recipe
@@ -17,13 +16,16 @@ from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import recipe_of, set_recipe
 from qinductor.passes.fusion.columns import Product
-from qinductor.passes.hopper.limits import has_many_rows, runs_on_cuda
+from qinductor.passes.products.limits import has_many_rows, runs_on_cuda, runs_on_templates
+
+# Up to here a term costs an H100's tensor cores a third or less of what writing and reading it would.
+_MAX_RANK = 128
 
 
 def absorb_adapters(graph: Graph, context: Context) -> None:
     """``arrange_adapters`` has left each term as ``linear(hidden, up)``, added to views of its layer."""
     gemms = [node for node in graph.nodes if "adapter_terms" in node.meta and node.target is fused.scaled_mm]
-    products = [x for x in map(Product.at, gemms) if x and runs_on_cuda(x, context)]
+    products = [x for x in map(Product.at, gemms) if x and _pays(x, context)]
     if not any(has_many_rows(product.node) for product in products):
         return
     terms = {term for product in products for term in _terms_that_fit(product)}
@@ -36,11 +38,24 @@ def absorb_adapters(graph: Graph, context: Context) -> None:
         ]
         if any(term for _, term in layers):
             _add_low_rank(product, layers)
-            context.fusions["cuda lora"] += sum(term is not None for _, term in layers)
+            context.fusions["gemm+lora"] += sum(term is not None for _, term in layers)
     views = {view for term in terms for view in nodes.aliases(term)}
     for reader in sorted({reader for term in terms for reader in _readers(term)}):
         _drop_terms(reader)
     nodes.erase_unused(views)
+
+
+def _pays(product: Product, context: Context) -> bool:
+    """The CUDA GEMM multiplies each column by its own layer's factors, and the templates by those of all."""
+    ranks = [_rank(term) for _, term in product.node.meta["adapter_terms"] if term]
+    if ranks and runs_on_cuda(product, context):
+        return max(ranks) <= _MAX_RANK
+    return bool(ranks) and runs_on_templates(product, context) and len(ranks) * max(ranks) <= _MAX_RANK
+
+
+def _rank(term: Node) -> int:
+    """With its padding."""
+    return -(-int(nodes.value(term.args[1]).shape[1]) // prims.LOW_RANK_STEP) * prims.LOW_RANK_STEP
 
 
 def _terms_that_fit(product: Product) -> Iterator[Node]:
@@ -51,7 +66,7 @@ def _terms_that_fit(product: Product) -> Iterator[Node]:
         hidden, up = term.all_input_nodes
         is_ready = not {hidden, up} & nodes.dependents([product.node], before=term)
         known = all("adds_adapters" in x.meta or x.target is fused.map_rows for x in _readers(term))
-        fits = nodes.value(up).dtype == product.dtype and nodes.value(up).shape[1] <= gemm.MAX_RANK
+        fits = nodes.value(up).dtype == product.dtype
         if fits and is_ready and known and effects.same_segment(product.node, term):
             yield term
 
@@ -76,10 +91,7 @@ def _add_low_rank(product: Product, layers: list[tuple[int, Node | None]]) -> No
     emit = partial(nodes.emit, at)
     factors = {term: term.all_input_nodes for _, term in layers if term}
     nodes.hoist([factor for both in factors.values() for factor in both], at)
-    rank = max(
-        -(-int(nodes.value(up).shape[1]) // prims.LOW_RANK_STEP) * prims.LOW_RANK_STEP
-        for _, up in factors.values()
-    )
+    rank = max(map(_rank, factors))
 
     def padded(x: Node) -> Node:
         missing = rank - int(nodes.value(x).shape[-1])

@@ -14,7 +14,7 @@ from qinductor.passes.context import Context
 from qinductor.passes.fusion import columns
 from qinductor.passes.fusion.columns import Product
 from qinductor.passes.fusion.heads import Heads, grouped_by_products
-from qinductor.passes.hopper.limits import has_many_rows, runs_on_cuda
+from qinductor.passes.products.limits import has_many_rows, runs_on_cuda
 
 
 def absorb_heads(graph: Graph, context: Context) -> None:
@@ -76,7 +76,7 @@ def _absorb(passes: Sequence[Heads], context: Context) -> None:
         effects.substitute(
             node, nodes.emit(node, torch.cat, parts, heads.token_dim) if parts[1:] else parts[0]
         )
-        context.fusions["cuda norm+rope"] += 1
+        context.fusions["gemm+norm+rope"] += 1
     nodes.erase_with_inputs([*turned, *(x for both in tables.values() for pair in both for x in pair)])
     for stream in passes[0].streams:
         stream.product.erase()

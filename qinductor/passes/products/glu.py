@@ -10,7 +10,7 @@ from qinductor.passes.analysis import effects
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import recipe_of, set_recipe
 from qinductor.passes.fusion.columns import Product
-from qinductor.passes.hopper.limits import has_many_rows, runs_on_cuda
+from qinductor.passes.products.limits import has_many_rows, runs_on_cuda, runs_on_templates
 
 
 def absorb_gated_activations(graph: Graph, context: Context) -> None:
@@ -34,7 +34,7 @@ def _without_gates(recipe: Recipe, at: Node, replaced: list[Product], context: C
             gate, value = (product.views[half] for half in halves)
             constants = {"activation": first.prim.name, "gate": int(gate.start > value.start)}
             replaced.append(product)
-            context.fusions["cuda glu"] += 1
+            context.fusions["gemm+glu"] += 1
             start, stop = min(gate.start, value.start), max(gate.stop, value.stop)
             return product.hand_over(start, stop, lambda x: Call(prims.glu, (x,), constants), context)
     args = tuple(_without_gates(arg, at, replaced, context) for arg in recipe.args)
@@ -50,6 +50,8 @@ def _product_of(halves: tuple[Recipe, Recipe], at: Node, context: Context) -> Pr
     adjacent = left.stop == right.start and left.width == right.width and not (left.head or right.head)
     operands = recipes.encode(recipe_of(at))[0]
     alone = all(product.readers_of(product.views[x]) == [at] and operands.count(x) == 1 for x in halves)
-    fits = product.splits_at(left.start, right.stop) and 2 * left.width % gemm.SMALL_TILE.width == 0
-    pays = has_many_rows(product.node) and runs_on_cuda(product, context)
+    fits = product.splits_at(left.start, right.stop) and left.width % prims.GLU_STEP == 0
+    pays = has_many_rows(product.node) and (
+        runs_on_cuda(product, context) or runs_on_templates(product, context)
+    )
     return product if adjacent and alone and fits and pays else None
