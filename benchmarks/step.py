@@ -44,6 +44,7 @@ CONTENDERS: dict[str, Callable[[Any], None]] = {
     "SDNQ INT8": peers.sdnq_int8,
     "qinductor": ours,
     "qinductor FP8": partial(ours, scheme="fp8"),
+    "qinductor modulation": partial(ours, modulation=True),
     "qinductor Triton": partial(ours, cuda_ops=False),
 }
 
