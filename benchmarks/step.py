@@ -45,8 +45,24 @@ CONTENDERS: dict[str, Callable[[Any], None]] = {
     "qinductor": ours,
     "qinductor FP8": partial(ours, scheme="fp8"),
     "qinductor modulation": partial(ours, modulation=True),
+    "qinductor LoRA": ours,
     "qinductor Triton": partial(ours, cuda_ops=False),
 }
+
+
+def add_lora(model: Any) -> None:
+    """Unfused and of rank 32, on every linear layer of every block."""
+    from peft import LoraConfig
+
+    blocks = [(name, x) for name, x in model.named_modules() if type(x).__name__ in model._repeated_blocks]
+    layers = [
+        name
+        for prefix, block in blocks
+        for name, layer in block.named_modules(prefix=prefix)
+        if isinstance(layer, torch.nn.Linear)
+    ]
+    model.add_adapter(LoraConfig(r=32, lora_alpha=8, target_modules=layers, init_lora_weights=False))
+    model.eval()
 
 
 def by_kind(kernels: dict[str, tuple[int, float]]) -> Counter[str]:
@@ -60,6 +76,8 @@ def by_kind(kernels: dict[str, tuple[int, float]]) -> Counter[str]:
 def measure(name: str, contender: str, steps: int) -> dict[str, Any]:
     timed = torch.cuda.is_available()
     model, inputs = denoisers.build(name, "cuda" if timed else "cpu", tiny=not timed)
+    if contender.endswith("LoRA"):
+        add_lora(model)
 
     def step() -> list[torch.Tensor]:
         return tree_leaves(model(**inputs, return_dict=False))

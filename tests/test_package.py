@@ -96,7 +96,7 @@ def test_each_primitive_has_a_device_function():
         r"Fragment (\w+)\(Fragment", (PACKAGE / "cuda" / "sm90" / "prims.cuh").read_text(encoding="utf-8")
     )
     not_in_triton = set(prims.PRIMS) - set(template._device_functions(ptx=True))
-    assert not_in_triton - set(in_cuda) == {"concat", "join", "keep"}
+    assert not_in_triton - set(in_cuda) == {"concat", "join", "as_row", "gather", "keep", "glu"}
     assert not_in_triton & set(in_cuda) == {"head_norm", "head_rope", "head_rope_matrix"}
 
 

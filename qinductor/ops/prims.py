@@ -1,10 +1,10 @@
 """Primitives: the pieces of math that make up the prologues and epilogues of the fused ops.
 
-A primitive takes and returns float32, unrounded. Its first argument has the shape of its result, and the
-others broadcast to it over the leading dimensions; ``unpack`` and ``low_rank`` say otherwise.
-Each has a device function of the same name: in ``templates/device``, in ``cuda/sm90`` or in
-both. ``concat``, ``join``, ``as_row``, ``gather`` and ``keep`` only say where values lie, and
-need none.
+A primitive takes and returns float32, unrounded. Unless it says otherwise, its first argument has the shape
+of its result, and the others broadcast to it over the leading dimensions. Only ``unpack`` takes its operands
+as they are stored. Each has a device function of the same name in ``templates/device``, in ``cuda/sm90`` or
+in both. ``concat``, ``join``, ``as_row``, ``gather`` and ``keep`` only say where values lie, and need none;
+``glu`` uses that of its activation.
 """
 
 import inspect

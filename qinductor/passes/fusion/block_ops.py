@@ -37,7 +37,9 @@ def _quantize_behind(product: Product) -> Any:
     if not is_quantize or _torch.bound_arguments(source)["rule"]:
         return None
     private = set(source.users) == {product.x, product.x_scales}
-    return source if private and all(set(part.users) == {product.node} for part in source.users) else None
+    return (
+        source if private and all({*nodes.readers(part)} == {product.node} for part in source.users) else None
+    )
 
 
 def _offer_prepare(q: Heads, k: Heads, context: Context) -> None:
