@@ -171,9 +171,19 @@ def test_the_templates_take_gated_activations_and_lora_terms_in_int8(kernels, dy
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["Qwen-Image", "Qwen-Image 2.1", "Z-Image", "Krea 2", "MiniMax H3"])
-def test_each_family_runs_on_the_cuda_gemm(hopper, family):
+@pytest.mark.parametrize(
+    ("family", "epilogues"),
+    [
+        ("FLUX.2 single", {"norm+rope", "glu"}),
+        ("Qwen-Image", {"norm+rope"}),
+        ("Qwen-Image 2.1", {"norm+rope"}),
+        ("Z-Image", {"norm+rope"}),
+        ("Krea 2", {"norm+rope", "glu"}),
+        ("MiniMax H3", {"glu"}),
+    ],
+)
+def test_each_family_runs_on_the_cuda_gemm(hopper, family, epilogues):
     model, args, kwargs = on(hopper, *block_of(family))
     actual = compiled(model, scheme="int8")(*args, **kwargs)
     assert min(map(sqnr, tree_leaves(actual), tree_leaves(model(*args, **kwargs)))) > 35
-    assert {kernel.op for kernel in qinductor.report().kernels} & {"scaled_mm[norm+rope]", "scaled_mm[glu]"}
+    assert {kernel.op for kernel in qinductor.report().kernels} >= {f"scaled_mm[{x}]" for x in epilogues}

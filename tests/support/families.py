@@ -24,6 +24,7 @@ def flux2():
         joint_attention_dim=32,
         axes_dims_rope=(8, 8, 8, 8),
         guidance_embeds=False,
+        mlp_ratio=4.0,
         **HEADS,
     )
     return model, {
