@@ -160,6 +160,8 @@ def lay_out_operands(operands: list[Any], recipe: str) -> tuple[list[Any], int]:
     """The operands of a product's recipe, and the size of the largest element after those of ``rescale``."""
     rescaling = len(_given(recipes.rescale_operands(recipes.decode([fused.PRODUCT, *operands], recipe))))
     scales, later = [*map(dense, operands[:rescaling])], [*map(in_memory, operands[rescaling:])]
+    if prims.low_rank in recipes.prims_in(recipe):
+        later[:2] = map(aligned, later[:2])  # its factors go to the tensor cores
     return scales + later, max((operand.get_dtype().itemsize for operand in later), default=0)
 
 
@@ -195,7 +197,7 @@ def _winner(call: _Gemm, timed: list[str], compiled: int) -> str:
 
     def find_winner() -> str:
         proxy = call.proxy(rows)
-        offered = _candidates(proxy)
+        offered = _templates(proxy) | _candidates(proxy)  # the CUDA GEMM may take only the proxy
         return proxy.select({name: offered[name] for name in timed}, f"scaled_mm_at_{problem.m}")[1]
 
     kinds = (call.variant, call.layout.device, *(x.get_dtype() for x in call.inputs))

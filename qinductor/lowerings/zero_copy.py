@@ -90,6 +90,10 @@ def zero_copy_cat(pieces: list[Any], dim: int, in_place: list[bool]) -> Any:
         return _torch.lower_cat(pieces, dim)
 
     first = own[0].get_layout()
+    if not all(in_place) and 0 in _places(first, dim)[1:]:
+        return _torch.lower_cat(
+            pieces, dim
+        )  # the heads of an expanded piece would share one place for their copies
     *starts, total = accumulate((length * first.stride[dim] for length in lengths), initial=0)
     buffers = [V.graph.get_buffer(piece.get_name()) for piece in own]
     whole = _allocate_end_to_end(buffers, [*compress(starts, in_place)], total)

@@ -277,9 +277,8 @@ def as_row(x: Tensor, *, shape: tuple[int, ...]) -> Tensor:
 @primitive("")
 def gather(table: Tensor, index: Tensor) -> Tensor:
     """The rows of one operand ``[..., R, N]`` that another ``[..., tokens, 1]`` numbers, from 0 to R - 1."""
-    rank = max(table.dim(), index.dim())
-    table, index = (x[(None,) * (rank - x.dim())] for x in (table, index))
-    return table.take_along_dim(index.long(), -2)
+    leading = torch.broadcast_shapes(table.shape[:-2], index.shape[:-2])
+    return table.expand(*leading, -1, -1).gather(-2, index.long().expand(*leading, -1, table.shape[-1]))
 
 
 @primitive("", whole_row=True)

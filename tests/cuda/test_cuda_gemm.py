@@ -24,8 +24,8 @@ pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVR
 
 
 def widest(epilogue):
-    """The factors of a low-rank term have 16 bits, and the output has their type."""
-    return FP16 if "low_rank" in epilogue else FP32
+    """A low-rank term has 16 bits, and only a residual widens the output beyond its type."""
+    return FP16 if "low_rank" in epilogue and "gate" not in epilogue else FP32
 
 
 @pytest.mark.parametrize("epilogue", EPILOGUES)

@@ -121,6 +121,18 @@ def test_only_a_cached_prefix_is_copied(kernels, zero_copies, values, cached, ex
     assert zero_copies() == expected
 
 
+class SharedByHeads(Cached):
+    def forward(self, q, cache, x):
+        shared = self.qkv(x)[:, None, :, :16].expand(-1, 2, -1, -1)
+        keys = torch.cat([heads(cache[..., :32]), shared], -2)
+        return F.scaled_dot_product_attention(q, keys, keys)
+
+
+def test_heads_that_share_their_keys_keep_their_own_prefixes(kernels, zero_copies):
+    check(SharedByHeads(), kernels, (9, 20))
+    assert zero_copies() == 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "expected"), [("Qwen-Image", 3), ("Qwen-Image 2.1", 2)])
 def test_heads_that_are_turned_before_they_are_joined_are_not_copied(kernels, zero_copies, family, expected):

@@ -54,6 +54,22 @@ def test_lookups_and_near_misses(case, dynamic):
     assert run.fusions.get("gathered modulation", 0) == 3 * is_gathered
 
 
+def test_joined_streams_and_rows_that_depend_on_data_are_not_gathered():
+    layer, (x, (table, *_), index) = nn.Linear(64, 64), inputs(20)
+
+    def modulated(x, index):
+        return F.layer_norm(x, [64]) * (1 + table[index]) + table[3 - index]
+
+    def model(x, index):
+        picked = (index > 0).nonzero()[:, 0]
+        joined = torch.cat([modulated(x[:, :8], index[:8]), modulated(x[:, 8:], index[8:])], 1)
+        return layer(joined), layer(modulated(x[0, picked], index[picked]))
+
+    run = Rewriter(model)
+    assert min(map(sqnr, run(x, index), model(x, index))) > 30
+    assert run.fusions == {"norm+modulate+quantize": 2}
+
+
 def test_the_kernels_gather_for_any_number_of_tokens(kernels):
     model = block(lambda table, index: table[index], kernels)
     run = compiled(model, dynamic=True, scheme="int8")
@@ -66,7 +82,7 @@ def test_the_kernels_gather_for_any_number_of_tokens(kernels):
 
 @torch._inductor.config.patch({"cpp.threads": 1})  # among threads, a failed check of Inductor's aborts
 def test_an_index_out_of_range_is_still_an_error():
-    run, (x, table, index) = compiled(block(lambda table, index: table[index])), inputs(20)
+    run, (x, table, index) = compiled(block(lambda table, index: table[index]), dynamic=True), inputs(20)
     run(x, table, index)
     assert fusions()["gathered modulation"] == 3
     index[3] = 4

@@ -89,6 +89,7 @@ CASES = {
     "a half that is read again": ({"also": lambda q, a: a[..., :96]}, {"norm+rope": 2}),
     "heads that are read again": ({"also": lambda q, a: q[..., 0, :1]}, {"glu": 1}),
     "few rows": ({"tokens": 9}, {}),
+    "float16, whose product could overflow": ({"dtype": torch.float16}, {"norm+rope": 2}),
     "float32": ({"dtype": torch.float32}, {}),
 }
 
@@ -168,6 +169,28 @@ def test_the_templates_take_gated_activations_and_lora_terms_in_int8(kernels, dy
     for steps in ("lora", "lora+glu", "lora+gate+residual"):
         assert choices[f"scaled_mm[{steps}]"].startswith("triton")
     assert_ran_on_kernels()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("leading", [(2, 70), (2, 3, 24)])
+def test_a_lora_before_a_float32_residual_on_any_dynamic_rows(hopper, leading):
+    layers = adapted(nn.ModuleDict({"out": nn.Linear(64, 256)}).to(hopper, torch.bfloat16), "out")
+
+    def model(x, residual):
+        return 2 * residual + residual.cos() * layers["out"](x)
+
+    x, residual = (
+        torch.randn(*leading, 64, device=hopper).bfloat16(),
+        torch.randn(*leading, 256, device=hopper),
+    )
+    assert sqnr(compiled(model, True, scheme="int8")(x, residual), model(x, residual)) > 35
+    assert "scaled_mm[lora+gate+residual]" in {kernel.op for kernel in qinductor.report().kernels}
+
+
+def test_rows_that_depend_on_data_keep_their_terms(moved):
+    layers = adapted(nn.ModuleDict({"out": nn.Linear(64, 64)}).bfloat16(), "out")
+    x = torch.randn(90, 64).bfloat16()
+    assert moved(lambda x: layers["out"](x[x[:, 0] > 0]) * 2, x) == {}
 
 
 @pytest.mark.slow

@@ -141,3 +141,21 @@ def test_a_width_that_is_only_capped_stays_dynamic():
     for width in (20, 21, 50):
         run(torch.randn(3, width), torch.randn(3))
     assert len(run.graphs) == 1
+
+
+def test_tokens_that_a_norm_is_spread_over_stay_dynamic():
+    run = Rewriter(
+        lambda c, x: F.layer_norm(c, [8])[:, :, None].expand(-1, -1, x.shape[-1]) + x, dynamic=True
+    )
+    for tokens in (20, 21, 50):
+        run(torch.randn(3, 8), torch.randn(3, 8, tokens))
+    assert len(run.graphs) == 1
+
+
+def test_a_partial_rope_on_an_odd_width_is_left_alone():
+    def model(x, cos, sin):
+        return partly(by_columns)(F.rms_norm(x, [17]), cos, sin)
+
+    run, arguments = Rewriter(model), (torch.randn(5, 17), *torch.randn(2, 5, 6))
+    torch.testing.assert_close(run(*arguments), model(*arguments))
+    assert run.fusions == {}

@@ -3,6 +3,7 @@
 import torch
 from torch._inductor.select_algorithm import extern_kernels
 
+from qinductor.cuda import nvrtc
 from qinductor.cuda.sm90 import gemm, launch
 from qinductor.ops import attention, fused, heads, scale_groups
 from qinductor.ops import recipe as recipes
@@ -13,6 +14,7 @@ def install(monkeypatch):
 
     def launcher(text, device):
         variant = gemm.Variant.parse(text)
+        nvrtc.cubin(variant.source())  # which must at least compile
 
         def run_heads(x, w, *tensors, first_token, tokens):
             count, dtype = len(variant.forms) - 1, getattr(torch, variant.forms[-1].dtype)

@@ -166,9 +166,11 @@ class Variant(NamedTuple):
         for name, index in zip(prims.rescale.operands[1:], recipes.rescale_operands(recipe), strict=True):
             row = f"Constant{{{int(name != 'bias')}}}" if index is None else self._expression(index)
             yield f"auto {name}(const Arguments& a, const Place& at) {{ return {row}; }}"
-        yield f"using Product = {'float32' if self.writes_codes else self.forms[last].dtype};"
+        terms = [call for call in recipes.calls(recipe) if call.prim is prims.low_rank]
+        product = self.forms[terms[0].args[2] if terms else last].dtype  # a layer's factors have its type
+        yield f"using Product = {'float32' if self.writes_codes else product};"
         yield "void add_terms(const Arguments& a, auto& products, int piece, int column, auto place_of) {"
-        for call in (call for call in recipes.calls(recipe) if call.prim is prims.low_rank):
+        for call in terms:
             yield from self._low_rank(*call.args[1:], **call.constants)
         yield "}"
         yield "void finish(const Arguments& a, const Place& at, Packed<Product>* products)"

@@ -181,6 +181,11 @@ def emit_item(before: Node, node: Node, index: Any) -> Node:
     return emit(before, operator.getitem, node, index)
 
 
+def emit_cat(before: Node, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:
+    """By way of float32, since under ``autocast`` a CPU refuses parts in the other 16-bit type."""
+    return emit(before, "to", emit(before, torch.cat, [emit(before, "float", x) for x in parts], dim), dtype)
+
+
 def emit_with_rank(before: Node, node: Node, rank: int) -> Node:
     """The node with dimensions of size 1 in front, until it has at least so many."""
     missing = rank - value(node).dim()

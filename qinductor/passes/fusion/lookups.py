@@ -37,7 +37,8 @@ def absorb_lookups(graph: Graph, context: Context) -> None:
 
 
 def _with_lookups(recipe: Recipe, at: Node, context: Context) -> Recipe:
-    if not isinstance(recipe, Call):
+    # In a `join`, each part's index would be read for the rows of the others too.
+    if not isinstance(recipe, Call) or recipe.prim is prims.join:
         return recipe
     args = [_with_lookups(arg, at, context) for arg in recipe.args]
     for position, operand in enumerate(args):
@@ -81,7 +82,7 @@ def _emit_choice(node: Node, at: Node) -> _Lookup | None:
     if not (by_token and shared) or any(x.dtype != result.dtype for x in rows):
         return None
     alike = nodes.emit(at, torch.broadcast_tensors, *(nodes.emit_with_rank(at, x, 2) for x in found[:0:-1]))
-    table = nodes.emit(at, torch.cat, [nodes.emit_item(at, alike, part) for part in (0, 1)], -2)
+    table = nodes.emit_cat(at, [nodes.emit_item(at, alike, part) for part in (0, 1)], -2, result.dtype)
     return _Lookup(table, nodes.emit(at, "to", found[0], torch.int32))
 
 
@@ -99,7 +100,7 @@ def _emit_indexing(node: Node, at: Node) -> _Lookup | None:
     rows, picked = nodes.value(table), nodes.value(index)
     if not picks_rows or rows.dim() < 2 or not nodes.tensors(index) or not picked.dim():
         return None
-    counts = _torch.hint(rows.shape[-2]), _torch.hint(picked.numel())
+    counts = _torch.hint(rows.shape[-2]) or 0, _torch.hint(picked.numel()) or 0
     if picked.dtype not in (torch.int32, torch.int64) or not 1 < counts[0] < counts[1]:
         return None
     # The same lookup among the rows' numbers checks the bounds, and takes negative numbers as torch does.

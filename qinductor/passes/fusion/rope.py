@@ -49,7 +49,8 @@ def _ropes_at(node: Node) -> Iterator[tuple[Call, Absorption]]:
         kinds = (prims.rope, prims.rope_halves)
         for rope, grown in absorption.readings(joined.bound["turned"], kinds.__contains__):
             for found in _FIRST_COLUMNS.match(rope.args[0], joined):
-                if nodes.same_shape(x := found.bound["x"], node):
+                x = found.bound["x"]
+                if nodes.same_shape(x, node) and nodes.static_size(nodes.value(x).shape[-1]) % 2 == 0:
                     head = {"head": nodes.static_size(nodes.value(x).shape[-1])} if rope.constants else {}
                     whole = Call(rope.prim, (x, *rope.args[1:]), {**rope.constants, **head})
                     yield whole, grown.taking(found.passed)

@@ -53,7 +53,7 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
         term = _product(at, _cat(at, scaled, -1), _cat(at, [_weight(at, a.up, like) for a in chain], 1))
         base = chain[0].base
         if [*nodes.readers(base)] == [chain[0].total] and effects.same_segment(base, at):
-            base.meta["adapter_term"] = term  # which may then be added to the layer's output itself
+            base.meta["lora_term"] = term  # which may then be added to the layer's output itself
         _add_before_readers(at, base, term, may_move=not effects.strides_matter(at))
         nodes.erase_unused({node for adapter in chain for node in (adapter.total, *adapter.work)} - {at})
 

@@ -67,7 +67,7 @@ def _from_lanes(node: Node) -> None:
 
 def _from_halves(node: Node) -> None:
     """Each head as ``[2, D / 2]``, with tables of half its width and a sum for each half, as in LTX-2."""
-    for found in () if _torch.is_erased(node) else _BY_HALVES.match(node.args[0], Match(node)):
+    for found in () if _torch.is_erased(node) else _BY_HALVES.match(node.all_input_nodes[0], Match(node)):
         halves, *tables = map(found.bound.__getitem__, ("x", "cos", "sin"))
         (*rows, count, width), emit = nodes.value(halves).shape, partial(nodes.emit, node)
         fits = all(nodes.equal(nodes.value(table).shape[-2:], [1, width]) for table in tables)

@@ -36,6 +36,8 @@ def specialize_cuts(graph: Graph) -> None:
     for norm in (node for node in graph.nodes if nodes.name_of(node) in ("rms_norm", "layer_norm")):
         for view in filter(nodes.is_float, nodes.aliases(norm)):
             whole = nodes.value(nodes.viewed(view))
+            if any(nodes.equal([stride], [0]) for stride in nodes.value(view).stride()):
+                continue  # it spreads the features over tokens
             if isinstance(whole, torch.Tensor) and whole.dim() and nodes.static_size(whole.shape[-1]) > 0:
                 sizes, cut = nodes.value(view).shape, whole.dim() - 1
                 for size in sizes[cut:] if nodes.equal(sizes[:cut], whole.shape[:cut]) else ():

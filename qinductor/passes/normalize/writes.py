@@ -98,8 +98,9 @@ def join_written_halves(first: Node) -> None:
         map(_is_only_read_before, writes)
     )
     if dim and unseen and not any(map(effects.has_effect, nodes.between(first, last))):
-        values = [nodes.emit(last, "to", write.args[1], nodes.value(out).dtype) for write in writes]
-        joined = nodes.emit(last, torch.cat, values, dim)
+        joined = nodes.emit_cat(
+            last, [write.all_input_nodes[1] for write in writes], dim, nodes.value(out).dtype
+        )
         for write in writes:
             out.graph.erase_node(write)
         effects.substitute(out, joined)
@@ -108,7 +109,8 @@ def join_written_halves(first: Node) -> None:
 def _is_plain_copy(write: Node) -> bool:
     given = write.all_input_nodes
     is_copy = write.target == "copy_" and not write.users and write.args == tuple(given)
-    return is_copy and all(map(nodes.is_inference, given)) and nodes.same_shape(*given)
+    alike = is_copy and all(map(nodes.is_inference, given)) and nodes.same_shape(*given)
+    return alike and len({nodes.value(x).device for x in given}) == 1
 
 
 def _are_halves(parts: list[Node], whole: Node, dim: int) -> bool:

@@ -23,8 +23,13 @@ _MAX_RANK = 128
 
 
 def absorb_adapters(graph: Graph, context: Context) -> None:
-    """``arrange_adapters`` has left each term as ``linear(hidden, up)``, added to views of its layer."""
-    gemms = [node for node in graph.nodes if "adapter_terms" in node.meta and node.target is fused.scaled_mm]
+    """``arrange_adapters`` has left each term as ``linear(hidden, up)``, added to views of its layer.
+
+    It has noted the term on that layer, and ``quantize_linears`` has listed each GEMM's widths and terms.
+    """
+    gemms = [
+        node for node in graph.nodes if "layers_and_terms" in node.meta and node.target is fused.scaled_mm
+    ]
     products = [x for x in map(Product.at, gemms) if x and _pays(x, context)]
     if not any(has_many_rows(product.node) for product in products):
         return
@@ -34,7 +39,7 @@ def absorb_adapters(graph: Graph, context: Context) -> None:
         terms.difference_update(torn)
     for product in products:
         layers = [
-            (width, term if term in terms else None) for width, term in product.node.meta["adapter_terms"]
+            (width, term if term in terms else None) for width, term in product.node.meta["layers_and_terms"]
         ]
         if any(term for _, term in layers):
             _add_low_rank(product, layers)
@@ -47,7 +52,7 @@ def absorb_adapters(graph: Graph, context: Context) -> None:
 
 def _pays(product: Product, context: Context) -> bool:
     """The CUDA GEMM multiplies each column by its own layer's factors, and the templates by those of all."""
-    ranks = [_rank(term) for _, term in product.node.meta["adapter_terms"] if term]
+    ranks = [_rank(term) for _, term in product.node.meta["layers_and_terms"] if term]
     if ranks and runs_on_cuda(product, context):
         return max(ranks) <= _MAX_RANK
     return bool(ranks) and runs_on_templates(product, context) and len(ranks) * max(ranks) <= _MAX_RANK
@@ -59,7 +64,7 @@ def _rank(term: Node) -> int:
 
 
 def _terms_that_fit(product: Product) -> Iterator[Node]:
-    layers = product.node.meta["adapter_terms"]
+    layers = product.node.meta["layers_and_terms"]
     for term in (
         term for _, term in layers if term and not any(width % prims.LOW_RANK_STEP for width, _ in layers)
     ):

@@ -1,5 +1,6 @@
 """Multiply the two halves of a gated MLP's first layer in their GEMM, which then writes half as much."""
 
+import torch
 from torch.fx import Graph, Node
 
 from qinductor.cuda.sm90 import gemm
@@ -54,4 +55,5 @@ def _product_of(halves: tuple[Recipe, Recipe], at: Node, context: Context) -> Pr
     pays = has_many_rows(product.node) and (
         runs_on_cuda(product, context) or runs_on_templates(product, context)
     )
-    return product if adjacent and alone and fits and pays else None
+    has_range = product.dtype != torch.float16  # the pass multiplies in float32, and never stores the result
+    return product if has_range and adjacent and alone and fits and pays else None

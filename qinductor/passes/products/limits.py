@@ -25,6 +25,8 @@ def runs_on_cuda(product: Product, context: Context) -> bool:
     x, w = nodes.value(product.x), nodes.value(product.w)
     if context.selector is None or gemm.why_unavailable(hardware.target_of(w.device)):
         return False
+    if _torch.hint(nodes.count_rows(product.node)) is None:
+        return False  # its sizes depend on data
     # A product in float32 leaves no registers for the large tiles.
     if product.dtype.itemsize != 2 or fused.promotes_sums(w.dtype, product.fast_accum):
         return False

@@ -126,8 +126,8 @@ def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
         within = (w.within, x.within, *w.packing) if w.within or w.packing else ()
         arguments = (x.values, w.values, scales, text, dtype, context.options.fast_accum, site, *within)
         product = nodes.emit(at, fused.scaled_mm, *arguments)
-        product.meta["adapter_terms"] = [
-            (int(y.out_features), y.node.meta.get("adapter_term")) for y in linears
+        product.meta["layers_and_terms"] = [
+            (int(y.out_features), y.node.meta.get("lora_term")) for y in linears
         ]
     if "up" in parts:
         term = operands.low_rank_term(first.linear.x, at, parts, first.layout, context.sites)
