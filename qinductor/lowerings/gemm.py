@@ -90,7 +90,8 @@ class _Gemm:
     def proxy(self, rows: int) -> "_Gemm":
         """The same call on a static number of rows, in buffers that only the autotuner fills."""
         proxy = partial(ranges.proxy, leading=self.layout.size[:-1], rows=rows)
-        recipe = ranges.read_directly(recipes.decode([fused.PRODUCT, *self.operands], self.recipe))
+        recipe = recipes.decode([fused.PRODUCT, *self.operands], self.recipe)
+        recipe = recipes.bypassing(recipe, (prims.join, prims.gather))  # one plain operand costs alike
         (_, *operands), text = recipes.encode(recipe)
         by_column = [id(call.args[2]) for call in recipes.calls(recipe) if call.prim is prims.low_rank]
         return replace(

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from qinductor._torch import V
 from qinductor.lowerings.buffers import contiguous_layout, hint, scratch
-from qinductor.ops import prims
-from qinductor.ops.recipe import Call, Recipe
 
 
 class Range(NamedTuple):
@@ -45,11 +43,3 @@ def proxy(operand: Any, leading: Sequence[Any], rows: int) -> Any:
     is_whole = math.prod(own) != 1 and hint(math.prod(own)) == hint(math.prod(leading))
     sizes = [rows, width] if is_whole or (1, *own)[-1] != 1 else [width]
     return scratch(contiguous_layout(operand.get_device(), operand.get_dtype(), sizes))
-
-
-def read_directly(recipe: Recipe) -> Recipe:
-    """A recipe with its first operand in the place of each ``join`` and ``gather``, which costs alike."""
-    if not isinstance(recipe, Call):
-        return recipe
-    args = tuple(map(read_directly, recipe.args))
-    return args[0] if recipe.prim in (prims.join, prims.gather) else Call(recipe.prim, args, recipe.constants)

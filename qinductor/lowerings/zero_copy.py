@@ -80,20 +80,10 @@ def _is_attention(node: Node) -> bool:
 @_torch.register_lowering(_ZERO_COPY_CAT, type_promotion_kind=None)
 def zero_copy_cat(pieces: list[Any], dim: int, in_place: list[bool]) -> Any:
     dim %= len(pieces[0].get_size())
+    if not _fit_end_to_end(pieces, dim, in_place):
+        return _torch.lower_cat(pieces, dim)
     own = [*compress(pieces, in_place)]
-    lengths = [piece.get_size()[dim] for piece in pieces]
-    alike = len({piece.get_dtype() for piece in pieces}) == 1 and not free_unbacked_symbols(lengths)
-    # Free rows are as wide as the kernel's, so many of them would take more memory than the copy.
-    if not alike or hint(sum(lengths)) > 2 * hint(sum(compress(lengths, in_place))):
-        return _torch.lower_cat(pieces, dim)
-    if not all(_continues(own[0], piece, dim) for piece in own):
-        return _torch.lower_cat(pieces, dim)
-
-    first = own[0].get_layout()
-    if not all(in_place) and 0 in _places(first, dim)[1:]:
-        return _torch.lower_cat(
-            pieces, dim
-        )  # the heads of an expanded piece would share one place for their copies
+    first, lengths = own[0].get_layout(), [piece.get_size()[dim] for piece in pieces]
     *starts, total = accumulate((length * first.stride[dim] for length in lengths), initial=0)
     buffers = [V.graph.get_buffer(piece.get_name()) for piece in own]
     whole = _allocate_end_to_end(buffers, [*compress(starts, in_place)], total)
@@ -104,6 +94,18 @@ def zero_copy_cat(pieces: list[Any], dim: int, in_place: list[bool]) -> Any:
             _copy_into(whole, piece, _view(whole, piece.get_size(), first.stride, start + first.offset))
     sizes = [*first.size[:dim], sum(lengths), *first.size[dim + 1 :]]
     return ir.TensorBox(_view(whole, sizes, first.stride, first.offset))
+
+
+def _fit_end_to_end(pieces: list[Any], dim: int, in_place: list[bool]) -> bool:
+    own, lengths = [*compress(pieces, in_place)], [piece.get_size()[dim] for piece in pieces]
+    if len({piece.get_dtype() for piece in pieces}) > 1 or free_unbacked_symbols(lengths):
+        return False
+    if hint(sum(lengths)) > 2 * hint(sum(compress(lengths, in_place))):
+        return False  # free rows are as wide as the kernel's, so they would take more memory than the copy
+    if not all(_continues(own[0], piece, dim) for piece in own):
+        return False
+    # The heads of an expanded piece would share one place for their copies.
+    return all(in_place) or 0 not in _places(own[0].get_layout(), dim)[1:]
 
 
 def _continues(first: Any, piece: Any, dim: int) -> bool:

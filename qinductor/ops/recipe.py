@@ -82,6 +82,14 @@ def map_operands(recipe: Recipe, function: Callable[[Any], Any]) -> Recipe:
     return None if recipe is None else function(recipe)
 
 
+def bypassing(recipe: Recipe, skipped: Container[Primitive]) -> Recipe:
+    """A recipe with its first argument in the place of each call of some primitives."""
+    if not isinstance(recipe, Call):
+        return recipe
+    args = tuple(bypassing(arg, skipped) for arg in recipe.args)
+    return args[0] if recipe.prim in skipped else Call(recipe.prim, args, recipe.constants)
+
+
 def calls(recipe: Recipe) -> Iterator[Call]:
     """The primitives of a recipe in the order they run."""
     if isinstance(recipe, Call):
@@ -147,8 +155,6 @@ def shape(recipe: Recipe, shape_of: Callable[[Any], Sequence[Any]] = Tensor.size
         result[-len(merged) :] = [math.prod(merged)]
     if recipe.prim is prims.gather:
         result[-2] = shape(recipe.args[1], shape_of)[-2]
-    if recipe.prim is prims.glu:
-        result[-1] //= 2
     if recipe.prim is prims.unpack:
         result[-1] = recipe.constants["width"]
     return result

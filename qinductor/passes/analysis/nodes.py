@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -177,19 +177,19 @@ def insert(before: Node, target: Any, args: Any, kwargs: Any, traced: Any) -> No
     return node
 
 
-def emit_item(before: Node, node: Node, index: Any) -> Node:
-    return emit(before, operator.getitem, node, index)
+def emit_cat(before: Node, parts: Sequence[Node], dim: int) -> Node:
+    return parts[0] if len(parts) == 1 else emit(before, torch.cat, parts, dim)
 
 
-def emit_cat(before: Node, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:
+def emit_cat_as(before: Node, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:
     """By way of float32, since under ``autocast`` a CPU refuses parts in the other 16-bit type."""
-    return emit(before, "to", emit(before, torch.cat, [emit(before, "float", x) for x in parts], dim), dtype)
+    return emit(before, "to", emit_cat(before, [emit(before, "float", x) for x in parts], dim), dtype)
 
 
 def emit_with_rank(before: Node, node: Node, rank: int) -> Node:
     """The node with dimensions of size 1 in front, until it has at least so many."""
     missing = rank - value(node).dim()
-    return emit_item(before, node, (None,) * missing) if missing > 0 else node
+    return emit(before, operator.getitem, node, (None,) * missing) if missing > 0 else node
 
 
 def emit_reshape(before: Node, node: Node, shape: Sequence[Any]) -> Node | None:
@@ -225,14 +225,17 @@ def erase_unused(candidates: Iterable[Node]) -> None:
             node.graph.erase_node(node)
 
 
-def erase_with_inputs(candidates: Iterable[Node]) -> None:
-    """``erase_unused``, and then the views, indexing and qinductor ops that only those nodes needed."""
+def erase_with_inputs(candidates: Iterable[Node], also: Collection[str] = ()) -> None:
+    """``erase_unused``, and then the views, indexing and qinductor ops that only those nodes needed.
+
+    ``also`` names further calls that have no effect.
+    """
     for node in sorted(candidates, reverse=True):
         ours = _torch.describe_op(node.target).namespace == "qinductor"
-        if not node.users and not _torch.is_erased(node) and (ours or name_of(node) in _RESHAPES):
+        if not node.users and not _torch.is_erased(node) and (ours or name_of(node) in {*_RESHAPES, *also}):
             inputs = node.all_input_nodes
             node.graph.erase_node(node)
-            erase_with_inputs(inputs)
+            erase_with_inputs(inputs, also)
 
 
 def dependents(sources: Iterable[Node], before: Node) -> set[Node]:

@@ -88,7 +88,7 @@ def _why_not_masked(call: Attention) -> str | None:
 def _replace_masked(call: Attention, context: Context) -> None:
     at, mask, dtype = call.node, call.given("attn_mask"), nodes.value(call.node).dtype
     emit = partial(nodes.emit, at)
-    mask = emit(operator.getitem, mask, (None,) * (4 - nodes.value(mask).dim()))
+    mask = nodes.emit_with_rank(at, mask, 4)
     blocks = emit(attention.MASK_BLOCKS, emit("narrow", mask, 2, 0, 1))
     kept, biased, bias = (emit(operator.getitem, blocks, index) for index in range(3))
 

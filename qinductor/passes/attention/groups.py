@@ -37,14 +37,9 @@ def emit_shared_heads(call: Attention) -> list[Node] | None:
     return None
 
 
-def erase_with_copies(node: Node) -> None:
-    """Erase a node, and the views and repeats that only it used."""
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for source in inputs:
-        is_copy = nodes.name_of(source) in _COPIES or nodes.is_reshape(source)
-        if is_copy and not source.users and not _torch.is_erased(source):
-            erase_with_copies(source)
+def erase_with_copies(call: Node) -> None:
+    """Erase a call of attention, and the views and repeats that only it used."""
+    nodes.erase_with_inputs([call], also=(nodes.name_of(call), *_COPIES))
 
 
 def _repeat_behind(head: Node, at: Node) -> _Repeat | None:

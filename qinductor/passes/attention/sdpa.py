@@ -214,8 +214,7 @@ def _prologue_of(head: Node, at: Node) -> Recipe:
             return Call(part.prim, tuple(map(turned, part.args)), constants)
         if part is None or order == sorted(order):
             return part
-        whole = nodes.emit(at, operator.getitem, part, (None,) * (4 - nodes.value(part).dim()))
-        return nodes.emit(at, "permute", whole, order)
+        return nodes.emit(at, "permute", nodes.emit_with_rank(at, part, 4), order)
 
     return turned(recipe_of(source))
 

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from qinductor import _torch
-from qinductor.ops import fused, prims
+from qinductor.ops import fused
 from qinductor.ops.attention import Selection
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.attention.exact import share_grouped_keys, skip_masked_keys
@@ -94,7 +94,7 @@ def _narrow_products(graph: Graph, context: Context) -> None:
     """Where q, k and v were a part of a larger GEMM, compute the rest alone."""
     gemms = graph.find_nodes(op="call_function", target=fused.scaled_mm)
     for product in filter(None, map(Product.at, gemms)):
-        if product.recipe.prim is not prims.rescale or not product.views:
+        if not product.is_plain or not product.views:
             continue
         first = min(columns.start for columns in product.views.values())
         last = max(columns.stop for columns in product.views.values())

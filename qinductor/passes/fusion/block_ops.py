@@ -4,7 +4,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from qinductor import _torch
@@ -78,9 +77,7 @@ def _offer_prepare(q: Heads, k: Heads, context: Context) -> None:
             _hand_over(stream, [nodes.emit(at, operator.getitem, result, i) for i in range(5)], at, context)
         )
     for heads, parts in zip((q, k), zip(*turned, strict=True), strict=True):
-        effects.substitute(
-            heads.node, nodes.emit(at, torch.cat, parts, q.token_dim) if len(parts) > 1 else parts[0]
-        )
+        effects.substitute(heads.node, nodes.emit_cat(at, parts, q.token_dim))
     nodes.erase_with_inputs([q.node, k.node])
     for stream in q.streams:
         stream.product.erase()

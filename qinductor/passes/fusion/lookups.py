@@ -1,5 +1,6 @@
 """Read modulation that differs from token to token out of the few rows that it is picked from."""
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ def absorb_lookups(graph: Graph, context: Context) -> None:
         recipe = _with_lookups(recipe_of(node), node, context)
         if recipes.has(recipe, [prims.gather]):
             set_recipe(node, recipe)
-            _erase_lookups(before)
+            nodes.erase_with_inputs(before, also=("where", "index_select", *_ELEMENTWISE))
 
 
 def _with_lookups(recipe: Recipe, at: Node, context: Context) -> Recipe:
@@ -82,7 +83,9 @@ def _emit_choice(node: Node, at: Node) -> _Lookup | None:
     if not (by_token and shared) or any(x.dtype != result.dtype for x in rows):
         return None
     alike = nodes.emit(at, torch.broadcast_tensors, *(nodes.emit_with_rank(at, x, 2) for x in found[:0:-1]))
-    table = nodes.emit_cat(at, [nodes.emit_item(at, alike, part) for part in (0, 1)], -2, result.dtype)
+    table = nodes.emit_cat_as(
+        at, [nodes.emit(at, operator.getitem, alike, part) for part in (0, 1)], -2, result.dtype
+    )
     return _Lookup(table, nodes.emit(at, "to", found[0], torch.int32))
 
 
@@ -116,12 +119,3 @@ def _emit_row_numbers(table: Node, at: Node) -> Node:
     with _torch.tracing(rows):
         traced = torch.arange(rows.shape[-2], **kind)
     return nodes.insert(at, torch.arange, [nodes.emit(at, "size", table, -2)], kind, traced)
-
-
-def _erase_lookups(operands: list[Node]) -> None:
-    for node in operands:
-        known = nodes.name_of(node) in ("where", "index_select", *_ELEMENTWISE) or nodes.is_cast(node)
-        if not node.users and not _torch.is_erased(node) and (known or nodes.is_reshape(node)):
-            sources = node.all_input_nodes
-            node.graph.erase_node(node)
-            _erase_lookups(sources)

@@ -50,7 +50,11 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
     for chain in _chains(adapters):
         at, like = chain[-1].total, nodes.value(chain[0].up.node)
         scaled = [_scaled(at, hidden[a.total], a.strengths, like) for a in chain]
-        term = _product(at, _cat(at, scaled, -1), _cat(at, [_weight(at, a.up, like) for a in chain], 1))
+        term = _product(
+            at,
+            nodes.emit_cat(at, scaled, -1),
+            nodes.emit_cat(at, [_weight(at, a.up, like) for a in chain], 1),
+        )
         base = chain[0].base
         if [*nodes.readers(base)] == [chain[0].total] and effects.same_segment(base, at):
             base.meta["lora_term"] = term  # which may then be added to the layer's output itself
@@ -106,7 +110,9 @@ def _go_down(adapters: list[_Adapter]) -> dict[Node, Node]:
         at = group[0].down.node
         x = nodes.emit(at, "to", source, dtype)
         x.meta["feeds_adapters"] = True
-        product = _product(at, x, _cat(at, [_weight(at, a.down, nodes.value(at)) for a in group], 0))
+        product = _product(
+            at, x, nodes.emit_cat(at, [_weight(at, a.down, nodes.value(at)) for a in group], 0)
+        )
         ranks = [int(adapter.down.out_features) for adapter in group]
         for adapter, rank, stop in zip(group, ranks, accumulate(ranks), strict=True):
             hidden[adapter.total] = nodes.emit(adapter.down.node, "narrow", product, -1, stop - rank, rank)
@@ -167,10 +173,6 @@ def _again(view: Node, x: Node) -> Node:
 def _weight(at: Node, factor: Linear, like: Tensor) -> Node:
     assert factor.weight
     return nodes.emit(at, "to", factor.weight.placeholder, like.dtype)
-
-
-def _cat(at: Node, parts: list[Node], dim: int) -> Node:
-    return parts[0] if len(parts) == 1 else nodes.emit(at, torch.cat, parts, dim)
 
 
 def _scaled(at: Node, x: Node, strengths: tuple[Any, ...], like: Tensor) -> Node:

@@ -98,7 +98,7 @@ def join_written_halves(first: Node) -> None:
         map(_is_only_read_before, writes)
     )
     if dim and unseen and not any(map(effects.has_effect, nodes.between(first, last))):
-        joined = nodes.emit_cat(
+        joined = nodes.emit_cat_as(
             last, [write.all_input_nodes[1] for write in writes], dim, nodes.value(out).dtype
         )
         for write in writes:

@@ -5,13 +5,12 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
-from qinductor.ops.recipe import Call, Recipe
+from qinductor.ops.recipe import Call
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import recipe_of, set_recipe
@@ -65,9 +64,9 @@ def _rank(term: Node) -> int:
 
 def _terms_that_fit(product: Product) -> Iterator[Node]:
     layers = product.node.meta["layers_and_terms"]
-    for term in (
-        term for _, term in layers if term and not any(width % prims.LOW_RANK_STEP for width, _ in layers)
-    ):
+    if any(width % prims.LOW_RANK_STEP for width, _ in layers):
+        return
+    for term in (term for _, term in layers if term):
         hidden, up = term.all_input_nodes
         is_ready = not {hidden, up} & nodes.dependents([product.node], before=term)
         known = all("adds_adapters" in x.meta or x.target is fused.map_rows for x in _readers(term))
@@ -107,9 +106,7 @@ def _add_low_rank(product: Product, layers: list[tuple[int, Node | None]]) -> No
         padded(factors[term][1]) if term else emit("new_zeros", like, [width, rank]) for width, term in layers
     ]
     downs = [padded(hidden) for hidden, _ in factors.values()]
-    down, up = (
-        emit(torch.cat, parts, dim) if parts[1:] else parts[0] for parts, dim in ((downs, -1), (ups, 0))
-    )
+    down, up = nodes.emit_cat(at, downs, -1), nodes.emit_cat(at, ups, 0)
     columns = accumulate((width for width, _ in layers), initial=0)
     starts = [start for start, (_, term) in zip(columns, layers, strict=False) if term]
     set_recipe(
@@ -119,15 +116,8 @@ def _add_low_rank(product: Product, layers: list[tuple[int, Node | None]]) -> No
 
 def _drop_terms(reader: Node) -> None:
     if reader.target is fused.map_rows:
-        set_recipe(reader, _without_terms(recipe_of(reader)))
+        set_recipe(reader, recipes.bypassing(recipe_of(reader), [prims.adapt]))
     else:
         base: Any = reader.args[0]
         effects.substitute(reader, nodes.emit(reader, "to", base, nodes.value(reader).dtype))
         nodes.erase_unused([reader])
-
-
-def _without_terms(recipe: Recipe) -> Recipe:
-    if not isinstance(recipe, Call):
-        return recipe
-    args = tuple(map(_without_terms, recipe.args))
-    return args[0] if recipe.prim is prims.adapt else Call(recipe.prim, args, recipe.constants)

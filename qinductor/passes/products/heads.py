@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch.fx import Graph, Node
 
 from qinductor.cuda.sm90 import gemm
@@ -46,10 +45,8 @@ def _fits(passes: Sequence[Heads], at: int, context: Context) -> bool:
         return False
     for heads in passes:
         stream = heads.streams[at]
-        own, given = (
-            stream.columns,
-            {stream.weight, *heads.rope.args[1:], *(x.product.x for x in heads.streams)},
-        )
+        own = stream.columns
+        given = {stream.weight, *heads.rope.args[1:], *(x.product.x for x in heads.streams)}
         aligned = own.head in gemm.HEADS and own.head < stop - start and (own.start - start) % own.head == 0
         is_ready = not given & nodes.dependents([product.node], before=heads.node)
         alone = product.readers_of(own) == [heads.node] and effects.same_segment(product.node, heads.node)
@@ -72,10 +69,7 @@ def _absorb(passes: Sequence[Heads], context: Context) -> None:
         for heads in passes:
             turned[heads.node].append(heads.streams[at].columns.emit(heads.node, result, start))
     for heads in passes:
-        node, parts = heads.node, turned[heads.node]
-        effects.substitute(
-            node, nodes.emit(node, torch.cat, parts, heads.token_dim) if parts[1:] else parts[0]
-        )
+        effects.substitute(heads.node, nodes.emit_cat(heads.node, turned[heads.node], heads.token_dim))
         context.fusions["gemm+norm+rope"] += 1
     nodes.erase_with_inputs([*turned, *(x for both in tables.values() for pair in both for x in pair)])
     for stream in passes[0].streams:

@@ -162,6 +162,4 @@ def _producer(origin: Origin) -> tuple[Recipe, Node | None]:
 
 def as_image(x: Node, at: Node, rank: int) -> Node:
     """A view of a tensor that broadcasts to ``[batch, channels, *pixels]``, with its channels last."""
-    if missing := rank - nodes.value(x).dim():
-        x = nodes.emit(at, operator.getitem, x, (None,) * missing)
-    return nodes.emit(at, "movedim", x, 1, -1)
+    return nodes.emit(at, "movedim", nodes.emit_with_rank(at, x, rank), 1, -1)
