@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = [
     "as_subclass",
+    "before_data_is_set",
     "before_multi_tensor_writes",
     "hold_gpu",
     "int_mm",
@@ -70,6 +71,22 @@ def before_multi_tensor_writes(notify: Callable[[Sequence[torch.Tensor]], None])
             packet = getattr(torch.ops.aten, name)
             for op in (getattr(packet, overload) for overload in packet.overloads()):
                 library.impl(op, partial(kernel, op), "BackendSelect", with_keyset=True)
+    return library
+
+
+def before_data_is_set(check: Callable[[torch.Tensor, torch.Tensor], None]) -> torch.library.Library:
+    """While the result lives, ``target.data = source`` calls ``check``. It never asks the source's class."""
+    library = torch.library.Library("aten", "IMPL")
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+        with torch._C.DisableTorchFunction():
+            check(target, source)
+            return op.decompose(target, source)
+
+    # Inference mode skips all but the last.
+    for key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU", "BackendSelect"):
+        library.impl(op, kernel, key)
     return library
 
 

@@ -192,8 +192,11 @@ def check_unchanged(tie: Tie, empty: Tensor) -> None:
 
 
 @cache
-def extend_modules() -> None:
-    """Keep placeholders out of float layers, and have ``get_parameter`` return them."""
+def extend_modules() -> object:
+    """Keep placeholders out of float layers, and have ``get_parameter`` return them.
+
+    The cache keeps the result, and with it the check of ``data``, alive.
+    """
     get_float_parameter = nn.Module.get_parameter
 
     @wraps(get_float_parameter)
@@ -206,8 +209,13 @@ def extend_modules() -> None:
         if isinstance(parameter, Placeholder) and module._parameters.get(name) is not None:
             raise _refusal(f"the `{name}` of a float layer")
 
+    def refuse_as_data(target: Tensor, source: Tensor) -> None:
+        if isinstance(source, Placeholder) and target.numel():
+            raise _refusal("the `data` of another tensor")
+
     nn.Module.get_parameter = get_parameter  # type: ignore[method-assign]
     nn.modules.module.register_module_parameter_registration_hook(refuse)
+    return _torch.before_data_is_set(refuse_as_data)
 
 
 def _version(tensor: Tensor) -> object:

@@ -403,6 +403,21 @@ def test_a_float_layer_refuses_the_stand_ins_themselves():
         plain.weight = next(model.parameters())
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "take", [lambda p: p, lambda p: p.data, lambda p: p.detach().clone(), lambda p: p.half()]
+)
+def test_a_placeholder_never_empties_a_float_weight(mode, take):
+    with mode():
+        model, plain = pair(), nn.Linear(64, 64, device=DEVICE)
+        before = plain.weight.clone()
+        with pytest.raises(QinductorError, match="`data` of another tensor"):
+            plain.weight.data = take(next(model.parameters()))
+        assert torch.equal(plain.weight, before)
+        plain.weight.data = -before
+        assert torch.equal(plain.half().weight, -before.half())
+
+
 def test_compiled_code_can_ask_the_parameters_for_their_type():
     model, x = pair(dtype=torch.bfloat16), torch.randn(4, 64, device=DEVICE)
 
