@@ -221,21 +221,22 @@ def video_candidates(target, scheme):
 
 
 def gated_candidates(target, scheme):
-    """A gated MLP of Z-Image's width: alone, and with an unfused LoRA."""
+    """A gated MLP of Z-Image's width, alone and with an unfused LoRA. Then one that is a tile deep."""
     from diffusers.models.transformers.transformer_z_image import FeedForward
     from peft import LoraConfig, inject_adapter_in_model
 
-    with torch.device("meta"):
-        mlp = FeedForward(3840, 10240).bfloat16()
-    mlp.to_empty(device="cpu")
-
-    def block(x):
+    def block(mlp, x):
         return x + x[:1] * mlp(x)
 
-    x = torch.empty(4096, 3840, dtype=torch.bfloat16)
-    found = candidates(target, block, [x], scheme=scheme)
-    inject_adapter_in_model(LoraConfig(r=32, target_modules=["w1", "w2", "w3"]), mlp)
-    found += candidates(target, block, [x], scheme=scheme)
+    with torch.device("meta"):
+        wide, narrow = FeedForward(3840, 10240).bfloat16(), FeedForward(128, 256).bfloat16()
+    found = []
+    for mlp, adapted in ((wide, False), (wide, True), (narrow, True)):
+        mlp.to_empty(device="cpu")
+        if adapted:
+            inject_adapter_in_model(LoraConfig(r=32, target_modules=["w1", "w2", "w3"]), mlp)
+        x = torch.empty(4096, mlp.w1.in_features, dtype=torch.bfloat16)
+        found += candidates(target, block, [mlp, x], scheme=scheme)
     return [choice for choice in found if re.search("glu|low_rank", choice.description)]
 
 
