@@ -11,7 +11,7 @@ from qinductor._torch import V, ir
 from qinductor.lowerings import choices, hopper
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory, scratch
 from qinductor.lowerings.prepare import current
-from qinductor.lowerings.select import select, triton_choice
+from qinductor.lowerings.select import Choices, select, triton_choice
 from qinductor.ops import attention, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
@@ -104,8 +104,12 @@ def attend(
         FACTOR=scale * attention.LOG2_E,
         DEPTH=attention.LEVEL_DEPTH,
     )
-    # The CUDA kernel rounds the softmax's weights in its own way, so it is never timed against Triton's.
-    cuda = hopper.attention_choices(inputs, layout) if codes and current().cuda_ops else {}
+    # The CUDA kernels round the softmax's weights in their own ways, so they are never timed against Triton's.
+    cuda: Choices = {}
+    if current().cuda_ops and codes:
+        cuda = hopper.attention_choices(inputs, layout)
+    elif current().cuda_ops and masked:
+        cuda = hopper.masked_attention_choices(inputs, layout, scale)
     tiles = templates.attention_tiles(target, codes)
     offered = cuda or {str(tile): choice(tma=tile.tma, **tile.constants(listed)) for tile in tiles}
     lists = [slice(-1), slice(-1, None)] if masked else [slice(0, None, 2)] * listed

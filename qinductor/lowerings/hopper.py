@@ -8,7 +8,7 @@ import torch
 
 from qinductor import _torch, hardware
 from qinductor.cuda import nvrtc
-from qinductor.cuda.sm90 import attention, gemm, launch
+from qinductor.cuda.sm90 import attention, gemm, launch, masked_attention
 from qinductor.lowerings import choices
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, has_aligned_rows, scratch
 from qinductor.lowerings.library import LibraryChoice
@@ -22,6 +22,7 @@ _MULTIPLY_AND_QUANTIZE = _torch.ExternKernelChoice(
 )
 _MULTIPLY_HEADS = _torch.ExternKernelChoice(launch.multiply_heads, name="qinductor_cuda_mm_heads")
 _ATTEND = _torch.ExternKernelChoice(attention.attend, name="qinductor_cuda_attend")
+_ATTEND_MASKED = _torch.ExternKernelChoice(masked_attention.attend, name="qinductor_cuda_attend_masked")
 
 
 class _Described(NamedTuple):
@@ -61,6 +62,20 @@ def attention_choices(inputs: Sequence[Any], layout: Any) -> Choices:
         return {}
     call, build = _ATTEND.bind(inputs, layout), partial(nvrtc.cubin, attention.source(layout.dtype))
     return {"cuda 128x128": Choice(partial(LibraryChoice, call, inputs, build=build), CUDA_LAUNCH)}
+
+
+def masked_attention_choices(inputs: Sequence[Any], layout: Any, scale: float) -> Choices:
+    head = int(layout.size[-1])
+    if not masked_attention.accepts(hardware.target_of(layout.device), head):
+        return {}
+
+    def make(cluster: int) -> Any:
+        source = masked_attention.source(layout.dtype, head, cluster)
+        call = _ATTEND_MASKED.bind(inputs, layout, scale=scale, cluster=cluster)
+        return LibraryChoice(call, inputs, build=partial(nvrtc.cubin, source))
+
+    clusters = masked_attention.CLUSTERS
+    return {f"cuda 128x128 cluster={size}": Choice(partial(make, size), CUDA_LAUNCH) for size in clusters}
 
 
 @_torch.register_lowering(fused.scaled_mm_quantize, type_promotion_kind=None)

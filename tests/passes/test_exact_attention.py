@@ -124,6 +124,18 @@ def test_each_kernel_attends_under_a_mask_for_each_head(
         assert_attends(actual, reference(q, k, v, mask))
 
 
+@pytest.mark.parametrize(("head", "dtype"), [(64, torch.float16), (128, BF16)])
+def test_hopper_attends_under_a_mask_on_its_cuda_kernel(hopper, short, head, dtype):
+    run = compiled(interleaved, dynamic=True, scheme="none")
+    for queries, keys in ((20, 400), (130, 512)):
+        q, k, v = (
+            heads(n, head, 2, count, dtype, hopper) for n, count in ((queries, 4), (keys, 2), (keys, 2))
+        )
+        mask = keeping(keys, [(0, 77), (256, keys)], [(3, 30)]).to(hopper)
+        assert_attends(run(q, k, v, mask), reference(q, k, v, mask))
+    assert [kernel.choice.split()[0] for kernel in qinductor.report().kernels] == ["cuda"]
+
+
 def interleaved(q, k, v, mask=None, **options):
     """As diffusers does it, before the heads are turned."""
     k, v = (x.transpose(1, 2).repeat_interleave(q.shape[1] // k.shape[1], dim=2) for x in (k, v))

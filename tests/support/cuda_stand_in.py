@@ -55,7 +55,13 @@ def install(monkeypatch):
         assert all(x.is_contiguous() for x in (q, k, v, *rest, out.permute(attention.OUTPUT_ORDER)))
         return out.copy_(attention.attend(q, k, v, 1 / attention.LOG2_E, out.dtype, 0, *rest))
 
+    def attend_masked(q, k, v, *mask, scale, cluster, out):
+        assert all(map(_loads_in_vectors, (q, k, v)))
+        assert all(x.is_contiguous() for x in (*mask, out.permute(attention.OUTPUT_ORDER)))
+        return out.copy_(attention.attend(q, k, v, scale, out.dtype, 0, None, None, None, *mask))
+
     monkeypatch.setattr(extern_kernels, "qinductor_cuda_attend", attend)
+    monkeypatch.setattr(extern_kernels, "qinductor_cuda_attend_masked", attend_masked)
     monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
     monkeypatch.setattr(launch, "launcher", launcher)
     monkeypatch.setattr(launch, "requantize", requantize)

@@ -3,8 +3,7 @@
 // A block stays on its SM and walks over tiles of 128 queries. One thread loads the keys and values that a tile
 // sees, and notes down their scales. Two warpgroups have 64 of its queries each and take turns to multiply, so
 // that one's softmax runs under the other's products.
-#include "floats.cuh"
-#include "hopper.cuh"
+#include "softmax.cuh"
 
 struct Arguments {
   TensorMap q, k, v;
@@ -16,9 +15,7 @@ struct Arguments {
   int heads, tiles, queries, keys;
 };
 
-constexpr int SIDE = 128;  // the tokens of a block, and the width of a head
-constexpr int BOX_BYTES = SIDE * SIDE, ONES_BYTES = 8 * SIDE, LOADER = 256;
-constexpr int HELD = SIDE / 2;  // by a thread, of a product: in two lines, two columns out of every eight
+constexpr int BOX_BYTES = SIDE * SIDE, ONES_BYTES = 8 * SIDE;  // a head is as wide as a block is long
 
 using Queries = RingOf<2, BOX_BYTES>;
 using Keys = RingOf<STAGES, 2 * BOX_BYTES + ONES_BYTES>;  // then their values, and eight more channels of ones
@@ -37,8 +34,6 @@ struct Notes {
   Step steps[STAGES];
 };
 
-inline int count_blocks(int tokens) { return (tokens + SIDE - 1) / SIDE; }
-
 // A short block is filled up from the next head. Those queries are not stored, and those keys are masked.
 void load_tiles(const Arguments& a, Queries queries, Keys keys, Notes& notes) {
   const int query_blocks = count_blocks(a.queries), key_blocks = count_blocks(a.keys);
@@ -49,7 +44,7 @@ void load_tiles(const Arguments& a, Queries queries, Keys keys, Notes& notes) {
     queries.emptied().wait(queries.lap ^ 1);
     notes.tiles[queries.stage] = {tile, steps};
     queries.filled().expect(BOX_BYTES);
-    load_box<2, false>(queries.start(), a.q, 0, head * a.queries + tile % query_blocks * SIDE, queries.filled(), 0);
+    load_box<1>(queries.start(), a.q, {0, head * a.queries + tile % query_blocks * SIDE}, queries.filled());
     queries.advance();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, keys.advance()) {
@@ -58,8 +53,8 @@ void load_tiles(const Arguments& a, Queries queries, Keys keys, Notes& notes) {
       keys.emptied().wait(keys.lap ^ 1);
       notes.steps[keys.stage] = note;
       keys.filled().expect(2 * BOX_BYTES);
-      load_box<2, false>(keys.start(), a.k, 0, head * a.keys + number * SIDE, keys.filled(), 0);
-      load_box<5, false>(keys.start() + BOX_BYTES, a.v, 0, block * (SIDE / 32), keys.filled(), 0);
+      load_box<1>(keys.start(), a.k, {0, head * a.keys + number * SIDE}, keys.filled());
+      load_box<1>(keys.start() + BOX_BYTES, a.v, {0, 0, 0, 0, block * (SIDE / 32)}, keys.filled());
     }
   }
   queries.emptied().wait(queries.lap ^ 1);
@@ -67,23 +62,7 @@ void load_tiles(const Arguments& a, Queries queries, Keys keys, Notes& notes) {
   queries.filled().arrive();
 }
 
-inline float power_of_two(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 inline float reciprocal_of_power(float x) { return __int_as_float((254 << 23) - __float_as_int(x)); }
-
-inline float largest_in_line(float own) {
-  own = fmaxf(own, __shfl_xor_sync(~0u, own, 1));
-  return fmaxf(own, __shfl_xor_sync(~0u, own, 2));
-}
-
-template <class T, int COUNT>
-void pin_all(T (&values)[COUNT]) {
-#pragma unroll
-  for (T& value : values) pin(value);
-}
 
 // Triton's `add_codes`, in the parts that wait for one product or the other.
 //
@@ -102,10 +81,7 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < HELD; ++i) scores[i] = i / 4 * 8 + i % 2 < keys ? scores[i] : -INFINITE;
     }
-    float most[4] = {scores[0], scores[1], scores[2], scores[3]};
-#pragma unroll
-    for (int i = 4; i < HELD; ++i) most[i % 4] = fmaxf(most[i % 4], scores[i]);
-    return {largest_in_line(fmaxf(most[0], most[1])) * step.factor, largest_in_line(fmaxf(most[2], most[3])) * step.factor};
+    return largest_in_lines(scores, step.factor);
   }
 
   void weigh(const float (&scores)[HELD], const Step& step, float2 largest) {
@@ -162,22 +138,13 @@ void start_product(Product& product, const unsigned (&weights)[HELD / 4], const 
   commit_products();
 }
 
-inline void release(Barrier emptied) {
-  if (threadIdx.x % 32 == 0) emptied.arrive();
-}
-
-inline void wait_for_next(Keys keys) {
-  keys.advance();
-  keys.filled().wait(keys.lap);
-}
-
 // The map of `v` orders its channels as the GEMM's does the weights, so a thread has eight neighbours at a time.
 void store(const Arguments& a, const Softmax& softmax, int tile) {
   const int blocks = count_blocks(a.queries), head = tile / blocks;
 #pragma unroll
   for (int line = 0; line < 2; ++line) {
     const float factor = __fdividef(softmax.scale, softmax.total[line]);
-    const int query = tile % blocks * SIDE + threadIdx.x / 32 * 16 + line * 8 + threadIdx.x % 32 / 4;
+    const int query = tile % blocks * SIDE + query_of(line);
     const long long row = (static_cast<long long>(head / a.heads) * a.queries + query) * a.heads + head % a.heads;
 #pragma unroll
     for (int piece = 0; piece < SIDE / 32; ++piece) {
@@ -228,25 +195,20 @@ void compute_tiles(const Arguments& a, Queries queries, Keys keys, const Notes& 
       // This branch also keeps ptxas from waiting for the product before it has worked on the scores.
       if (left > 1) wait_for_next(keys);
       wait_for_products<0>();
-      release(previous.emptied());
+      previous.emptied().release<1>();
       softmax.add(product);
       softmax.weigh(scores, step, largest);
     }
 
-    release(queries.emptied());
+    queries.emptied().release<1>();
     pin_all(softmax.weights);
     start_product(product, softmax.weights, keys);
     wait_for_products<0>();
-    release(keys.emptied());
+    keys.emptied().release<1>();
     softmax.add(product);
     store(a, softmax, tile.index);
   }
   if (!group) wait_for_turn(1);
-}
-
-template <class Ring>
-void prepare(Ring ring, unsigned stages) {
-  if ((ring.stage = threadIdx.x) < stages) ring.filled().init(1), ring.emptied().init(LOADER / 32);
 }
 
 extern "C" __global__ void __launch_bounds__(LOADER + 128, 1) qinductor_attention(const __grid_constant__ Arguments a) {

@@ -30,7 +30,6 @@ def source(dtype: torch.dtype) -> str:
     return "\n".join([
         f"constexpr int STAGES = {_STAGES};",
         f"constexpr float DEPTH = {LEVEL_DEPTH};",
-        "#define INFINITE __int_as_float(0x7F800000)",
         f"#define Output {str(dtype).removeprefix('torch.')}",
         *(wgmma(_CODES, HEAD, adds=adds) for adds in (False, True)),
         # The weights' product has eight more columns, for their total.

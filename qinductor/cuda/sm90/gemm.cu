@@ -86,11 +86,11 @@ void load_tiles(const Arguments& a, Ring ring) {
     for (int k = 0; k < a.k; k += BLOCK_K, ring.advance()) {
       ring.emptied().wait(ring.lap ^ 1);
       ring.filled().expect(STAGE_BYTES);
-      load_box<2, (CLUSTER_COLUMNS > 1)>(ring.start() + x_share * BLOCK_K, a.x, k, row + x_share, ring.filled(), same_rows);
+      load_box<CLUSTER_COLUMNS>(ring.start() + x_share * BLOCK_K, a.x, {k, row + x_share}, ring.filled(), same_rows);
 #pragma unroll
       for (int box = 0; box < COLUMNS / CLUSTER_ROWS; box += W_ROWS) {
         const int first = weight_row(a, column, w_share + box);
-        load_box<5, (CLUSTER_ROWS > 1)>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, a.w, k, first / PIECE, ring.filled(), same_columns);
+        load_box<CLUSTER_ROWS>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, a.w, {k, 0, 0, 0, first / PIECE}, ring.filled(), same_columns);
       }
     }
   }
@@ -99,11 +99,6 @@ void load_tiles(const Arguments& a, Ring ring) {
 void pin_all(Sums& sums) {
 #pragma unroll
   for (int i = 0; i < SLABS * COLUMNS / 2; ++i) pin(sums[i / (COLUMNS / 2)][i % (COLUMNS / 2)]);
-}
-
-// Each warp tells each block that may load into the stage.
-void release(Barrier emptied) {
-  if (threadIdx.x % 32 < CLUSTER) emptied.arrive_in(threadIdx.x % 32);
 }
 
 // Returns the last stage, whose products are still under way.
@@ -121,7 +116,7 @@ Barrier start_products(Sums& sums, Ring& ring, int first_row, int steps) {
       for (int slab = 0; slab < SLABS; ++slab) wgmma(sums[slab], x + (slab * 64 * BLOCK_K + k) / 16, w + k / 16);
     commit_products();
     wait_for_products<1>();
-    if (step) release(previous);
+    if (step) previous.release<CLUSTER>();
     previous = ring.emptied();
   }
   return previous;
@@ -228,7 +223,7 @@ void compute_tiles(const Arguments& a, Ring ring, Spare& spare, int group) {
     const Barrier last = start_products(sums, ring, first_row, steps);
     if (CONSUMERS > 1 && index + scheduler.stride() < scheduler.count()) give_turn(2 - group);
     wait_for_products<0>();
-    release(last);
+    last.release<CLUSTER>();
     pin_all(sums);
 
     run_epilogue(a, sums, scales, spare.exchanges[group], top + first_row, left);

@@ -26,6 +26,12 @@ struct Barrier {
             "r"(address), "r"(block) : "memory");
   }
 
+  // A warp tells each of the blocks that may load into a stage.
+  template <int BLOCKS>
+  void release() const {
+    if (threadIdx.x % 32 < BLOCKS) BLOCKS > 1 ? arrive_in(threadIdx.x % 32) : arrive();
+  }
+
   void wait(unsigned parity) const {
     asm volatile(
         "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::
@@ -77,18 +83,21 @@ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Copy a box to one address in each block whose bit is set in `blocks`, and count its bytes at their `landed`.
-// The box starts at 0 in all dimensions but the first and the last. TMA reads zeros past an edge.
-template <int RANK, bool SHARED>
-void load_box(unsigned to, const TensorMap& map, int first, int last, Barrier landed, unsigned short blocks) {
-#define COPY(rank, zeros, kind, mask)                                                                      \
-  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" kind    \
-               " [%0], [%1, {%2, " zeros "%3}], [%4]" mask ";" ::"r"(to), "l"(&map), "r"(first), "r"(last), \
-               "r"(landed.address), "h"(blocks) : "memory")
-  if constexpr (RANK == 2 && SHARED) COPY("2d", "", ".multicast::cluster", ", %5");
-  if constexpr (RANK == 2 && !SHARED) COPY("2d", "", "", "");
-  if constexpr (RANK == 5 && SHARED) COPY("5d", "0, 0, 0, ", ".multicast::cluster", ", %5");
-  if constexpr (RANK == 5 && !SHARED) COPY("5d", "0, 0, 0, ", "", "");
+// Copy a box to one address in each of so many blocks, whose bits are set in `blocks`, and count its bytes at
+// their `landed`. TMA reads zeros past an edge.
+template <int SHARERS, int RANK>
+void load_box(unsigned to, const TensorMap& map, const int (&at)[RANK], Barrier landed, unsigned short blocks = (1 << SHARERS) - 1) {
+#define COPY(rank, corner, kind, mask)                                                                            \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" kind           \
+               " [%0], [%1, {" corner "}], [%2]" mask ";" ::"r"(to), "l"(&map), "r"(landed.address), "h"(blocks), \
+               "r"(at[0]), "r"(at[1]), "r"(at[2 % RANK]), "r"(at[3 % RANK]), "r"(at[4 % RANK]) : "memory")
+#define COPY_AT_RANK(rank, corner)                                                          \
+  if constexpr (RANK == rank && SHARERS > 1) COPY(#rank "d", corner, ".multicast::cluster", ", %3"); \
+  if constexpr (RANK == rank && SHARERS == 1) COPY(#rank "d", corner, "", "")
+  COPY_AT_RANK(2, "%4, %5");
+  COPY_AT_RANK(4, "%4, %5, %6, %7");
+  COPY_AT_RANK(5, "%4, %5, %6, %7, %8");
+#undef COPY_AT_RANK
 #undef COPY
 }
 
@@ -98,9 +107,10 @@ inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 inline void follow_previous_kernel() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 // How wgmma is told of rows of 128 bytes, swizzled in groups of eight.
-inline unsigned long long describe_rows(unsigned address) {
+// If it reads them transposed, a longer row goes on at the same place in the `next` box.
+inline unsigned long long describe_rows(unsigned address, unsigned next = 16) {
   constexpr unsigned long long SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = (1024ull / 16) << 32;
-  return SWIZZLE_128 | GROUP_STRIDE | 1 << 16 | (address & 0x3FFFF) / 16;
+  return SWIZZLE_128 | GROUP_STRIDE | next / 16 << 16 | (address & 0x3FFFF) / 16;
 }
 
 inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
