@@ -104,7 +104,7 @@ def attend(
         FACTOR=scale * attention.LOG2_E,
         DEPTH=attention.LEVEL_DEPTH,
     )
-    # The CUDA kernels round the softmax's weights in their own ways, so they are never timed against Triton's.
+    # The CUDA kernels round the softmax's weights in their own ways, so none is timed against Triton's.
     cuda: Choices = {}
     if current().cuda_ops and codes:
         cuda = hopper.attention_choices(inputs, layout)

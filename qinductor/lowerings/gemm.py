@@ -1,9 +1,10 @@
 """Lower ``scaled_mm``."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import sympy
@@ -14,6 +15,7 @@ from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare, ranges
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory
 from qinductor.lowerings.select import LIBRARY_LAUNCH, Choice, Choices, remembered, select, triton_choice
+from qinductor.lowerings.stacks import stacked_mm
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
@@ -35,7 +37,7 @@ class _Gemm:
     """One call, with its operands laid out as the kernels need them."""
 
     x: Any
-    w: Any
+    ws: list[Any]  # several if they are a stack
     extras: dict[str, Any]  # group scales and the like, by their names in the templates
     packing: str
     operands: list[Any]
@@ -47,7 +49,7 @@ class _Gemm:
 
     @property
     def inputs(self) -> list[Any]:
-        return [self.x, self.w, *self.extras.values(), *self.operands]
+        return [self.x, *self.ws, *self.extras.values(), *self.operands]
 
     @property
     def target(self) -> hardware.Target:
@@ -67,7 +69,7 @@ class _Gemm:
 
     @property
     def pin(self) -> Pin:
-        return Pin() if self.weight_only or self.packing else prepare.current().pins.of(self.w.get_dtype())
+        return Pin() if self.weight_only or self.packing else prepare.current().pins.of(self.x.get_dtype())
 
     @property
     def variant(self) -> str:
@@ -104,7 +106,7 @@ class _Gemm:
         )
 
 
-@_torch.register_lowering(fused.scaled_mm, type_promotion_kind=None)
+@_torch.register_lowering([fused.scaled_mm, stacked_mm], type_promotion_kind=None)
 def scaled_mm(
     x: Any,
     w: Any,
@@ -119,29 +121,30 @@ def scaled_mm(
     w_offsets: Any = None,
     w_table: Any = None,
 ) -> Any:
-    x, w = dense(x), dense(w)
+    x, ws = dense(x), [*map(dense, w if isinstance(w, Sequence) else [w])]
     named = {"W_BLOCKS": w_blocks, "X_GROUPS": x_groups, "W_OFFSETS": w_offsets, "W_TABLE": w_table}
     extras = {name: dense(extra) for name, extra in named.items() if extra is not None}
     operands, residual_bytes = lay_out_operands(operands, recipe)
-    n, k = map(int, w.get_size())
+    n, k, codes = sum(int(w.get_size()[0]) for w in ws), int(ws[0].get_size()[1]), ws[0].get_dtype()
     layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], fused.output_width(n, recipe)])
     problem = gemm.Problem(
         hint(math.prod(layout.size[:-1])),
         n,
         Packing.parse(packing).width if packing else k,
         dtype,
-        promoted=bool(extras) or fused.promotes_sums(w.get_dtype(), fast_accum),
+        promoted=bool(extras) or fused.promotes_sums(codes, fast_accum),
         residual_bytes=residual_bytes,
         x_bytes=x.get_dtype().itemsize,
         blocks=bool(extras) and not packing,
         packed=bool(packing),
+        starts=tuple(accumulate(int(w.get_size()[0]) for w in ws[:-1])),
     )
-    call = _Gemm(x, w, extras, packing, operands, recipe, layout, fast_accum, problem)
+    call = _Gemm(x, ws, extras, packing, operands, recipe, layout, fast_accum, problem)
 
-    declined = None if call.weight_only else call.target.why_no_triton_gemm(w.get_dtype())
+    declined = None if call.weight_only else call.target.why_no_triton_gemm(codes)
     if any(prim.by_head for prim in recipes.prims_in(recipe)):  # whoever emitted it has asked that GEMM
         call = replace(call, operands=[*map(aligned, operands)])
-        output, winner = call.select(hopper.gemm_choices(call.inputs, recipe, layout))
+        output, winner = call.select(hopper.gemm_choices(call.inputs, recipe, layout, problem.starts))
     elif declined:
         output, winner = call.select(_library(call))
         winner += f": {declined}"
@@ -210,7 +213,7 @@ def _candidates(call: _Gemm, makes_result: bool = True) -> Choices:
     if call.weight_only:
         return _templates(call) if call.problem.m <= gemm.SMALL_M else _library(call)
     suits = call.problem.m > gemm.SMALL_M and not call.problem.promoted and prepare.current().cuda_ops
-    arguments = call.inputs, call.recipe, call.layout
+    arguments = call.inputs, call.recipe, call.layout, call.problem.starts
     cuda = hopper.gemm_choices(*arguments) if suits and hopper.accepts(*arguments) else {}
     if cuda and recipes.has(call.rounding_recipe, (prims.gelu, *_MIX_COLUMNS)):
         return cuda  # in these, NVRTC's code and Triton's differ in their last bits
@@ -235,6 +238,7 @@ def _templates(call: _Gemm) -> Choices:
             OVERWRITES=bool(written),
             RECIPE=repr(recipes.encode(call.rounding_recipe)[1]),
             K=call.problem.k,
+            STARTS=call.problem.starts,
             ACC_TYPE="tl.int32" if call.is_int8 else "tl.float32",
             FAST_ACCUM=call.problem.blocks or not fused.promotes_sums(call.x.get_dtype(), call.fast_accum),
             WEIGHT_ONLY=call.weight_only,
@@ -255,8 +259,8 @@ class _LibraryCall(NamedTuple):
 
 
 def _library_call(call: _Gemm) -> _LibraryCall | None:
-    x, w, problem, recipe = call.x, call.w, call.problem, call.rounding_recipe
-    if recipes.has(recipe, _MIX_COLUMNS):
+    x, w, problem, recipe = call.x, call.ws[0], call.problem, call.rounding_recipe
+    if problem.starts or recipes.has(recipe, _MIX_COLUMNS):
         return None
     row_scales, column_scales, bias = recipes.rescale_operands(recipe)
     dtype = x.get_dtype() if call.weight_only else call.layout.dtype

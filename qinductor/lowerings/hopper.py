@@ -30,25 +30,30 @@ class _Described(NamedTuple):
     dtype: torch.dtype
 
 
-def _described(inputs: Sequence[Any]) -> tuple[_Described, _Described, list[_Described]]:
+def _described(
+    inputs: Sequence[Any], starts: Sequence[int] = ()
+) -> tuple[_Described, _Described, list[_Described]]:
+    """``x``, the weights as one, and the recipe's operands. Further weights begin at ``starts``."""
     sizevars = _torch.V.graph.sizevars
-    x, w, *operands = (_Described([*map(sizevars.simplify, x.get_size())], x.get_dtype()) for x in inputs)
-    return x, w, operands
+    x, *rest = (_Described([*map(sizevars.simplify, x.get_size())], x.get_dtype()) for x in inputs)
+    last, *operands = rest[len(starts) :]
+    return x, last._replace(shape=[max(starts, default=0) + last.shape[0], last.shape[1]]), operands
 
 
-def accepts(inputs: Sequence[Any], recipe: str, layout: Any) -> bool:
-    """``inputs`` are ``x``, ``w`` and the recipe's operands."""
+def accepts(inputs: Sequence[Any], recipe: str, layout: Any, starts: Sequence[int]) -> bool:
     if gemm.why_unavailable(hardware.target_of(layout.device)):
         return False
-    return not gemm.why_declined(*_described(inputs), recipe) and all(map(has_aligned_rows, inputs))
+    return not gemm.why_declined(*_described(inputs, starts), recipe) and all(map(has_aligned_rows, inputs))
 
 
-def gemm_choices(inputs: Sequence[Any], recipe: str, layout: Any, bind: Any = None) -> Choices:
+def gemm_choices(
+    inputs: Sequence[Any], recipe: str, layout: Any, starts: tuple[int, ...] = (), bind: Any = None
+) -> Choices:
     """One for each tile. ``bind`` makes a variant's call, if that is more than the GEMM of ``inputs``."""
-    x, w, operands = _described(inputs)
+    x, w, operands = _described(inputs, starts)
 
     def make(tile: gemm.Tile) -> Any:
-        variant = gemm.Variant.of(x, w, operands, recipe, layout.dtype, tile)
+        variant = gemm.Variant.of(x, w, operands, recipe, layout.dtype, tile, starts=starts)
         call = (bind or partial(_MULTIPLY.bind, inputs, layout))(variant=variant.text())
         return LibraryChoice(call, call.input_nodes, build=partial(nvrtc.cubin, variant.source()))
 
@@ -86,7 +91,7 @@ def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before:
     layout = contiguous_layout(x.get_device(), scale_groups.CODES, [*leading, width])
     scales = scratch(contiguous_layout(layout.device, torch.float32, [*leading, 1]))
     inputs = [scales, *own, *floats]
-    offered = gemm_choices(own, recipe, layout, partial(_MULTIPLY_AND_QUANTIZE.bind, inputs, layout))
+    offered = gemm_choices(own, recipe, layout, bind=partial(_MULTIPLY_AND_QUANTIZE.bind, inputs, layout))
     codes, winner = select("scaled_mm_quantize", recipe, offered, inputs, layout)
     _torch.also_writes(codes, scales)
     choices.record(site, "scaled_mm_quantize", recipe, layout.size, winner)

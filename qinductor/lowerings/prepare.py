@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qinductor import _torch, hardware, logs
-from qinductor.lowerings import choices, heads, library, zero_copy
+from qinductor.lowerings import choices, heads, library, stacks, zero_copy
 from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, QuantSpec
@@ -37,7 +37,8 @@ class PrepareOps(_torch.CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         on_cuda = [heads.fuse_into_gemms] if self.cuda_ops and self.pins == Pins() else []
-        for run in (inline_declined_ops, *self.theirs, *on_cuda, zero_copy.mark_concatenations):
+        spare_copies = zero_copy.mark_concatenations, stacks.unstack_weights
+        for run in (inline_declined_ops, *self.theirs, *on_cuda, *spare_copies):
             with logs.logged(getattr(run, "__name__", type(run).__name__), graph):
                 run(graph)
 

@@ -28,6 +28,9 @@ FEW_ROWS = 16
 # The rows of two packed operands are a multiple of this long.
 MICROSCALED_BLOCK_K = 128
 
+# The CUDA GEMM loads the weights in boxes of so many rows, or a multiple.
+STACK_STEP = 32
+
 DEFINITIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -87,6 +90,18 @@ def quantize_and_keep(
     (keep,) = (call for call in recipes.calls(recipes.decode(operands, recipe)) if call.prim is prims.keep)
     quantized = DEFINITIONS[quantize](operands, recipe, dtype, site, rule)
     return *quantized, recipes.evaluate(keep).to(kept).contiguous()
+
+
+def _stack(parts: list[Tensor]) -> Tensor:
+    """The codes, scales or biases of layers that share a GEMM, end to end.
+
+    ``scaled_mm`` reads such codes where they lie. They are plain, and have a multiple of ``STACK_STEP`` rows.
+    """
+    return torch.cat(parts)
+
+
+torch.library.custom_op("qinductor::stack", _stack, mutates_args=()).register_fake(_stack)
+stack = torch.ops.qinductor.stack.default
 
 
 def output_width(columns: Any, recipe: str) -> Any:

@@ -107,6 +107,7 @@ class Problem:
     x_bytes: int = 1  # more if it is weight-only
     blocks: bool = False  # whether the sums are scaled after each block of weights
     packed: bool = False  # whether the weights have a packing
+    starts: tuple[int, ...] = ()  # the first rows of a stack's further weights
 
     @property
     def aligned(self) -> bool:
@@ -151,6 +152,7 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Config]:
         fitting = (tile for tile in tiles if _unpacking_bytes(problem, tile) <= target.shared_memory)
         return [Config(UNPACKING, tile, 1) for tile in fitting]
     tma = target.has_tma and problem.aligned and problem.m > SMALL_M and problem.x_bytes == 1
+    tma &= not problem.starts  # a descriptor has one weight
     found, why = [], None
     small, usual = _small_tiles(target, problem), _tiles_for(problem, tma, pin)
     if len(small) > 1 and problem.m > SMALL_M and not pin:

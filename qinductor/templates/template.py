@@ -21,7 +21,7 @@ _JINJA = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_JINJA.globals.update(zip=zip, prod=math.prod)
+_JINJA.globals.update(zip=zip, prod=math.prod, named=lambda stem, numbers: [f"{stem}{n}" for n in numbers])
 
 
 @cache

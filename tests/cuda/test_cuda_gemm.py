@@ -1,5 +1,6 @@
 """The CUDA GEMM: each tile and epilogue compiles, and on an H100 agrees with the definition."""
 
+import itertools
 import random
 import re
 import subprocess
@@ -13,7 +14,7 @@ from helpers import compiler_log, sqnr, without_interpreter
 
 from qinductor import QinductorError
 from qinductor.cuda import nvrtc
-from qinductor.cuda.sm90 import gemm
+from qinductor.cuda.sm90 import gemm, launch
 from qinductor.ops import fused, scale_groups
 
 EPILOGUES = ["plain", "gelu", "lora", "gate", "gathered", "rope", "rope_matrix", "codes"]
@@ -72,6 +73,27 @@ def test_cooperative_tiles_on_ragged_problems(hopper, epilogue, batch, tokens, n
     assert any(variant.tile.cooperative > 1 for variant in problem.variants())
     for variant in problem.variants():
         assert sqnr(problem.run(variant), problem.expected(), -1) > 42, variant.tile
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("widths", [(1024, 256, 256), (32, 1472, 32), (768, 768), (96, 160, 256)])
+@pytest.mark.parametrize("epilogue", ["plain", "gate", "rope", "swiglu"])
+def test_a_stack_of_weights_gives_the_bits_of_one(hopper, epilogue, widths):
+    problem = Problem(epilogue, INT8, BF16, 2, 777, sum(widths), 8208)
+    ws = [w.clone() for w in problem.w.split(widths)]
+    for variant in problem.variants():
+        expected = problem.run(variant).to(BF16)
+        stacked = variant._replace(starts=tuple(itertools.accumulate(widths[:-1]))).text()
+        actual = launch.multiply(
+            problem.x, *ws, *problem.operands, variant=stacked, out=torch.zeros_like(expected)
+        )
+        assert torch.equal(actual, expected), variant.tile
+
+
+@pytest.mark.parametrize("epilogue", ["rope", "swiglu"])
+def test_a_stack_of_weights_costs_no_spills(epilogue):
+    variant = Problem(epilogue, INT8, BF16, 1, 20, 1536, 16, device="cpu").variants()[0]
+    assert " 0 bytes spill stores" in compiler_log(variant._replace(starts=(32, 768, 1024)).source())
 
 
 @pytest.mark.gpu

@@ -50,12 +50,8 @@ def test_random_shapes_layouts_and_masks(check, dtype, head):
     choose = random.Random(0)
 
     def heads(batch, count, tokens):
-        layouts = (
-            lambda: torch.randn(batch, count, tokens, head, device="cuda", dtype=dtype),
-            lambda: torch.randn(batch, tokens, 3, count, head, device="cuda", dtype=dtype)[:, :, 1].transpose(1, 2),
-            lambda: torch.randn(1, count, tokens, head, device="cuda", dtype=dtype).expand(batch, -1, -1, -1),
-        )  # fmt: skip
-        return choose.choice(layouts)()
+        wide = torch.randn(batch, tokens, 3, count, head, device="cuda", dtype=dtype)[:, :, 1].transpose(1, 2)
+        return choose.choice([wide, wide.contiguous(), wide[:1].expand_as(wide)])
 
     for _ in range(40):
         batch, shared, group = choose.randint(1, 3), choose.randint(1, 5), choose.randint(1, 4)

@@ -1,5 +1,6 @@
 """Heads, gated activations and LoRA terms move into the GEMM, whatever the block's shape."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +12,11 @@ from helpers import Rewriter, assert_ran_on_kernels, cloned, compiled, sqnr
 from models import flux_block, randomize
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 
 import qinductor
+from qinductor import hardware
 from qinductor.cuda.sm90 import gemm
 from qinductor.passes.products import limits
 
@@ -114,10 +117,51 @@ def test_the_families(moved, family, expected):
     assert moved(model, *args, **kwargs) == expected
 
 
-def test_stored_layers_take_their_heads_one_by_one(moved):
-    model, *arguments = block()
-    qinductor.quantize_(model, scheme="int8", min_features=0)
-    assert moved(model, *arguments) == {"norm+rope": 2}
+def stored(scheme="int8", *arguments, **changes):
+    model, *given = block(*arguments, **changes)
+    qinductor.quantize_(model, scheme=scheme, min_features=0)
+    return model, *given
+
+
+def test_stored_layers_share_a_gemm_and_its_epilogues(moved):
+    assert moved(*stored()) == BOTH
+
+
+@pytest.mark.parametrize(
+    ("target", "scheme", "options", "shares"),
+    [
+        ("sm_86", "int8", {}, True),
+        ("sm_89", "fp8", {}, False),
+        ("sm_90", "fp8", {}, True),
+        ("sm_90", "fp8", {"fast_accum": False}, False),
+        ("sm_90", "int8", {"cuda_ops": False}, False),
+        ("sm_90", "nvfp4", {}, False),
+    ],
+)
+def test_stored_layers_share_a_gemm_only_if_it_need_not_copy_them(pretend, target, scheme, options, shares):
+    model, *arguments = stored(scheme)
+    pretend(hardware.Target(target, triton=(3, 6)))
+    run = Rewriter(model, None, NO_REGISTERED_OPS if options.get("cuda_ops", True) else None, **options)
+    assert min(map(sqnr, run(*arguments), model(*arguments))) > 20
+    assert run.fusions.get("shared gemm", 0) == shares
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["cuda", "triton"])
+def test_a_gemm_reads_stored_layers_where_they_lie(request, kernels, monkeypatch, kind, dynamic):
+    if kind == "cuda":
+        request.getfixturevalue("hopper")
+    else:
+        monkeypatch.setattr(type(hardware.target_of(kernels)), "has_tma", False)
+    model, *arguments = stored("int8", 70, device=kernels)
+    run = compiled(model, dynamic, cuda_ops=kind == "cuda")
+    _, (code,) = run_and_get_code(run, *arguments)
+    assert not re.search(r"empty_strided\w+\(\(\d+, 64\), \(64, 1\), torch.int8", code)
+    for given in (arguments, *[block(5, device=kernels)[1:]] * dynamic):
+        assert min(map(sqnr, run(*given), model(*given))) > 33
+    choices = {kernel.op: kernel.choice for kernel in qinductor.report().kernels}
+    assert choices["scaled_mm[glu]"].startswith(kind)
+    assert_ran_on_kernels()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Definitions in place of the CUDA kernels, so that all that leads up to a launch runs without a GPU."""
 
+from itertools import accumulate
+
 import torch
 from torch._inductor.select_algorithm import extern_kernels
 
@@ -27,12 +29,16 @@ def install(monkeypatch):
                 first = first_token if out.shape[2] == tokens else first_token // attention.TOKENS
                 out.narrow(2, first, own.shape[2]).copy_(own)
 
-        def run(x, w, *tensors):
+        def run(x, *tensors):
+            ws, tensors = tensors[: 1 + len(variant.starts)], tensors[1 + len(variant.starts) :]
             *operands, out = tensors[: len(variant.forms)]
-            assert variant == gemm.Variant.of(x, w, operands, variant.recipe, out.dtype, variant.tile)
-            assert x.is_contiguous()
-            assert w.is_contiguous()
-            assert all(map(_loads_in_vectors, (x, w, *operands, out)))
+            w, starts = torch.cat(ws), tuple(accumulate(map(len, ws[:-1])))
+            assert variant == gemm.Variant.of(
+                x, w, operands, variant.recipe, out.dtype, variant.tile, "", starts
+            )
+            assert all(tensor.is_contiguous() for tensor in (x, *ws))
+            assert not any(len(w) % gemm.PIECE for w in ws)
+            assert all(map(_loads_in_vectors, (x, *ws, *operands, out)))
             recipe = recipes.decode(range(1 + len(operands)), variant.recipe)
             _, text = recipes.encode(
                 recipes.with_rounding(recipe, torch.float32 if variant.writes_codes else out.dtype)

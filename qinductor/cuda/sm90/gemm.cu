@@ -9,6 +9,7 @@
 // Each sample then starts a new tile, and `m` counts the rows that this skips.
 //
 // A GATED tile has the same columns of both halves of the weights, and writes one value for each two.
+// The rows of `w` may be those of several WEIGHTS, which begin at STARTS.
 #include "codes.cuh"
 #include "heads.cuh"
 #include "hopper.cuh"
@@ -16,7 +17,7 @@
 #include "prims.cuh"
 
 struct Arguments {
-  TensorMap x, w;
+  TensorMap x, w[WEIGHTS];
   Operand operands[OPERANDS];
   int m, n, k, inner_size, band;
   int first_token, tokens;  // with HEAD_COUNT: where this stream starts, and the length of all
@@ -73,6 +74,16 @@ int weight_row(const Arguments& a, int left, int column) {
   return left / 2 + column % (COLUMNS / 2) + column / (COLUMNS / 2) * (a.n / 2);
 }
 
+// Which of the weights has a row, and its number there.
+int2 place_in_stack(int row) {
+  constexpr int starts[] = {STARTS};
+  int2 place{0, row};
+#pragma unroll
+  for (int weight = 1; weight < WEIGHTS; ++weight)
+    if (row >= starts[weight]) place = {weight, row - starts[weight]};
+  return place;
+}
+
 void load_tiles(const Arguments& a, Ring ring) {
   const TileScheduler scheduler(a);
   const int x_share = scheduler.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
@@ -89,8 +100,8 @@ void load_tiles(const Arguments& a, Ring ring) {
       load_box<CLUSTER_COLUMNS>(ring.start() + x_share * BLOCK_K, a.x, {k, row + x_share}, ring.filled(), same_rows);
 #pragma unroll
       for (int box = 0; box < COLUMNS / CLUSTER_ROWS; box += W_ROWS) {
-        const int first = weight_row(a, column, w_share + box);
-        load_box<CLUSTER_ROWS>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, a.w, {k, 0, 0, 0, first / PIECE}, ring.filled(), same_columns);
+        const auto [weight, first] = place_in_stack(weight_row(a, column, w_share + box));
+        load_box<CLUSTER_ROWS>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, a.w[weight], {k, 0, 0, 0, first / PIECE}, ring.filled(), same_columns);
       }
     }
   }
@@ -241,7 +252,8 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(LOADER + 
     own.emptied().init(4 * COOPERATIVE * CLUSTER);
     publish_barriers();
   }
-  if (threadIdx.x == LOADER) prefetch(a.x), prefetch(a.w);
+  if (threadIdx.x == LOADER) prefetch(a.x);
+  if (threadIdx.x < WEIGHTS) prefetch(a.w[threadIdx.x]);
   sync_cluster();
   follow_previous_kernel();
 

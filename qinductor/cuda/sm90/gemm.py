@@ -96,15 +96,16 @@ class Variant(NamedTuple):
     ragged: bool  # whether tiles reach past the last column
     tile: Tile
     plan: str = ""  # that of `scaled_mm_heads`, whose results then take the output's place
+    starts: tuple[int, ...] = ()  # the first rows of a stack's further weights
 
     def text(self) -> str:
         forms = [*map(tuple, self.forms)]
-        return repr((self.codes, self.recipe, forms, self.ragged, tuple(self.tile), self.plan))
+        return repr((self.codes, self.recipe, forms, self.ragged, tuple(self.tile), self.plan, self.starts))
 
     @classmethod
     def parse(cls, text: str) -> "Variant":
-        codes, recipe, forms, ragged, tile, plan = ast.literal_eval(text)
-        return cls(codes, recipe, tuple(Form(*form) for form in forms), ragged, Tile(*tile), plan)
+        codes, recipe, forms, ragged, tile, *rest = ast.literal_eval(text)
+        return cls(codes, recipe, tuple(Form(*form) for form in forms), ragged, Tile(*tile), *rest)
 
     @classmethod
     def of(
@@ -116,11 +117,12 @@ class Variant(NamedTuple):
         output: torch.dtype,
         tile: Tile,
         plan: str = "",
+        starts: tuple[int, ...] = (),
     ) -> "Variant":
         """Of the tensors, only ``shape`` and ``dtype`` are read."""
         n, batched = int(w.shape[0]), bool((1, 1, *x.shape)[-3] != 1)
         forms = (*(Form.of(operand, w) for operand in operands), Form(_name(output), 0, batched))
-        return cls(_name(w.dtype), recipe, forms, n % tile.width > 0, tile, plan)
+        return cls(_name(w.dtype), recipe, forms, n % tile.width > 0, tile, plan, starts)
 
     @property
     def writes_codes(self) -> bool:
@@ -132,8 +134,8 @@ class Variant(NamedTuple):
 
     @property
     def w_rows(self) -> int:
-        """Of one load. A gated tile has its two halves from rows that lie apart."""
-        return self.tile.columns // (2 if self.is_gated else self.tile.cluster_rows)
+        """Of one load. A gated tile has its two halves from rows that lie apart, and so may a stack's."""
+        return math.gcd(self.tile.columns // (2 if self.is_gated else self.tile.cluster_rows), *self.starts)
 
     @property
     def tensors(self) -> int:
@@ -150,10 +152,11 @@ class Variant(NamedTuple):
         constants = {name.upper(): size for name, size in tile._asdict().items()}
         constants |= {"GROUPS": tile.groups, "STAGES": tile.stages}
         constants |= {"OPERANDS": self.tensors, "HEAD_COUNT": Plan.parse(self.plan).heads if self.plan else 0}
-        constants |= {"GATED": self.is_gated, "W_ROWS": self.w_rows}
+        constants |= {"GATED": self.is_gated, "W_ROWS": self.w_rows, "WEIGHTS": 1 + len(self.starts)}
         constants["FRAGMENT"] = math.gcd(tile.columns // (1 + self.is_gated), scale_groups.SCALE_GROUP)
         return "\n".join([
             _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
+            f"#define STARTS {', '.join(map(str, (0, *self.starts)))}",
             f"using Sum = {SUMS[self.codes]};",
             wgmma(self.codes, tile.columns),
             " \\\n  ".join(["#define EPILOGUE", *self._epilogue()]),
@@ -226,13 +229,23 @@ def why_unavailable(target: Target) -> str | None:
     return nvrtc.why_unavailable() if target.sm == 90 else f"the CUDA GEMM is for sm_90, not {target.name}"
 
 
+def why_input_is_declined(x: Any) -> str | None:
+    if _name(x.dtype) not in SUMS:
+        return f"it multiplies {' or '.join(SUMS)}"
+    return (
+        "its inputs have at most three dimensions, and are a multiple of 16 wide"
+        if len(x.shape) > 3 or x.shape[-1] % 16
+        else None
+    )
+
+
 def why_declined(x: Any, w: Any, operands: Sequence[Any], recipe: str) -> str | None:
     """Of the tensors, only ``shape`` and ``dtype`` are read. Their rows must also be aligned to 16 bytes."""
-    if x.dtype != w.dtype or _name(w.dtype) not in SUMS:
-        return f"it multiplies {' or '.join(SUMS)}"
-    if w.shape[0] % PIECE or w.shape[1] % 16:
-        return f"its outputs are a multiple of {PIECE} wide, and its inputs of 16"
-    if max(len(tensor.shape) for tensor in (x, *operands)) > 3:
+    if why := why_input_is_declined(x):
+        return why
+    if w.dtype != x.dtype or w.shape[0] % PIECE:
+        return f"its weights have the type of its inputs, and its outputs are a multiple of {PIECE} wide"
+    if any(len(operand.shape) > 3 for operand in operands):
         return "it takes at most three dimensions"
     forms = [Form.of(operand, w) for operand in operands]
     calls = list(recipes.calls(recipes.decode([None, *forms], recipe)))

@@ -46,7 +46,7 @@ def _operand(address: int, shape: Sequence[int], strides: Sequence[int]) -> tupl
 
 @cache
 def launcher(text: str, device: int) -> Callable[..., None]:
-    """A function of ``x``, ``w``, the recipe's operands and the outputs, for the variant with that text."""
+    """A function of ``x``, the weights, the recipe's operands and the outputs, for a variant's text."""
     variant = Variant.parse(text)
     tile = variant.tile
     threads = 128 * (tile.groups + 1)  # one more warpgroup loads
@@ -55,25 +55,27 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     resident = function.resident_clusters(cluster)
     height, width = tile.height, tile.width
     x_share, w_share = tile.rows // tile.cluster_columns, variant.w_rows
+    weights = 1 + len(variant.starts)
     # The padding covers the struct's alignment.
-    pack = struct.Struct(f"128s128s{4 * variant.tensors}q7i36x").pack
+    pack = struct.Struct(f"{'128s' * (1 + weights)}{4 * variant.tensors}q7i36x").pack
 
     # An operand that serves all rows alike is known by its address alone.
     by_row = [form.has_outer or form.has_inner for form in variant.forms[:-1]]
-    has_geometry = [True, True, *by_row, *[True] * (variant.tensors - len(by_row))]
+    has_geometry = [*[True] * (1 + weights), *by_row, *[True] * (variant.tensors - len(by_row))]
 
     # The allocator gives a model the same addresses on every step, so its launches repeat.
     @lru_cache(maxsize=2048)
-    def prepare(stream: int, first_token: int, tokens: int, x: Any, w: Any, *tensors: Any) -> Any:
+    def prepare(stream: int, first_token: int, tokens: int, x: Any, *tensors: Any) -> Any:
         """Each tensor is given by its address, shape and strides."""
-        (n, k), inner = w[1], (1, *x[1])[-2]
+        ws, tensors = tensors[:weights], tensors[weights:]
+        n, k, inner = sum(w[1][0] for w in ws), x[1][-1], (1, *x[1])[-2]
         if not (rows := math.prod(x[1][:-1])):
             return lambda: None
         m = rows // inner * count_blocks(inner) * TOKENS if variant.plan else rows
         sizes = m, n, k, inner, _band(m, k, height), first_token, tokens
         operands = [number for tensor in tensors for number in _operand(*tensor)]
         with function.device:
-            maps = x_map(x[0], rows, k, x_share), w_map(w[0], n, k, w_share)
+            maps = x_map(x[0], rows, k, x_share), *(w_map(w[0], w[1][0], k, w_share) for w in ws)
         clusters = min(-(-m // height) * -(-n // width), resident)
         return function.prepare(clusters * cluster, pack(*maps, *operands, *sizes), stream)
 

@@ -11,6 +11,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
 from qinductor import _torch
+from qinductor.ops import fused
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -179,6 +180,10 @@ def insert(before: Node, target: Any, args: Any, kwargs: Any, traced: Any) -> No
 
 def emit_cat(before: Node, parts: Sequence[Node], dim: int) -> Node:
     return parts[0] if len(parts) == 1 else emit(before, torch.cat, parts, dim)
+
+
+def emit_stack(before: Node, parts: Sequence[Node]) -> Node:
+    return parts[0] if len(parts) == 1 else emit(before, fused.stack, parts)
 
 
 def emit_cat_as(before: Node, parts: Sequence[Node], dim: int, dtype: torch.dtype) -> Node:

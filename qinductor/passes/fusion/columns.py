@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from torch import Tensor
@@ -125,10 +126,7 @@ class Product:
 
     def weights(self, at: Node, start: int, stop: int) -> list[Node | None]:
         """The codes, scales and bias of some columns."""
-        parts = (self.w, self.w_scales, self.bias)
-        if stop - start == self.width:
-            return list(parts)
-        return [part and nodes.emit(at, "narrow", part, 0, start, stop - start) for part in parts]
+        return [part and _emit_rows(at, part, start, stop) for part in (self.w, self.w_scales, self.bias)]
 
     def keep_all_but(
         self, start: int, stop: int, at: Node, x: tuple[Node, Node], site: int, context: Context
@@ -172,7 +170,23 @@ class Product:
     def erase(self) -> None:
         """With its views and its codes, once nothing reads them."""
         nodes.erase_unused(_with_views(self.node))
-        nodes.erase_with_inputs([self.x, self.x_scales])
+        nodes.erase_with_inputs([self.x, self.x_scales, self.w, self.w_scales])
+
+
+def _emit_rows(at: Node, whole: Node, start: int, stop: int) -> Node:
+    """Of a stack, they are taken from its parts, so that the others need not be joined."""
+    if stop - start == len(nodes.value(whole)):
+        return whole
+    if whole.target is not fused.stack:
+        return nodes.emit(at, "narrow", whole, 0, start, stop - start)
+    parts: Any = whole.args[0]
+    limits = pairwise(accumulate((len(nodes.value(part)) for part in parts), initial=0))
+    own = [
+        _emit_rows(at, part, max(start - first, 0), min(stop, last) - first)
+        for part, (first, last) in zip(parts, limits, strict=True)
+        if first < stop and start < last
+    ]
+    return nodes.emit_stack(at, own)
 
 
 def move_layers(old: int, sites: Mapping[int, int], context: Context) -> None:

@@ -54,7 +54,11 @@ def _pays(product: Product, context: Context) -> bool:
     ranks = [_rank(term) for _, term in product.node.meta["layers_and_terms"] if term]
     if ranks and runs_on_cuda(product, context):
         return max(ranks) <= _MAX_RANK
-    return bool(ranks) and runs_on_templates(product, context) and len(ranks) * max(ranks) <= _MAX_RANK
+    return (
+        bool(ranks)
+        and runs_on_templates(product.x, product.dtype, context)
+        and len(ranks) * max(ranks) <= _MAX_RANK
+    )
 
 
 def _rank(term: Node) -> int:

@@ -53,7 +53,7 @@ def _product_of(halves: tuple[Recipe, Recipe], at: Node, context: Context) -> Pr
     alone = all(product.readers_of(product.views[x]) == [at] and operands.count(x) == 1 for x in halves)
     fits = product.splits_at(left.start, right.stop) and left.width % prims.GLU_STEP == 0
     pays = has_many_rows(product.node) and (
-        runs_on_cuda(product, context) or runs_on_templates(product, context)
+        runs_on_cuda(product, context) or runs_on_templates(product.x, product.dtype, context)
     )
     has_range = product.dtype != torch.float16  # the pass multiplies in float32, and never stores the result
     return product if has_range and adjacent and alone and fits and pays else None

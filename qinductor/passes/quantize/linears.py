@@ -20,6 +20,7 @@ from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.analysis.linears import Linear, find_linears, name_for, stored_weight
 from qinductor.passes.analysis.matrices import find_other_matrices
 from qinductor.passes.context import Context
+from qinductor.passes.products.limits import takes_stacks
 from qinductor.passes.quantize import eligibility, operands
 from qinductor.passes.quantize.operands import Operand
 from qinductor.passes.quantize.plans import OperandPlan, Weights
@@ -84,22 +85,28 @@ def _rewrite(group: list[_Chosen], context: Context) -> None:
     x = operands.prepare_input(_input(first)[0], first.node, group[0].plan.input, stored, next(context.sites))
     stacks: dict[Hashable, list[_Chosen]] = {}
     for chosen in group:
-        stacks.setdefault(_stack_key(chosen, first.node), []).append(chosen)
+        stacks.setdefault(_stack_key(chosen, first.node, x, context), []).append(chosen)
     for stack in stacks.values():
         _multiply(stack, x, context)
     if len(group) > 1:
         context.fusions["shared quantize"] += 1
 
 
-def _stack_key(chosen: _Chosen, first: Node) -> Hashable:
-    """Layers with equal keys become one GEMM. Stored weights lie apart, and copying them would cost more."""
-    linear, bias = chosen.linear, chosen.linear.bias
+def _stack_key(chosen: _Chosen, first: Node, x: Operand, context: Context) -> Hashable:
+    """Layers with equal keys become one GEMM."""
+    linear, bias, dtype = chosen.linear, chosen.linear.bias, nodes.value(chosen.linear.node).dtype
     bias_ready = bias is None or (_is_row(bias, linear) and _bias_source(bias, first) < first)
     # Attention kernels need the 16-byte alignment that a layer's own output has, and a block one layer.
-    multiple = max(8, chosen.layout.rows_together)
-    if linear.stored or not bias_ready or int(linear.out_features) % multiple:
+    multiple = fused.STACK_STEP if linear.stored else max(8, chosen.layout.rows_together)
+    if not bias_ready or int(linear.out_features) % multiple:
         return linear.node
-    return nodes.value(linear.node).dtype, chosen.layout, chosen.plan
+    if linear.stored:  # such weights lie apart, and copying them would cost more
+        is_plain = chosen.plan.weights is Weights.PLAIN and not (
+            chosen.layout.blocks or "up" in chosen.stored_parts
+        )
+        if not (is_plain and takes_stacks(x.values, dtype, context)):
+            return linear.node
+    return dtype, chosen.layout, chosen.plan, bool(linear.stored)
 
 
 def _bias_source(bias: Node, at: Node) -> Node:
@@ -115,7 +122,10 @@ def _multiply(stack: list[_Chosen], x: Operand, context: Context) -> None:
     at = first.linear.node
     dtype = nodes.value(at).dtype
     width = int(first.linear.in_features)
-    parts = first.stored_parts or operands.new_parts(linears, first.layout, width, context)
+    if first.stored_parts:
+        parts = operands.stack_parts([chosen.stored_parts for chosen in stack], at)
+    else:
+        parts = operands.new_parts(linears, first.layout, width, context)
     w = operands.prepare_weight(parts, at, first.layout, width, first.plan, context.sites)
     bias = _bias(linears, parts["scales"])
     if first.plan.weights is Weights.DECODED:
@@ -162,4 +172,4 @@ def _bias(linears: list[Linear], like: Node) -> Node | None:
             parts.append(nodes.emit(at, "new_zeros", like, int(linear.out_features), dtype=dtype))
         else:
             parts.append(nodes.emit(at, "to", _bias_source(bias, at), dtype))
-    return parts[0] if len(parts) == 1 else nodes.emit(at, torch.cat, parts)
+    return nodes.emit_stack(at, parts)

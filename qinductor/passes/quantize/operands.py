@@ -79,6 +79,13 @@ def new_parts(stack: Sequence[Linear], layout: Layout, width: int, context: Cont
     return context.parts[key]
 
 
+def stack_parts(layers: Sequence[Parts], at: Node) -> Parts:
+    """The parts of stored layers as those of one. Several have only plain codes, and a scale for each row."""
+    if len(layers) == 1:
+        return layers[0]
+    return {name: nodes.emit_stack(at, [parts[name] for parts in layers]) for name in ("codes", "scales")}
+
+
 def drop_float_weights(graph: Graph, context: Context) -> None:
     """Erase the inputs whose quantized parts have taken their place."""
     for node in {weight.placeholder for weights, _ in context.parts for weight in weights}:
