@@ -8,7 +8,7 @@ import torch
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices
 from qinductor.lowerings.buffers import contiguous_layout, dense, hint
-from qinductor.lowerings.gemm import lay_out_operands
+from qinductor.lowerings.operands import lay_out_operands
 from qinductor.lowerings.select import select, triton_choice
 from qinductor.ops import fused
 from qinductor.ops.window import Window

@@ -13,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qinductor import _torch, hardware
 from qinductor.lowerings import choices, hopper, library, prepare, ranges
-from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory
+from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint
+from qinductor.lowerings.operands import lay_out_operands
 from qinductor.lowerings.select import LIBRARY_LAUNCH, Choice, Choices, remembered, select, triton_choice
 from qinductor.lowerings.stacks import stacked_mm
 from qinductor.ops import fused, prims
@@ -158,15 +159,6 @@ def scaled_mm(
     fallback = declined and f"scaled_mm runs on a library GEMM: {declined}"
     choices.record(site, "scaled_mm", recipe, layout.size, winner, fallback)
     return output
-
-
-def lay_out_operands(operands: list[Any], recipe: str) -> tuple[list[Any], int]:
-    """The operands of a product's recipe, and the size of the largest element after those of ``rescale``."""
-    rescaling = len(_given(recipes.rescale_operands(recipes.decode([fused.PRODUCT, *operands], recipe))))
-    scales, later = [*map(dense, operands[:rescaling])], [*map(in_memory, operands[rescaling:])]
-    if prims.low_rank in recipes.prims_in(recipe):
-        later[:2] = map(aligned, later[:2])  # its factors go to the tensor cores
-    return scales + later, max((operand.get_dtype().itemsize for operand in later), default=0)
 
 
 def _given(operands: tuple[Any, ...]) -> list[Any]:

@@ -12,6 +12,7 @@ from qinductor.cuda.sm90 import attention, gemm, launch, masked_attention
 from qinductor.lowerings import choices
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, has_aligned_rows, scratch
 from qinductor.lowerings.library import LibraryChoice
+from qinductor.lowerings.operands import lay_out_operands
 from qinductor.lowerings.select import CUDA_LAUNCH, Choice, Choices, sealed, select
 from qinductor.ops import fused, heads, scale_groups
 
@@ -102,7 +103,10 @@ def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before:
 def scaled_mm_heads(
     xs: list[Any], ws: list[Any], operands: list[Any], recipe: str, dtype: torch.dtype, plan: str, sites: Any
 ) -> Any:
-    streams = [*heads.by_stream([*map(dense, xs)], [*map(dense, ws)], [*map(aligned, operands)])]
+    streams = [
+        [dense(x), dense(w), *map(aligned, lay_out_operands(own, recipe)[0])]
+        for x, w, *own in heads.by_stream(xs, ws, operands)
+    ]
     variants = [gemm.Variant.of(*_described(own), recipe, dtype, gemm.SMALL_TILE, plan) for own in streams]
     layout, *others = (
         contiguous_layout(traced.device, traced.dtype, _torch.traced_sizes(at))

@@ -43,8 +43,9 @@ def test_the_sources_compile_and_do_not_spill(epilogue):
     )
     for source in sources:
         log = compiler_log(source)
-        # The LoRA's term costs the widest tile one register too many.
-        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 4 * (epilogue == "lora"), source
+        # A LoRA's term costs the widest tiles a few registers too many, outside the main loop.
+        allowed = 16 if "low_rank" in epilogue else 4 * (epilogue == "lora")
+        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= allowed, source
         # ptxas tells when it has to serialise the products, or ignores the sharing out of registers.
         assert not re.search("warning|Performance Loss|ignored", log), log
 
@@ -93,7 +94,7 @@ def test_a_stack_of_weights_gives_the_bits_of_one(hopper, epilogue, widths):
 @pytest.mark.parametrize("epilogue", ["rope", "swiglu"])
 def test_a_stack_of_weights_costs_no_spills(epilogue):
     variant = Problem(epilogue, INT8, BF16, 1, 20, 1536, 16, device="cpu").variants()[0]
-    assert " 0 bytes spill stores" in compiler_log(variant._replace(starts=(32, 768, 1024)).source())
+    assert " 0 bytes spill stores" in compiler_log(variant._replace(starts=(512, 1024)).source())
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import qinductor
 from qinductor import hardware
+from qinductor.lowerings import hopper as hopper_lowerings
 from qinductor.ops import attention
 from qinductor.passes.analysis import nodes
 from qinductor.passes.attention import exact
@@ -104,7 +105,7 @@ def test_a_mask_sorts_blocks_into_kept_biased_and_dead(mask, kept, biased):
         pytest.param(True, 1100, 1000, 64, torch.float16, marks=pytest.mark.gpu),
     ],
 )
-def test_each_kernel_attends_under_a_mask_for_each_head(
+def test_each_template_attends_under_a_mask_for_each_head(
     kernels, monkeypatch, has_tma, queries, keys, width, dtype
 ):
     if not has_tma:
@@ -119,6 +120,7 @@ def test_each_kernel_attends_under_a_mask_for_each_head(
     def op(site, q, k, v, *blocks):
         return attention.attend(q, k, v, width**-0.5, dtype, site, None, None, None, *blocks)
 
+    monkeypatch.setattr(hopper_lowerings, "masked_attention_choices", lambda *_: {})
     run = EachCandidate(monkeypatch, calls=2 + has_tma).compile(op)
     for actual in run(q, k, v, *attention.MASK_BLOCKS(mask)):
         assert_attends(actual, reference(q, k, v, mask))

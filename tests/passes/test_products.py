@@ -153,6 +153,8 @@ def test_a_gemm_reads_stored_layers_where_they_lie(request, kernels, monkeypatch
         request.getfixturevalue("hopper")
     else:
         monkeypatch.setattr(type(hardware.target_of(kernels)), "has_tma", False)
+    # Inductor assumes that inputs are aligned on a GPU only.
+    monkeypatch.setattr("torch._inductor.graph.should_assume_input_aligned", lambda _: True)
     model, *arguments = stored("int8", 70, device=kernels)
     run = compiled(model, dynamic, cuda_ops=kind == "cuda")
     _, (code,) = run_and_get_code(run, *arguments)

@@ -26,8 +26,8 @@ class Problem:
         )
         recipe = block_ops.rescaled(x_scales, w_scales[:, 0], None if epilogue == "gate" else noise(n))
         if "low_rank" in epilogue:
-            rank, starts = 64 if batch > 1 else 32, (n // 96 * 32, n // 64 * 32)
-            factors = noise(batch, tokens, 3 * rank).mul_(rank**-0.5), noise(n, rank)
+            rank, starts = {1: 32, 2: 128}.get(batch, 96), (n // 96 * 32, n // 64 * 32)
+            factors = noise(batch, tokens, 3 * rank).mul(rank**-0.5), noise(n, rank).contiguous()
             recipe = Call(prims.low_rank, (recipe, *factors), {"rank": rank, "starts": starts})
         if "glu" in epilogue:
             swiglu = "swiglu" in epilogue

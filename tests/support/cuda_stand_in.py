@@ -37,6 +37,9 @@ def install(monkeypatch):
                 x, w, operands, variant.recipe, out.dtype, variant.tile, "", starts
             )
             assert all(tensor.is_contiguous() for tensor in (x, *ws))
+            assert all(
+                operands[at].is_contiguous() for at in (variant.low_rank.args[1:] if variant.low_rank else ())
+            )
             assert not any(len(w) % gemm.PIECE for w in ws)
             assert all(map(_loads_in_vectors, (x, *ws, *operands, out)))
             recipe = recipes.decode(range(1 + len(operands)), variant.recipe)

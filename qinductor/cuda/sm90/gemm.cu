@@ -10,21 +10,21 @@
 //
 // A GATED tile has the same columns of both halves of the weights, and writes one value for each two.
 // The rows of `w` may be those of several WEIGHTS, which begin at STARTS.
+// With a RANK, the factors of `low_rank` follow a tile's codes through the ring, for each of the LAYERS in it.
 #include "codes.cuh"
 #include "heads.cuh"
 #include "hopper.cuh"
-#include "low_rank.cuh"
 #include "prims.cuh"
 
 struct Arguments {
-  TensorMap x, w[WEIGHTS];
+  TensorMap x, w[WEIGHTS + 2 * (RANK > 0)];  // then `down` and `up`
   Operand operands[OPERANDS];
   int m, n, k, inner_size, band;
   int first_token, tokens;  // with HEAD_COUNT: where this stream starts, and the length of all
 };
 
-// Of the recipe: the operands of `rescale`; `add_terms`, for `low_rank`; and `finish`, which runs the later
-// primitives and stores the result. With HEAD_COUNT it keeps the result for `write_results`.
+// Of the recipe: the operands of `rescale`; and `finish`, which runs the primitives after `low_rank` and stores
+// the result. With HEAD_COUNT it keeps the result for `write_results`.
 EPILOGUE
 
 constexpr int BLOCK_K = 128;  // of a stage: the longest row that TMA can swizzle
@@ -84,30 +84,71 @@ int2 place_in_stack(int row) {
   return place;
 }
 
+// The layers that have columns in a cluster's tiles. Its blocks share their loads, so each takes all of those.
+struct Layers {
+  static constexpr int STEPS = (2 * RANK - 1) / BLOCK_K + 1;  // for each of them
+  int first, last;
+
+  static int of(int row) {
+    constexpr int starts[] = {LAYERS};
+    int layer = -1;
+#pragma unroll
+    for (const int start : starts) layer += row >= start;
+    return layer;
+  }
+
+  Layers(const Arguments& a, int left) {
+    left -= TileScheduler::column_in_cluster() * COLUMNS;
+    first = of(weight_row(a, left, 0)), last = of(weight_row(a, left + (CLUSTER_COLUMNS - 1) * COLUMNS, COLUMNS - 1));
+  }
+
+  int steps() const { return (last - first + 1) * STEPS; }
+};
+
+// `load_weights` is given a function that loads a box, and that box's row of the weights.
+void load_stage(const Arguments& a, Ring& ring, const TensorMap& x, int k, int row, int left, auto load_weights) {
+  const int x_share = TileScheduler::column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
+  const int w_share = TileScheduler::row_in_cluster() * (COLUMNS / CLUSTER_ROWS);
+  const int same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_ROWS) - 1) << TileScheduler::row_in_cluster();
+  const int same_columns = ((1 << CLUSTER_ROWS) - 1) << TileScheduler::column_in_cluster() * CLUSTER_ROWS;
+  ring.emptied().wait(ring.lap ^ 1);
+  ring.filled().expect(STAGE_BYTES);
+  load_box<CLUSTER_COLUMNS>(ring.start() + x_share * BLOCK_K, x, {k, row + x_share}, ring.filled(), same_rows);
+#pragma unroll(WEIGHTS > 1 ? 1 : COLUMNS)  // the loader has no registers for the places of a stack's boxes
+  for (int box = 0; box < COLUMNS / CLUSTER_ROWS; box += W_ROWS) {
+    const auto load = [&](const TensorMap& w, int depth, int first) {
+      load_box<CLUSTER_ROWS>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, w, {depth, 0, 0, 0, first / PIECE}, ring.filled(), same_columns);
+    };
+    load_weights(load, weight_row(a, left, w_share + box));
+  }
+  ring.advance();
+}
+
 void load_tiles(const Arguments& a, Ring ring) {
   const TileScheduler scheduler(a);
-  const int x_share = scheduler.column_in_cluster() * (ROWS / CLUSTER_COLUMNS);
-  const int w_share = scheduler.row_in_cluster() * (COLUMNS / CLUSTER_ROWS);
-  const int same_rows = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_ROWS) - 1) << scheduler.row_in_cluster();
-  const int same_columns = ((1 << CLUSTER_ROWS) - 1) << scheduler.column_in_cluster() * CLUSTER_ROWS;
   for (int index = scheduler.first(); index < scheduler.count(); index += scheduler.stride()) {
-    const auto [top, column] = scheduler.origin(index);
-    const auto [sample, token] = start_of(a, top);
-    const int row = HEAD_COUNT ? sample * a.inner_size + token : top;
-    for (int k = 0; k < a.k; k += BLOCK_K, ring.advance()) {
-      ring.emptied().wait(ring.lap ^ 1);
-      ring.filled().expect(STAGE_BYTES);
-      load_box<CLUSTER_COLUMNS>(ring.start() + x_share * BLOCK_K, a.x, {k, row + x_share}, ring.filled(), same_rows);
-#pragma unroll
-      for (int box = 0; box < COLUMNS / CLUSTER_ROWS; box += W_ROWS) {
-        const auto [weight, first] = place_in_stack(weight_row(a, column, w_share + box));
-        load_box<CLUSTER_ROWS>(ring.start() + X_BYTES + (w_share + box) * BLOCK_K, a.w[weight], {k, 0, 0, 0, first / PIECE}, ring.filled(), same_columns);
+    const int2 origin = scheduler.origin(index);
+    const auto [sample, token] = start_of(a, origin.x);
+    const int row = HEAD_COUNT ? sample * a.inner_size + token : origin.x, left = origin.y;
+    for (int k = 0; k < a.k; k += BLOCK_K)
+      load_stage(a, ring, a.x, k, row, left, [&](auto load, int first) {
+        const auto [weight, own] = place_in_stack(first);
+        load(a.w[weight], k, own);
+      });
+    if constexpr (RANK > 0) {
+      const Layers layers(a, left);
+#pragma unroll 1
+      for (int step = 0; step < layers.steps(); ++step) {
+        const int layer = layers.first + step / Layers::STEPS, k = step % Layers::STEPS * BLOCK_K;
+        // The other layers' columns are read from past the edge, as zeros.
+        load_stage(a, ring, a.w[WEIGHTS], layer * 2 * RANK + k, row, left,
+                   [&](auto load, int first) { load(a.w[WEIGHTS + 1], k, Layers::of(first) == layer ? first : a.n); });
       }
     }
   }
 }
 
-void pin_all(Sums& sums) {
+void pin_all(auto& sums) {
 #pragma unroll
   for (int i = 0; i < SLABS * COLUMNS / 2; ++i) pin(sums[i / (COLUMNS / 2)][i % (COLUMNS / 2)]);
 }
@@ -178,9 +219,10 @@ void finish_block(const Arguments& a, const auto& lines, Exchange& exchange, int
 
 // In a line, wgmma gives a thread two columns out of every eight. The map of `w` orders the weights so that four
 // such pairs are neighbours in the output, which can then be written 16 bytes at a time.
-void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Exchange& exchange, int top, int left) {
-  // `rescale` rounds as a layer's output is rounded, which frees half the registers for the later primitives.
-  Packed<Product> products[LINES][COLUMNS / PIECE];
+auto& sum_at(auto& sums, int line, int piece, int i) { return sums[line / 2][piece * 16 + i / 2 * 4 + line % 2 * 2 + i % 2]; }
+
+// `keep` is given the values of each line and piece.
+void rescale(const Sums& sums, const Scales& scales, auto keep) {
 #pragma unroll
   for (int piece = 0; piece < COLUMNS / PIECE; ++piece) {
     const int own = piece * 4 + threadIdx.x % 4;
@@ -190,19 +232,46 @@ void run_epilogue(const Arguments& a, const Sums& sums, const Scales& scales, Ex
       const float row = scales.rows[line][threadIdx.x % 32 / 4];
       Eight values;
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        values[i] = fmaf(sums[line / 2][piece * 16 + i / 2 * 4 + line % 2 * 2 + i % 2] * row, columns[i], biases[i]);
-      products[line][piece] = pack<Product>(values);
-      for (unsigned& word : products[line][piece].words) pin(word);
+      for (int i = 0; i < 8; ++i) values[i] = fmaf(sum_at(sums, line, piece, i) * row, columns[i], biases[i]);
+      keep(line, piece, values);
     }
   }
+}
 
-  // The branch also keeps the compiler from loading the factors of all pieces at once, for which it has no registers.
+// As `rescale`, and the tensor cores then add `down @ up.T` to the values where they are.
+void rescale_and_add_terms(const Sums& sums, const Scales& scales, Ring& ring, int first_row, int steps, auto keep) {
+  float totals[SLABS][COLUMNS / 2];
+  rescale(sums, scales, [&](int line, int piece, const Eight& values) {
 #pragma unroll
-  for (int piece = 0; piece < COLUMNS / PIECE; ++piece)
-    if (const int column = weight_row(a, left, piece * PIECE); column < a.n)
-      add_terms(a, products, piece, column, [&](int line) { return place_of(a, line, top, left); });
+    for (int i = 0; i < 8; ++i) pin(sum_at(totals, line, piece, i) = values[i]);
+  });
+  __builtin_assume(steps > 0);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    ring.filled().wait(ring.lap);
+    const auto down = describe_rows(ring.start() + first_row * BLOCK_K), up = describe_rows(ring.start() + X_BYTES);
+    begin_products();
+#pragma unroll
+    for (int k = 0; k < 2 * RANK && k < BLOCK_K; k += 32)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; ++slab) terms::wgmma(totals[slab], down + (slab * 64 * BLOCK_K + k) / 16, up + k / 16);
+    commit_products();
+    wait_for_products<0>();
+    ring.emptied().release<CLUSTER>();
+  }
+  pin_all(totals);
+#pragma unroll
+  for (int at = 0; at < LINES * COLUMNS / PIECE; ++at) {
+    Eight values;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = sum_at(totals, at % LINES, at / LINES, i);
+    keep(at % LINES, at / LINES, values);
+  }
+}
 
+using Products = Packed<Product>[LINES][COLUMNS / PIECE];
+
+void run_epilogue(const Arguments& a, Products& products, Exchange& exchange, int top, int left) {
 #pragma unroll
   for (int line = 0; line < LINES; ++line) {
     // The branch also keeps the compiler from starting on a line while earlier work still needs the registers.
@@ -219,26 +288,48 @@ struct Spare {  // the shared memory behind the ring
   Exchange exchanges[GROUPS];  // only with HEAD_COUNT
 };
 
+// A barrier's parity tells only two laps apart, so a consumer must have seen all its stages filled before it gives
+// its turn. It can wait for so many stages of terms without releasing any.
+constexpr int TERMS_AHEAD = 2;
+
 void compute_tiles(const Arguments& a, Ring ring, Spare& spare, int group) {
   Scales& scales = spare.scales[threadIdx.x / 32];
   const TileScheduler scheduler(a);
   const int steps = (a.k + BLOCK_K - 1) / BLOCK_K;
   const int consumer = CONSUMERS > 1 ? group : 0, first_row = CONSUMERS > 1 ? 0 : group * OWN_ROWS;
-  ring.skip(consumer * steps);
+  const auto count_terms = [&](int left) { return RANK ? Layers(a, left).steps() : 0; };
+  const auto skip_tile = [&](int index) { ring.skip(steps + count_terms(scheduler.origin(index).y)); };
+  if (consumer) skip_tile(scheduler.first());
   for (int index = scheduler.first() + consumer * scheduler.stride(); index < scheduler.count(); index += CONSUMERS * scheduler.stride()) {
+    const bool is_followed = CONSUMERS > 1 && index + scheduler.stride() < scheduler.count();
     const auto [top, left] = scheduler.origin(index);
     fetch_scales(a, scales, top + first_row, left);
     Sums sums = {};
     pin_all(sums);
     if (CONSUMERS > 1 && index != scheduler.first()) wait_for_turn(1 + group);
     const Barrier last = start_products(sums, ring, first_row, steps);
-    if (CONSUMERS > 1 && index + scheduler.stride() < scheduler.count()) give_turn(2 - group);
+    const int terms = count_terms(left);
+    if (is_followed && terms <= TERMS_AHEAD) {
+      Ring ahead = ring;
+#pragma unroll 1
+      for (int step = 0; step < terms; ++step, ahead.advance()) ahead.filled().wait(ahead.lap);
+      give_turn(2 - group);
+    }
     wait_for_products<0>();
     last.release<CLUSTER>();
     pin_all(sums);
 
-    run_epilogue(a, sums, scales, spare.exchanges[group], top + first_row, left);
-    ring.skip((CONSUMERS - 1) * steps);
+    // The values are rounded as a layer's output is, which frees half the registers for the later primitives.
+    Products products;
+    const auto keep = [&](int line, int piece, const Eight& values) {
+      products[line][piece] = pack<Product>(values);
+      for (unsigned& word : products[line][piece].words) pin(word);
+    };
+    if constexpr (RANK > 0) rescale_and_add_terms(sums, scales, ring, first_row, terms, keep);
+    else rescale(sums, scales, keep);
+    if (is_followed && terms > TERMS_AHEAD) give_turn(2 - group);
+    run_epilogue(a, products, spare.exchanges[group], top + first_row, left);
+    if (CONSUMERS > 1 && (!RANK || is_followed)) skip_tile(index + scheduler.stride());
   }
 }
 
@@ -253,7 +344,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(LOADER + 
     publish_barriers();
   }
   if (threadIdx.x == LOADER) prefetch(a.x);
-  if (threadIdx.x < WEIGHTS) prefetch(a.w[threadIdx.x]);
+  if (threadIdx.x < sizeof a.w / sizeof *a.w) prefetch(a.w[threadIdx.x]);
   sync_cluster();
   follow_previous_kernel();
 

@@ -133,9 +133,16 @@ class Variant(NamedTuple):
         return prims.glu in recipes.prims_in(self.recipe)
 
     @property
+    def low_rank(self) -> Call | None:
+        """That primitive, whose operands are their positions."""
+        calls = recipes.calls(recipes.decode(range(-1, len(self.forms) - 1), self.recipe))
+        return next((call for call in calls if call.prim is prims.low_rank), None)
+
+    @property
     def w_rows(self) -> int:
-        """Of one load. A gated tile has its two halves from rows that lie apart, and so may a stack's."""
-        return math.gcd(self.tile.columns // (2 if self.is_gated else self.tile.cluster_rows), *self.starts)
+        """Of one load. It has rows of one weight and one layer, and of one half of a gated tile."""
+        share = self.tile.columns // (2 if self.is_gated else self.tile.cluster_rows)
+        return math.gcd(share, *self.starts, *(self.low_rank.constants["starts"] if self.low_rank else ()))
 
     @property
     def tensors(self) -> int:
@@ -154,9 +161,13 @@ class Variant(NamedTuple):
         constants |= {"OPERANDS": self.tensors, "HEAD_COUNT": Plan.parse(self.plan).heads if self.plan else 0}
         constants |= {"GATED": self.is_gated, "W_ROWS": self.w_rows, "WEIGHTS": 1 + len(self.starts)}
         constants["FRAGMENT"] = math.gcd(tile.columns // (1 + self.is_gated), scale_groups.SCALE_GROUP)
+        terms: Any = self.low_rank.constants if self.low_rank else {"rank": 0, "starts": ()}
+        factors = self.forms[self.low_rank.args[2]].dtype if self.low_rank else "bfloat16"
         return "\n".join([
-            _constants(RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
+            _constants(RANK=terms["rank"], RAGGED=self.ragged, BATCHED=self.forms[-1].has_outer, **constants),
             f"#define STARTS {', '.join(map(str, (0, *self.starts)))}",
+            f"#define LAYERS {', '.join(map(str, (0, *terms['starts'])))}",
+            f"namespace terms {{ {wgmma(factors, tile.columns)} }}",
             f"using Sum = {SUMS[self.codes]};",
             wgmma(self.codes, tile.columns),
             " \\\n  ".join(["#define EPILOGUE", *self._epilogue()]),
@@ -169,13 +180,8 @@ class Variant(NamedTuple):
         for name, index in zip(prims.rescale.operands[1:], recipes.rescale_operands(recipe), strict=True):
             row = f"Constant{{{int(name != 'bias')}}}" if index is None else self._expression(index)
             yield f"auto {name}(const Arguments& a, const Place& at) {{ return {row}; }}"
-        terms = [call for call in recipes.calls(recipe) if call.prim is prims.low_rank]
-        product = self.forms[terms[0].args[2] if terms else last].dtype  # a layer's factors have its type
+        product = self.forms[self.low_rank.args[2] if self.low_rank else last].dtype  # a layer's type
         yield f"using Product = {'float32' if self.writes_codes else product};"
-        yield "void add_terms(const Arguments& a, auto& products, int piece, int column, auto place_of) {"
-        for call in terms:
-            yield from self._low_rank(*call.args[1:], **call.constants)
-        yield "}"
         yield "void finish(const Arguments& a, const Place& at, Packed<Product>* products)"
         yield f"{{ {self._finish(recipe)}; }}"
         yield "void write_results(const Arguments& a, int section, const Block<Product>& block) {"
@@ -184,14 +190,6 @@ class Variant(NamedTuple):
             arguments = [next(outputs), *([next(outputs), repr(result.factor)] if result.has_scales else [])]
             yield f"  if (section == {result.section}) write_{result.kind}(block, {', '.join(arguments)});"
         yield "}"
-
-    def _low_rank(self, down: int, up: int, rank: int, starts: Sequence[int]) -> Iterator[str]:
-        layer = " + ".join(["0", *(f"(column >= {start})" for start in starts)])
-        yield "  auto down = [&](int line) {"
-        yield "    const Place at = place_of(line);"
-        yield f"    return {self.forms[down].row(down)}.data + ({layer}) * {rank};"
-        yield "  };"
-        yield f"  add_low_rank<{rank}>(products, piece, down, a.operands[{up}], column);"
 
     def _finish(self, recipe: Call) -> str:
         last, fragment = len(self.forms) - 1, self._expression(recipe)
@@ -285,11 +283,11 @@ def tiles(w: Any, recipe: str, output: torch.dtype) -> list[Tile]:
     """
     n, k = map(int, w.shape)
     wide, narrow = Tile(128, 192, 2, 1), Tile(192, 128, 1, 2)
-    used = recipes.prims_in(recipe)
-    needs_whole_groups = any(prim.by_head for prim in used) or output == scale_groups.CODES
+    needs_whole_groups = (
+        any(prim.by_head for prim in recipes.prims_in(recipe)) or output == scale_groups.CODES
+    )
     # At its power limit an H100 runs the wide one up to 6% faster, which the autotuner's bursts do not show.
-    # It has no registers to spare for `low_rank`.
-    large = [narrow if needs_whole_groups or prims.low_rank in used or n % wide.width else wide]
+    large = [narrow if needs_whole_groups or n % wide.width else wide]
     if k >= 8192 and not needs_whole_groups:
         large += [Tile(192, 192, 1, 2, cooperative=3), Tile(128, 256, 2, 1, cooperative=2)]
     return [*(tile for tile in large if output.itemsize < 4 and n % tile.width == 0), SMALL_TILE]

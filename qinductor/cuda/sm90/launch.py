@@ -25,7 +25,7 @@ def x_map(address: int, m: int, k: int, rows: int) -> bytes:
 
 @lru_cache(maxsize=4096)
 def w_map(address: int, n: int, k: int, rows: int) -> bytes:
-    """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``run_epilogue`` tells why."""
+    """Each 32 rows are taken as 4 × 4 pairs, and transposed. ``sum_at`` tells why."""
     return driver.tensor_map(
         address, (k, 2, 4, 4, n // PIECE), (k, 8 * k, 2 * k, PIECE * k), (BLOCK_K, 2, 4, 4, rows // PIECE)
     )
@@ -55,12 +55,12 @@ def launcher(text: str, device: int) -> Callable[..., None]:
     resident = function.resident_clusters(cluster)
     height, width = tile.height, tile.width
     x_share, w_share = tile.rows // tile.cluster_columns, variant.w_rows
-    weights = 1 + len(variant.starts)
+    weights, factors = 1 + len(variant.starts), variant.low_rank.args[1:] if variant.low_rank else ()
     # The padding covers the struct's alignment.
-    pack = struct.Struct(f"{'128s' * (1 + weights)}{4 * variant.tensors}q7i36x").pack
+    pack = struct.Struct(f"{'128s' * (1 + weights + len(factors))}{4 * variant.tensors}q7i36x").pack
 
     # An operand that serves all rows alike is known by its address alone.
-    by_row = [form.has_outer or form.has_inner for form in variant.forms[:-1]]
+    by_row = [form.has_outer or form.has_inner or at in factors for at, form in enumerate(variant.forms[:-1])]
     has_geometry = [*[True] * (1 + weights), *by_row, *[True] * (variant.tensors - len(by_row))]
 
     # The allocator gives a model the same addresses on every step, so its launches repeat.
@@ -75,7 +75,13 @@ def launcher(text: str, device: int) -> Callable[..., None]:
         sizes = m, n, k, inner, _band(m, k, height), first_token, tokens
         operands = [number for tensor in tensors for number in _operand(*tensor)]
         with function.device:
-            maps = x_map(x[0], rows, k, x_share), *(w_map(w[0], w[1][0], k, w_share) for w in ws)
+            maps = [x_map(x[0], rows, k, x_share), *(w_map(w[0], w[1][0], k, w_share) for w in ws)]
+            if factors:  # they are contiguous, and have two bytes a value
+                down, up = (tensors[at] for at in factors)
+                maps += [
+                    x_map(down[0], rows, 2 * down[1][-1], x_share),
+                    w_map(up[0], n, 2 * up[1][-1], w_share),
+                ]
         clusters = min(-(-m // height) * -(-n // width), resident)
         return function.prepare(clusters * cluster, pack(*maps, *operands, *sizes), stream)
 
