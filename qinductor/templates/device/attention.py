@@ -7,12 +7,7 @@ are measured from, and the highest level so far.
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def as_held(x: tl.tensor) -> tl.tensor:
-    """Reorder columns, so that a thread's part of a product is its part of an 8-bit operand."""
-    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 16, 2, 4, 2))
-    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), x.shape)
+from qinductor.templates.device.prims import swap_pairs
 
 
 @triton.jit
@@ -58,7 +53,8 @@ def add_codes(
     weights, fading = tl.exp2(scores * factor - level), tl.exp2(before - level)
     total = total * fading + tl.sum(weights, 1, keep_dims=True)
     # Hopper keeps 14 bits of an FP8 sum. Added there to all earlier keys, a light block would be lost.
-    product = tl.dot(as_held(weights.to(v.dtype)), v.T)
+    # The swap makes a thread's part of the scores its part of an 8-bit operand.
+    product = tl.dot(swap_pairs(weights.to(v.dtype), 2, 4), v.T)
     return tl.fma(sums, fading * (scale / v_scale), product), v_scale, total, level, highest
 
 

@@ -172,12 +172,20 @@ def rope_halves(
 
 
 @triton.jit
-def hadamard(SQUARES: tl.constexpr, SIZE: tl.constexpr, REGULAR: tl.constexpr) -> tl.tensor:
-    """Copies of the 16 × 16 matrix that has Hadamard matrices of ``SIZE`` on its diagonal.
+def swap_pairs(x: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr) -> tl.tensor:
+    """Take each 16 columns as ``FIRST`` × ``SECOND`` pairs, and transpose those."""
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 16, FIRST, SECOND, 2))
+    return tl.reshape(tl.permute(pairs, (0, 1, 3, 2, 4)), x.shape)
+
+
+@triton.jit
+def hadamard(order: tl.tensor, SQUARES: tl.constexpr, SIZE: tl.constexpr, REGULAR: tl.constexpr) -> tl.tensor:
+    """Copies of the 16 × 16 matrix that has Hadamard matrices of ``SIZE`` on its diagonal, with its rows and
+    columns in some ``order``.
 
     Sylvester's are not normalised, since bfloat16 cannot hold the square root of 2.
     """
-    rows, columns = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    rows, columns = order[:, None], order[None, :]
     differences = rows ^ columns
     if REGULAR:
         negative = ((differences & 3) == 3) ^ ((differences >> 2) == 3)
@@ -196,15 +204,18 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
     """
     SQUARES: tl.constexpr = x.shape[0] * x.shape[1] // 256
     REGULAR: tl.constexpr = group % 3 == 1  # a power of 4
-    squares = tl.reshape(x.to(tl.bfloat16), (SQUARES, 16, 16))
+    # A thread loads neighbouring columns. In this order they reach the matrix instruction, and come back from
+    # it, by one shuffle and not through shared memory.
+    plain = tl.arange(0, 16)
+    swapped = plain % 2 + plain // 8 * 2 + plain // 2 % 4 * 4
+    squares = tl.reshape(swap_pairs(x.to(tl.bfloat16), 4, 2), (SQUARES, 16, 16))
     # A product's transpose is laid out in registers as the next product's right operand.
-    squares = tl.dot(hadamard(SQUARES, min(group, 16), REGULAR), tl.trans(squares, 0, 2, 1))
-    squares = tl.dot(
-        hadamard(SQUARES, max(group // 16, 1), REGULAR), tl.trans(squares.to(tl.bfloat16), 0, 2, 1)
-    )
+    squares = tl.dot(hadamard(swapped, SQUARES, min(group, 16), REGULAR), tl.trans(squares, 0, 2, 1))
+    squares = tl.trans(squares.to(tl.bfloat16), 0, 2, 1)
+    squares = tl.dot(hadamard(plain, SQUARES, max(group // 16, 1), REGULAR), squares)
     if not REGULAR:
         squares *= group**-0.5
-    return tl.reshape(squares, x.shape)
+    return swap_pairs(tl.reshape(squares, x.shape), 2, 4)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ def turn_squares(
     squares: tl.tensor, SIZE: tl.constexpr, REGULAR: tl.constexpr, EXACT: tl.constexpr
 ) -> tl.tensor:
     """One of ``rotate``'s products. Values that are not ``EXACT`` in bfloat16 go as a sum of two that are."""
-    matrix = hadamard(squares.shape[0], SIZE, REGULAR)
+    matrix = hadamard(tl.arange(0, 16), squares.shape[0], SIZE, REGULAR)
     high = squares.to(tl.bfloat16)
     product = tl.dot(matrix, tl.trans(high, 0, 2, 1))
     if not EXACT:
