@@ -1,7 +1,8 @@
 """Write a recipe out as lines of Triton.
 
 The index along each leading dimension is a variable: ``i2`` for dimension -2, ``i3`` for -3 and so on.
-All loads are written before the first primitive, so that they are in flight together.
+Loads are written before the first primitive, so that they are in flight together. A span may *defer* those of
+tables, which rows share and a cache holds, to their use. They then take no registers while a norm waits.
 """
 
 import itertools
@@ -39,6 +40,7 @@ class _Span:
     block: int
     places: int  # if more than 1, the program has just one tile, in any of so many places
     spread: str = ""
+    defers: bool = False
 
     @property
     def width(self) -> int:
@@ -154,10 +156,10 @@ class Codegen:
         step = array.strides[-1] if array.sizes[-1] != 1 else 1
         return self._show(step) if step in (0, 1, 2) else f"tl.full((), {self._show(step)}, tl.int64)"
 
-    def compute_rows(self, result: str, block: int, chunks: int) -> str:
+    def compute_rows(self, result: str, block: int, chunks: int, defers: bool = False) -> str:
         """Lines that set ``result`` to the recipe's value as a tuple of tiles: whole rows, or one chunk."""
         width = int(self._shape(self._recipe)[-1])
-        tiles = self._emit([self._recipe], _Span(0, width, block, chunks, _SPREAD), _Branches())
+        tiles = self._emit([self._recipe], _Span(0, width, block, chunks, _SPREAD, defers), _Branches())
         return self._finish(f"{result} = {_tuple(tiles)}")
 
     def compute_tile(self, tile: str, ragged: bool) -> str:
@@ -200,6 +202,8 @@ class Codegen:
             return self._unpack(first, span)
         if first.prim in (prims.glu, prims.low_rank):
             return {0: self._mix_columns(first, self._emit(first.args[:1], span, branches)[0], span)}
+        if first.prim in prims.NORMS:
+            return self._norm(alike, span, branches)
         args = [self._emit(arg, span, branches) for arg in zip(*(call.args for call in alike), strict=True)]
         if first.prim is prims.keep:
             self._body.append(self.store_rows(self.argument("KEPT"), _tuple(args[0])))
@@ -210,6 +214,17 @@ class Codegen:
             return {tile: f"{row}[{tile}]" for tile in span.columns}
         calls = {tile: _call(name, *(arg[tile] for arg in args), *constants) for tile in span.columns}
         return {tile: self._let(self._body, call) for tile, call in calls.items()}
+
+    def _norm(self, alike: Sequence[Any], span: _Span, branches: _Branches) -> dict[int, str]:
+        first, (xs, *affine) = alike[0], zip(*(call.args for call in alike), strict=True)
+        x = _tuple(self._emit(xs, span, branches))
+        row = self._let(self._body, _call(first.prim.name, x, span.width, first.constants["eps"]))
+        tiles = {tile: f"{row}[{tile}]" for tile in span.columns}
+        for step, tables in zip((prims.multiply, prims.add), affine, strict=False):
+            if tables[0] is not None:
+                for tile, table in self._emit(tables, span, branches).items():
+                    tiles[tile] = self._let(self._body, _call(step.name, tiles[tile], table))
+        return tiles
 
     def _mix_columns(self, call: Call, tile: str, span: _Span) -> str:
         """In a GEMM's tile. A gated one has the columns of its two halves in turn."""
@@ -262,13 +277,18 @@ class Codegen:
         if self._shape(operands[0])[-1] == 1 and span.width != 1:
             value = self._let(self._loads, f"tl.load({self._select(rows, branches)}).to(tl.float32)")
             return dict.fromkeys(span.columns, value)
-        tiles = {}
+        tiles, lines = {}, self._body if span.defers and all(map(self._is_table, operands)) else self._loads
         for tile, columns in span.columns.items():
             options = [f"{row} + {place.offset(columns)}" for row, place in zip(rows, places, strict=True)]
             ragged = span.is_ragged(tile)
             load = _call("load_tile", self._select(options, branches), columns, span.width, ragged)
-            tiles[tile] = self._let(self._loads, load)
+            tiles[tile] = self._let(lines, load)
         return tiles
+
+    def _is_table(self, operand: Recipe) -> bool:
+        if isinstance(operand, Call):
+            return operand.prim is prims.gather
+        return [1, *self.argument(operand).sizes][-2] == 1
 
     def _locate(self, operand: Recipe, shift: Mapping[int, Any], spread: str) -> _Place:
         array = self.argument(operand.args[0] if isinstance(operand, Call) else operand)

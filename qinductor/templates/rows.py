@@ -1,6 +1,6 @@
 """The kernels that pass over rows, and their candidate tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ MAX_WIDTH = 32768
 # `rotate` works on squares of 16 × 16 columns, which must not hold parts of two rows.
 MAX_ROTATION = 256
 _NARROWEST = {prims.rotate: MAX_ROTATION, prims.unpack: 8}
+# On fewer rows a pass waits for memory, so an early load is worth more than a second program on a processor.
+_MANY_ROWS = 1024
 
 
 def a_program_a_chunk(outer: Any, rows: Any, meta: dict[str, Any], *, cdiv: Any) -> tuple[Any, int, int]:
@@ -37,16 +39,23 @@ class RowTile:
     block_n: int
     num_warps: int
     chunks: int = 1
+    defers: bool = False  # as in codegen.py
 
     def __str__(self) -> str:
         form = "tiles" if self.chunks > 1 else "rows"
         return f"triton {form} {self.block_m}x{self.block_n} warps={self.num_warps}"
+
+    @property
+    def spread(self) -> tuple[int, float]:
+        """What decides how a row lies among the threads."""
+        return self.block_n, self.block_m / self.num_warps
 
     def constants(self) -> dict[str, Any]:
         return {
             "BLOCK_M": self.block_m,
             "BLOCK_N": self.block_n,
             "CHUNKS": self.chunks,
+            "DEFERS": self.defers,
             "num_warps": self.num_warps,
             "num_stages": 1,
         }
@@ -101,12 +110,16 @@ def candidates(
 ) -> list[RowTile]:
     """Tiles for ``rows`` neighbouring rows. All give the same bits: a sum's last one can flip a code."""
     tiles = _tiles(target, recipe, spec, rows, width)
-    spreads = {(tile.block_n, tile.block_m / tile.num_warps) for tile in tiles}
-    return tiles[-1:] if has_sums(recipe) and len(spreads) > 1 else tiles
+    if not has_sums(recipe):
+        return tiles
+    # Each warp repeats the work of a sum, and waits for all the others.
+    best = min(tiles, key=lambda tile: abs(tile.num_warps - 4))
+    alike = [tile for tile in tiles if tile.spread == best.spread]
+    return [replace(tile, defers=rows >= _MANY_ROWS and width > tile.block_n) for tile in alike]
 
 
 def _tiles(target: Target, recipe: Recipe, spec: QuantSpec | None, rows: int, width: int) -> list[RowTile]:
-    """Each thread loads 8 columns at a time: 16 bytes of bfloat16. For whole rows, more warps come last."""
+    """Each thread loads 8 columns at a time: 16 bytes of bfloat16."""
     least = (_NARROWEST.get(call.prim, 2) for call in recipes.calls(recipe))
     narrowest = max(2, *least, shared_columns(spec, width) % width)
     per_warp = 8 * target.warp_size

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from cuda_problem import Problem
 from gemms import BF16, FP8, FP16, FP32, INT8, check_gemm, gemm_operands, noise, quantize_rows
 from helpers import sqnr
 
@@ -74,6 +75,39 @@ def test_quantize_with_random_producers(kernels, row_kernels, seed):
     x = Call(prims.modulate, (x, scale, shift))
     x = Call(prims.rotate, (x,), {"group": group}) if group > 1 else x
     check_quantize(row_kernels, x, INT8 if group > 1 else FP8)
+
+
+def test_deferring_the_loads_of_tables_changes_no_bit(kernels, row_kernels, monkeypatch):
+    first, second, scale, *affine = (
+        noise(*shape, 1280, device=kernels) for shape in ((2, 3), (2, 4), (2, 1), (), ())
+    )
+    normed = Call(prims.layer_norm, (Call(prims.join, (first, second), {"dim": -2}), *affine), {"eps": 1e-5})
+    operands, text = recipes.encode(recipe := Call(prims.modulate, (normed, scale, scale)))
+    results = []
+    for many in (1, 100):
+        torch.compiler.reset()
+        monkeypatch.setattr(row_templates, "_MANY_ROWS", many)
+        (tile,) = row_templates.candidates(hardware.target_of(kernels), recipe, None, 7, 1280)
+        assert tile.defers == (many == 1)
+        run = row_kernels.compile(lambda site, xs: fused.map_rows(xs, text, FP32, [0, 1, 2], site))
+        results.append(run(operands)[0])
+    assert torch.equal(*results)
+    torch.testing.assert_close(results[0], recipes.evaluate(recipe), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [64, 1024])
+@pytest.mark.parametrize("rows", [64, 4200])
+def test_every_gemm_adds_a_low_rank_term(kernels, gemm_kernels, monkeypatch, rows, depth):
+    """ptxas miscompiles a sum of one step that has no loop."""
+    monkeypatch.setattr("qinductor.lowerings.hopper.accepts", lambda *_: False)
+    problem = Problem("gate+low_rank", INT8, BF16, 1, rows, 768, depth)
+
+    def op(site, x, w, operands):
+        return fused.scaled_mm(x, w, operands, problem.recipe, BF16, True, site)
+
+    for actual in gemm_kernels.compile(op)(problem.x, problem.w, problem.operands):
+        assert sqnr(actual, problem.expected(), -1) > 42
 
 
 @pytest.mark.parametrize(
@@ -390,7 +424,8 @@ def test_no_clock_chooses_the_order_of_a_norms_sum(rows, width):
         rows=rows,
         width=width,
     )
-    assert tiles(norm) == [max(tiles(0), key=lambda tile: tile.num_warps)] != tiles(0)
+    assert [tile.num_warps for tile in tiles(norm)] == [4]
+    assert len(tiles(0)) > 1
 
 
 def linear(site, x, w, w_scales):

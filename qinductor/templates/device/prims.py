@@ -1,5 +1,6 @@
 """The device functions of ``ops/prims.py``. A norm takes whole rows, and every other primitive one tile.
 
+A norm's weight and bias follow it as ``multiply`` and ``add``.
 Primitives that the CUDA GEMM has too spell out each ``fma`` as it does, so that no compiler has a choice.
 """
 
@@ -18,21 +19,13 @@ def row_mean(row: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rms_norm(x: tl.tuple, weight: tl.tuple, WIDTH: tl.constexpr, eps: tl.constexpr) -> tl.tuple:
+def rms_norm(x: tl.tuple, WIDTH: tl.constexpr, eps: tl.constexpr) -> tl.tuple:
     factor = tl.rsqrt(row_mean([tile * tile for tile in x], WIDTH) + eps)
-    y = ()  # type: tl.tuple
-    for i in tl.static_range(len(x)):
-        normed = x[i] * factor
-        if weight is not None:
-            normed *= weight[i]
-        y = y + (normed,)
-    return y
+    return [tile * factor for tile in x]
 
 
 @triton.jit
-def layer_norm(
-    x: tl.tuple, weight: tl.tuple, bias: tl.tuple, WIDTH: tl.constexpr, eps: tl.constexpr
-) -> tl.tuple:
+def layer_norm(x: tl.tuple, WIDTH: tl.constexpr, eps: tl.constexpr) -> tl.tuple:
     BLOCK: tl.constexpr = x[0].shape[1]
     mean = row_mean(x, WIDTH)
     centred = ()  # type: tl.tuple
@@ -41,14 +34,7 @@ def layer_norm(
         if (i + 1) * BLOCK > WIDTH:
             part = tl.where(tl.arange(0, BLOCK)[None, :] < WIDTH - i * BLOCK, part, 0.0)
         centred = centred + (part,)
-    normed = rms_norm(centred, weight, WIDTH, eps)
-    y = ()  # type: tl.tuple
-    for i in tl.static_range(len(x)):
-        part = normed[i]
-        if bias is not None:
-            part += bias[i]
-        y = y + (part,)
-    return y
+    return rms_norm(centred, WIDTH, eps)
 
 
 @triton.jit
