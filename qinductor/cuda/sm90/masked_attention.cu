@@ -70,6 +70,7 @@ void load_tiles(const Arguments& a, Ring queries, Ring keys, Ring values, Notes&
 
 // It starts as Triton's `one_faint_key`. A total is split among the four threads of a line.
 struct Softmax {
+  static constexpr float SLACK = 8;  // the doublings by which a score may pass its level, so that sums seldom fade
   float sums[HEAD / 2] = {}, total[2] = {0.25f, 0.25f}, level[2] = {-1e36f, -1e36f};
   float fading[2];
   unsigned weights[HELD / 2];
@@ -84,8 +85,8 @@ struct Softmax {
     const float2 largest = largest_in_lines(scores, factor);
 #pragma unroll
     for (int line = 0; line < 2; ++line) {
-      const float before = level[line];
-      level[line] = fmaxf(before, line ? largest.y : largest.x);
+      const float before = level[line], own = line ? largest.y : largest.x;
+      level[line] = own > before + SLACK ? own : before;
       fading[line] = power_of_two(before - level[line]);
       total[line] *= fading[line];
     }
@@ -103,8 +104,11 @@ struct Softmax {
   void take(const float (&weighed)[HELD]) {
 #pragma unroll
     for (int word = 0; word < HELD / 2; ++word) weights[word] = pack_pair(Element{}, weighed[2 * word], weighed[2 * word + 1]);
+#pragma unroll 1
+    for (; __any_sync(~0u, fminf(fading[0], fading[1]) < 1); fading[0] = fading[1] = 1) {
 #pragma unroll
-    for (int i = 0; i < HEAD / 2; ++i) sums[i] *= fading[i / 2 % 2];
+      for (int i = 0; i < HEAD / 2; ++i) sums[i] *= fading[i / 2 % 2];
+    }
     pin_all(weights), pin_all(sums);
   }
 };
