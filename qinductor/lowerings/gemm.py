@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import sympy
@@ -16,7 +15,7 @@ from qinductor.lowerings import choices, hopper, library, prepare, ranges
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint
 from qinductor.lowerings.operands import lay_out_operands
 from qinductor.lowerings.select import LIBRARY_LAUNCH, Choice, Choices, remembered, select, triton_choice
-from qinductor.lowerings.stacks import stacked_mm
+from qinductor.lowerings.stacks import stacked_mm, starts_of
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.packing import Packing
@@ -138,7 +137,7 @@ def scaled_mm(
         x_bytes=x.get_dtype().itemsize,
         blocks=bool(extras) and not packing,
         packed=bool(packing),
-        starts=tuple(accumulate(int(w.get_size()[0]) for w in ws[:-1])),
+        starts=starts_of(ws),
     )
     call = _Gemm(x, ws, extras, packing, operands, recipe, layout, fast_accum, problem)
 

@@ -145,6 +145,9 @@ def _fuse(gemms: Sequence[Node], uses: Sequence[_Use]) -> None:
     graph, calls = gemms[0].graph, [*map(_torch.bound_arguments, gemms)]
     plan = Plan(uses[0].section.heads, tuple(sorted({use.result for use in uses})))
     xs, ws, sites = ([call[name] for call in calls] for name in ("x", "w", "site"))
+    stacks = [w.args[0] if w.target is fused.stack else [w] for w in ws]
+    if len({*map(len, stacks)}) == 1:
+        ws = [w for stack in stacks for w in stack]
     operands = [operand for call in calls for operand in call["operands"]]
 
     emit = partial(_emit, graph)

@@ -14,6 +14,7 @@ from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, has_a
 from qinductor.lowerings.library import LibraryChoice
 from qinductor.lowerings.operands import lay_out_operands
 from qinductor.lowerings.select import CUDA_LAUNCH, Choice, Choices, sealed, select
+from qinductor.lowerings.stacks import starts_of
 from qinductor.ops import fused, heads, scale_groups
 
 # Cached code calls these by name, so they must exist even when no lowering runs.
@@ -103,24 +104,21 @@ def scaled_mm_quantize(x: Any, w: Any, operands: list[Any], recipe: str, before:
 def scaled_mm_heads(
     xs: list[Any], ws: list[Any], operands: list[Any], recipe: str, dtype: torch.dtype, plan: str, sites: Any
 ) -> Any:
-    streams = [
-        [dense(x), dense(w), *map(aligned, lay_out_operands(own, recipe)[0])]
-        for x, w, *own in heads.by_stream(xs, ws, operands)
-    ]
-    variants = [gemm.Variant.of(*_described(own), recipe, dtype, gemm.SMALL_TILE, plan) for own in streams]
+    inputs, variants = [], []
+    for (x, stack, own), site in zip(heads.by_stream(xs, ws, operands), sites, strict=True):
+        stream = [*map(dense, (x, *stack)), *map(aligned, lay_out_operands(own, recipe)[0])]
+        x, w, own = _described(stream, starts := starts_of(stack))
+        inputs += stream
+        variants.append(gemm.Variant.of(x, w, own, recipe, dtype, gemm.SMALL_TILE, plan, starts).text())
+        shape = [*x.shape[:-1], w.shape[0]]
+        choices.record(site, "scaled_mm_heads", recipe, shape, f"cuda {gemm.SMALL_TILE}")
     layout, *others = (
         contiguous_layout(traced.device, traced.dtype, _torch.traced_sizes(at))
         for at, traced in enumerate(_torch.V.graph.current_node.meta["val"])
     )
     written = [*map(scratch, others)]
-    inputs = [*written, *(x for own in streams for x in own)]
-    call = _MULTIPLY_HEADS.bind(
-        inputs, layout, variants=[*map(gemm.Variant.text, variants)], written=len(written)
-    )
+    call = _MULTIPLY_HEADS.bind([*written, *inputs], layout, variants=variants, written=len(written))
     first = sealed(call.output_node())
     for buffer in written:
         _torch.also_writes(first, buffer)
-    for site, (x, w, *_) in zip(sites, streams, strict=True):
-        shape = [*x.get_size()[:-1], w.get_size()[0]]
-        choices.record(site, "scaled_mm_heads", recipe, shape, f"cuda {gemm.SMALL_TILE}")
     return [first, *map(_torch.ir.TensorBox, written)]

@@ -1,5 +1,9 @@
 """Let a GEMM read a stack of stored weights where they lie, and not from their concatenation."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx import Graph
@@ -21,6 +25,11 @@ def _stacked_mm(
 
 torch.library.custom_op("qinductor::stacked_mm", _stacked_mm, mutates_args=()).register_fake(_stacked_mm)
 stacked_mm = torch.ops.qinductor.stacked_mm.default
+
+
+def starts_of(ws: Sequence[Any]) -> tuple[int, ...]:
+    """The rows at which a stack's further weights begin."""
+    return tuple(accumulate(int(w.get_size()[0]) for w in ws[:-1]))
 
 
 def unstack_weights(graph: Graph) -> None:

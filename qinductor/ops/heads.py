@@ -58,14 +58,14 @@ class Plan(NamedTuple):
         return [tensor for result in self.results for tensor in result.of(sections[result.section])]
 
 
-def by_stream(xs: Sequence[Any], ws: Sequence[Any], operands: Sequence[Any]) -> Iterator[list[Any]]:
-    """Each stream's ``x``, ``w`` and operands."""
-    count = len(operands) // len(xs)
-    return ([x, w, *operands[at * count :][:count]] for at, (x, w) in enumerate(zip(xs, ws, strict=True)))
+def by_stream(xs: Sequence[Any], *shared_out: Sequence[Any]) -> Iterator[list[Any]]:
+    """Each stream's ``x``, and its equal part of each of the lists."""
+    for at, x in enumerate(xs):
+        yield [x, *(own[at * len(own) // len(xs) :][: len(own) // len(xs)] for own in shared_out)]
 
 
 def _fake(xs: list[Tensor], ws: list[Tensor], _: Any, recipe: str, dtype: Any, plan: str, sites: Any) -> Any:
-    shape = [xs[0].shape[0], sum(x.shape[1] for x in xs), ws[0].shape[0]]
+    shape = [xs[0].shape[0], sum(x.shape[1] for x in xs), sum(w.shape[0] for w in ws) // len(xs)]
     return Plan.parse(plan).apply(xs[0].new_empty(shape, dtype=dtype))
 
 
@@ -81,8 +81,9 @@ def scaled_mm_heads(
 ) -> list[Tensor]:
     """``scaled_mm`` for each stream's codes ``[B, S, K]``, and then the results in the text of a ``Plan``.
 
-    All streams run one recipe, and ``operands`` has theirs in turn. Each but the last fills whole blocks.
+    All streams run one recipe. ``ws`` has their stacks of weights in turn, and ``operands`` their operands.
+    Each but the last fills whole blocks.
     """
     streams = by_stream(xs, ws, operands)
-    products = [fused.scaled_mm(x, w, own, recipe, dtype, True, 0) for x, w, *own in streams]
+    products = [fused.scaled_mm(x, torch.cat(w), own, recipe, dtype, True, 0) for x, w, own in streams]
     return Plan.parse(plan).apply(torch.cat(products, 1))

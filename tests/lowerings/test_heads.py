@@ -113,10 +113,12 @@ def test_a_sparse_step_gets_its_sums_there(graphs, option, dense, sparse):
     assert "pool" not in passes(graphs[1])
 
 
-def test_stored_weights_get_the_gemms_of_v(graphs):
-    block, arguments, _ = flux_block("diffusers", "double", 1, 128, 2, 128, 20)
+def test_stored_weights_take_that_way_too_without_a_copy(graphs):
+    block, arguments, _ = flux_block("diffusers", "double", 1, 128, 1, 128, 20)
     compiled(qinductor.quantize_(block, scheme="fp8", min_features=0), attention="fp8")(*arguments)
-    assert fused_gemms(graphs[0]) == [(2, ["0 transposed"])]
+    assert fused_gemms(graphs[0]) == [(2, DENSE)]
+    (merged,) = graphs[0].find_nodes(op="call_function", target=scaled_mm_heads)
+    assert [w.op for w in merged.args[1]] == ["placeholder"] * 6
 
 
 def split(qkv, head=128):

@@ -18,11 +18,17 @@ def install(monkeypatch):
         variant = gemm.Variant.parse(text)
         nvrtc.cubin(variant.source())  # which must at least compile
 
-        def run_heads(x, w, *tensors, first_token, tokens):
+        def take_weights(tensors):
+            ws, rest = tensors[: 1 + len(variant.starts)], tensors[1 + len(variant.starts) :]
+            assert all(w.is_contiguous() and len(w) % gemm.PIECE == 0 and _loads_in_vectors(w) for w in ws)
+            return torch.cat(ws), tuple(accumulate(map(len, ws[:-1]))), rest
+
+        def run_heads(x, *tensors, first_token, tokens):
             count, dtype = len(variant.forms) - 1, getattr(torch, variant.forms[-1].dtype)
-            operands, recipe = tensors[:count], variant.recipe
-            assert variant == gemm.Variant.of(x, w, operands, recipe, dtype, variant.tile, variant.plan)
-            assert all(tensor.is_contiguous() for tensor in (x, w, *tensors[count:]))
+            w, starts, tensors = take_weights(tensors)
+            operands, recipe, plan = tensors[:count], variant.recipe, variant.plan
+            assert variant == gemm.Variant.of(x, w, operands, recipe, dtype, variant.tile, plan, starts)
+            assert all(tensor.is_contiguous() for tensor in (x, *tensors[count:]))
             assert all(map(_loads_in_vectors, operands))
             results = heads.scaled_mm_heads([x], [w], operands, recipe, dtype, variant.plan, [0])
             for out, own in zip(tensors[count:], results, strict=True):
@@ -30,18 +36,14 @@ def install(monkeypatch):
                 out.narrow(2, first, own.shape[2]).copy_(own)
 
         def run(x, *tensors):
-            ws, tensors = tensors[: 1 + len(variant.starts)], tensors[1 + len(variant.starts) :]
+            w, starts, tensors = take_weights(tensors)
             *operands, out = tensors[: len(variant.forms)]
-            w, starts = torch.cat(ws), tuple(accumulate(map(len, ws[:-1])))
             assert variant == gemm.Variant.of(
                 x, w, operands, variant.recipe, out.dtype, variant.tile, "", starts
             )
-            assert all(tensor.is_contiguous() for tensor in (x, *ws))
-            assert all(
-                operands[at].is_contiguous() for at in (variant.low_rank.args[1:] if variant.low_rank else ())
-            )
-            assert not any(len(w) % gemm.PIECE for w in ws)
-            assert all(map(_loads_in_vectors, (x, *ws, *operands, out)))
+            factors = [operands[at] for at in variant.low_rank.args[1:]] if variant.low_rank else []
+            assert all(tensor.is_contiguous() for tensor in (x, *factors))
+            assert all(map(_loads_in_vectors, (x, *operands, out)))
             recipe = recipes.decode(range(1 + len(operands)), variant.recipe)
             _, text = recipes.encode(
                 recipes.with_rounding(recipe, torch.float32 if variant.writes_codes else out.dtype)
