@@ -256,3 +256,23 @@ def test_each_family_runs_on_the_cuda_gemm(hopper, family, epilogues):
     actual = compiled(model, scheme="int8")(*args, **kwargs)
     assert min(map(sqnr, tree_leaves(actual), tree_leaves(model(*args, **kwargs)))) > 35
     assert {kernel.op for kernel in qinductor.report().kernels} >= {f"scaled_mm[{x}]" for x in epilogues}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rows", "fusion"),
+    [
+        ("int8", 70, "gemm+residual"),
+        ("int8", 18, "residual+norm+quantize"),
+        ("fp8", 70, "residual+norm+quantize"),
+    ],
+)
+def test_a_residual_goes_to_the_gemm_that_is_surely_ours(hopper, scheme, rows, fusion):
+    first, second = (nn.Linear(64, 64, device=hopper, dtype=torch.bfloat16) for _ in range(2))
+
+    def model(x):
+        x = x + first(x)
+        return x * second(F.rms_norm(x, [64]))
+
+    x = torch.randn(rows, 64, device=hopper).bfloat16()
+    assert sqnr(compiled(model, scheme=scheme)(x), model(x)) > 25
+    assert {name for name in qinductor.report().fusions if "residual" in name} == {fusion}

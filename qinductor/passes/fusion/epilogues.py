@@ -9,13 +9,14 @@ from qinductor.ops import recipe as recipes
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import Absorption, emit_operands, emit_pass, has_static_rows, recipe_of
+from qinductor.passes.products import limits
 
 
 def absorb_consumers(graph: Graph, context: Context) -> None:
     """Let each ``scaled_mm`` apply the gate and the residual that follow it.
 
     After a library GEMM that takes a pass of its own. So a residual without a gate is left for whatever reads
-    the sum, unless nothing in the graph does or the GEMM is weight-only.
+    the sum, unless nothing in the graph does, or no library is likely to run the GEMM.
     """
     for node in list(graph.nodes):
         if nodes.is_inference(node) and not _torch.is_erased(node):
@@ -35,9 +36,9 @@ def _absorb_sum(node: Node, context: Context) -> bool:
             continue
         # The kernels round the layer's output to the type of their result, which must not overflow.
         holds_product = torch.promote_types(nodes.value(gemm).dtype, dtype) == dtype
-        weight_only = nodes.is_float(_torch.bound_arguments(gemm)["x"])
         ends_graph = all(user.op == "output" for user in node.users)
-        if holds_product and (call.prim is prims.gate_residual or weight_only or ends_graph):
+        pays = call.prim is prims.gate_residual or ends_graph or _runs_on_our_kernel(gemm, dtype, context)
+        if holds_product and pays:
             inner = recipes.decode([recipe_of(gemm), *terms], with_terms)
             recipe, absorption = absorption.with_first(call, inner, lambda prim: prim is prims.join)
             (_, *operands), text = emit_operands(recipe, node)
@@ -45,6 +46,12 @@ def _absorb_sum(node: Node, context: Context) -> bool:
             context.fusions["+".join(["gemm", *recipes.labels(adapted), call.prim.label])] += 1
             return True
     return False
+
+
+def _runs_on_our_kernel(gemm: Node, dtype: torch.dtype, context: Context) -> bool:
+    x = _torch.bound_arguments(gemm)["x"]
+    is_weight_only = nodes.is_float(x)
+    return is_weight_only or (limits.has_many_rows(gemm) and limits.runs_on_templates(x, dtype, context))
 
 
 def fuse_norms_after_layers(graph: Graph, context: Context) -> None:
