@@ -180,11 +180,15 @@ def test_two_streams_run_on_the_kernel_when_one_is_dynamic(hopper):
     [
         ("double", 3, 1, [300] * 4, {"mode": "reduce-overhead"}),
         ("double", 2, 1, [300, 384, 77], {}),
+        ("stored double", 2, 1, [300], {"dynamic": False}),
         ("single", 2, 2, [300, 384, 77], {"dynamic": True}),
     ],
 )
 def test_blocks_run_on_the_kernel(hopper, kind, count, batch, sizes, options):
+    stored, _, kind = kind.rpartition(" ")
     block, *_ = flux_block("diffusers", kind, count, 128, device=hopper)
+    if stored:
+        qinductor.quantize_(block, scheme="fp8", min_features=0)
     run = compiled(block, scheme="fp8", attention="fp8", **options)
     for image in sizes:
         _, *given = flux_block("diffusers", kind, count, 128, batch, 128, image, device=hopper)
