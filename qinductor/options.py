@@ -148,7 +148,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "modulation": _flag,
     "conv": _flag,
     "fast_accum": _flag,
-    "attention": lambda value: _one_of(value, ("exact", "fp8")),
+    "attention": lambda value: _one_of(value, ("exact", "int8", "fp8")),
     "tile": lambda value: None if value is None else parse_tile(value),
     "cuda_ops": _flag,
     "strict": _flag,

@@ -81,8 +81,13 @@ _sdpa_fp8.register_fake(_empty_result)
 
 def _accepts(call: Any) -> bool | str:
     target = hardware.target_of(call.q.device)
-    if call.q_scales is None or target.sm < 90 or cuda_attention.accepts(target, call.q.shape[-1]):
+    if call.q.dtype != _CODES or target.sm < 90 or cuda_attention.accepts(target, call.q.shape[-1]):
         return False
+    if (
+        not statically_known_true(call.q.shape[1] == call.k.shape[1])
+        or not call.q.shape[3] == call.v.shape[3] <= 128
+    ):
+        return "its keys are shared, or its heads are padded or wider than 128"
     if any(statically_known_true(x.shape[2] < _FEWEST_TOKENS) for x in (call.q, call.k)):
         return False
     if importlib.util.find_spec("cudnn") is None:
@@ -109,7 +114,11 @@ def attend_cudnn(
     v_scales: Tensor,
 ) -> Tensor:
     largest = [scales.amax() for scales in (q_scales, k_scales, v_scales)]
-    shifted = attention.decode(q, k, v, q_scales / largest[0], k_scales / largest[1], v_scales / largest[2])
+    shifted = (
+        attention.decode(q, q_scales / largest[0], "queries", q.shape[2]),
+        attention.decode(k, k_scales / largest[1], "keys", k.shape[2]),
+        attention.decode(v, v_scales / largest[2], "values", k.shape[2]),
+    )
     # The result is a mean of values, so their scale serves it too. Each factor is aligned to 16 bytes.
     own = (torch.full_like(largest[2], factor) for factor in (1, 1 / _WEIGHT_SCALE, _WEIGHT_SCALE, 1))
     factors = torch.stack([*largest[:2], *own])[:, None].repeat(1, 4)

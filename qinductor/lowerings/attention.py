@@ -1,5 +1,6 @@
-"""Lower ``pool``, ``quantize_blocks`` and ``attend``."""
+"""Lower ``pool``, ``quantize_blocks``, ``weigh_blocks`` and ``attend``."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from qinductor._torch import V, ir
 from qinductor.lowerings import choices, hopper
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory, scratch
 from qinductor.lowerings.prepare import current
-from qinductor.lowerings.select import Choices, select, triton_choice
+from qinductor.lowerings.select import Choice, Choices, select, triton_choice
 from qinductor.ops import attention, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
@@ -21,18 +22,25 @@ from qinductor.templates.template import Template
 
 
 @_torch.register_lowering(attention.pool, type_promotion_kind=None)
-def pool(operands: list[Any], recipe: str, site: int) -> Any:
+def pool(operands: list[Any], recipe: str, site: int, run: int = TOKENS) -> Any:
     layout = contiguous_layout(operands[0].get_device(), torch.float32, _torch.traced_sizes())
-    return _pass_over_blocks("pool", templates.POOL, [], operands, recipe, layout, site)
+    return _pass_over_blocks("pool", templates.POOL, [], operands, recipe, layout, site, RUN=run)
 
 
 @_torch.register_lowering(attention.quantize_blocks, type_promotion_kind=None)
-def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, transposed: bool, site: int) -> Any:
+def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, role: str, site: int) -> Any:
     device, spec = operands[0].get_device(), attention.block_spec(dtype)
     layout = contiguous_layout(device, dtype, _torch.traced_sizes(0))
     scales = scratch(contiguous_layout(device, torch.float32, _torch.traced_sizes(1)))
-    constants = {"EXPONENT_SHIFT": spec.exponent_shift, "LEAST_EXPONENT": spec.least_exponent}
-    constants["TRANSPOSED"] = transposed
+    constants = {
+        "EXPONENT_SHIFT": spec.exponent_shift,
+        "LEAST_EXPONENT": spec.least_exponent,
+        "DIVISOR": spec.divisor,
+        "FLOOR": spec.floor,
+        "INTEGERS": dtype == torch.int8,
+        "EACH_TOKEN": attention.tokens_a_scale(role, dtype) == 1,
+        "TRANSPOSED": attention.is_transposed(role, dtype),
+    }
     codes = _pass_over_blocks(
         "quantize_blocks", templates.QUANTIZE_BLOCKS, [scales], operands, recipe, layout, site, **constants
     )
@@ -64,60 +72,86 @@ def _pass_over_blocks(
     return output
 
 
+@_torch.register_lowering(attention.weigh_blocks, type_promotion_kind=None)
+def weigh_blocks(samples: Any, k: Any, scale: float, site: int, bias: Any = None) -> Any:
+    given = {"q": dense(samples), "k": aligned(k)} | ({} if bias is None else {"bias": dense(bias)})
+    layout = contiguous_layout(k.get_device(), torch.float32, _torch.traced_sizes())
+    constants = templates.weighing_constants(int(k.get_size()[3])) | {"SAMPLES": attention.SAMPLES}
+    choice = _choice(templates.WEIGH_BLOCKS, given, layout, k.get_size()[2], scale, **constants)
+    output, winner = select("weigh_blocks", "", {"triton": choice}, [*given.values()], layout)
+    choices.record(site, "weigh_blocks", "", layout.size, winner)
+    return output
+
+
 @_torch.register_lowering(attention.attend, type_promotion_kind=None)
-def attend(
-    q: Any,
-    k: Any,
-    v: Any,
-    scale: float,
-    dtype: torch.dtype,
-    site: int,
-    q_scales: Any = None,
-    k_scales: Any = None,
-    v_scales: Any = None,
-    kept: Any = None,
-    biased: Any = None,
-    bias: Any = None,
-) -> Any:
-    codes, listed, masked = q_scales is not None, kept is not None, bias is not None
-    inputs = [*map(dense if codes else aligned, (q, k, v))]
-    inputs += [dense(x) for x in (q_scales, k_scales, v_scales, kept, biased, bias) if x is not None]
-    batch, heads, queries, width = sizes = _torch.traced_sizes()
+def attend(*args: Any, **kwargs: Any) -> Any:
+    call = dict(zip((p.name for p in _torch.parameters_of(attention.attend)), args, strict=False)) | kwargs
+    scale, dtype, site, causal = (call.pop(name, False) for name in ("scale", "dtype", "site", "causal"))
+    codes = call.get("q_scales") is not None
+    laid_out = {"mask": in_memory} | dict.fromkeys(() if codes else ("q", "k", "v"), aligned)
+    names = (p.name for p in _torch.parameters_of(attention.attend) if call.get(p.name) is not None)
+    given = {name: laid_out.get(name, dense)(call[name]) for name in names}
+    q, k, v, *_ = inputs = [*given.values()]
+    _, _, queries, width = sizes = _torch.traced_sizes()
     strides = ir.FlexibleLayout.fill_ordered(sizes, attention.OUTPUT_ORDER[::-1])
     layout = ir.FixedLayout(q.get_device(), dtype, sizes, strides)
-    target = hardware.target_of(layout.device)
+    head = attention.padded(q.get_size()[3])
     choice = partial(
-        triton_choice,
+        _choice,
         templates.ATTEND,
-        inputs,
+        given,
         layout,
-        call_sizes=[batch * heads, queries],
-        PTX=bool(target.sm),
-        CODES=codes,
-        LISTED=listed,
-        MASK=masked,
-        GROUP=hint(heads) // hint(k.get_size()[1]),  # the pass has guarded it
+        queries,
+        scale,
+        CAUSAL=causal,
         RAGGED=not V.graph.sizevars.statically_known_multiple_of(k.get_size()[2], TOKENS),
+        TRANSPOSED=attention.is_transposed("values", v.get_dtype()),
+        SCALES_EACH_QUERY=attention.tokens_a_scale("queries", q.get_dtype()) == 1,
         TOKENS=TOKENS,
-        BLOCK_N=int(width),
-        SCALE=scale,
-        FACTOR=scale * attention.LOG2_E,
+        HEAD=head,
         DEPTH=attention.LEVEL_DEPTH,
+        LOWEST_BIAS=attention.LOWEST_BIAS,
     )
+    tiles = templates.attention_tiles(hardware.target_of(layout.device), codes, head > 128 or "mask" in given)
     # The CUDA kernels round the softmax's weights in their own ways, so none is timed against Triton's.
-    cuda: Choices = {}
-    if current().cuda_ops and codes:
-        cuda = hopper.attention_choices(inputs, layout)
-    elif current().cuda_ops and masked:
-        cuda = hopper.masked_attention_choices(inputs, layout, scale)
-    tiles = templates.attention_tiles(target, codes)
-    offered = cuda or {str(tile): choice(tma=tile.tma, **tile.constants(listed)) for tile in tiles}
-    lists = [slice(-1), slice(-1, None)] if masked else [slice(0, None, 2)] * listed
-    examples = {at: partial(_example_list, chosen) for at, chosen in enumerate(lists, 6 if codes else 3)}
-    output, winner = select("attend", "", offered, inputs, layout, examples)
-    labels = "+".join(["fp8"] * codes + ["mask" if masked else "spike"] * listed)
+    cuda: Choices = (
+        hopper.attention_choices(given, layout, scale) if current().cuda_ops and not causal else {}
+    )
+    offered = cuda or {
+        str(tile): choice(tma=tile.tma, **tile.constants("kept" in given, int(width))) for tile in tiles
+    }
+    lists = {"kept": slice(-1) if "bias" in given else slice(0, None, 2), "biased": slice(-1, None)}
+    examples = {at: partial(_example_list, lists[name]) for at, name in enumerate(given) if name in lists}
+    traits = {
+        "int8" if q.get_dtype() == torch.int8 else "fp8": codes,
+        "mask": "bias" in given or "mask" in given,
+        "causal": causal,
+        "spike": "pooled_k" in given,
+    }
+    labels = "+".join(label for label, applies in traits.items() if applies)
+    output, winner = select("attend", labels, offered, inputs, layout, examples)
     choices.record(site, f"attend[{labels}]", "", sizes, winner)
     return output
+
+
+def _choice(
+    template: Template, given: Mapping[str, Any], layout: Any, rows: Any, scale: float, **constants: Any
+) -> Choice:
+    """For a kernel with a program for each block of so many ``rows`` in each head of the queries."""
+    batch, heads, *_ = given["q"].get_size()
+    return triton_choice(
+        template,
+        [*given.values()],
+        layout,
+        call_sizes=[batch * heads, rows],
+        PTX=bool(hardware.target_of(layout.device).sm),
+        GIVEN=tuple(name.upper() for name in given),
+        GROUP=hint(heads) // hint(given["k"].get_size()[1]),  # the pass has guarded it
+        SCALE=scale,
+        FACTOR=scale * attention.LOG2_E,
+        LOG2_E=attention.LOG2_E,
+        **constants,
+    )
 
 
 def _example_list(chosen: slice, node: Any) -> Tensor:

@@ -20,6 +20,7 @@ from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.heads import HEAD, Plan, Result, scaled_mm_heads
 from qinductor.ops.recipe import Call
+from qinductor.ops.scale_groups import CODES
 
 aten = torch.ops.aten
 
@@ -42,13 +43,13 @@ class _Use(NamedTuple):
         """What the epilogue can write: the reader's own result, or else its operand."""
         call, index = _torch.bound_arguments(self.reader), self.section.number
         recipe = recipes.decode(call["operands"], call["recipe"]) if "recipe" in call else None
-        if self.reader.target is attention.pool and recipe is self.head:
+        if self.reader.target is attention.pool and recipe is self.head and call["run"] == attention.TOKENS:
             return Result(index, "sums")
         factor = 1.0
         if isinstance(recipe, Call) and recipe.prim is prims.times:
             recipe, factor = recipe.args[0], recipe.constants["factor"]
-        if self.reader.target is attention.quantize_blocks and recipe is self.head:
-            return Result(index, "transposed" if call["transposed"] else "codes", factor)
+        if self.reader.target is attention.quantize_blocks and recipe is self.head and call["dtype"] == CODES:
+            return Result(index, "transposed" if call["role"] == "values" else "codes", factor)
         return Result(index, "floats")
 
 

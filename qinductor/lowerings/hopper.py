@@ -1,6 +1,6 @@
 """The CUDA kernels as choices, and the lowerings of the ops that have no other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,17 +63,20 @@ def gemm_choices(
     return {f"cuda {tile}": Choice(partial(make, tile), CUDA_LAUNCH) for tile in tiles}
 
 
-def attention_choices(inputs: Sequence[Any], layout: Any) -> Choices:
-    """For ``attend`` on codes."""
-    if not attention.accepts(hardware.target_of(layout.device), int(layout.size[-1])):
+def attention_choices(given: Mapping[str, Any], layout: Any, scale: float) -> Choices:
+    """For a call of ``attend`` that is not causal, whose tensors are ``given`` by name."""
+    target, head, inputs = hardware.target_of(layout.device), int(layout.size[-1]), [*given.values()]
+    if "mask" in given or given["q"].get_size()[3] != head:
         return {}
-    call, build = _ATTEND.bind(inputs, layout), partial(nvrtc.cubin, attention.source(layout.dtype))
-    return {"cuda 128x128": Choice(partial(LibraryChoice, call, inputs, build=build), CUDA_LAUNCH)}
-
-
-def masked_attention_choices(inputs: Sequence[Any], layout: Any, scale: float) -> Choices:
-    head = int(layout.size[-1])
-    if not masked_attention.accepts(hardware.target_of(layout.device), head):
+    if "q_scales" in given and attention.accepts(target, head):
+        source = attention.source(layout.dtype, given["q"].get_dtype(), *given)
+        call = _ATTEND.bind(inputs, layout, names=tuple(given))
+        return {
+            "cuda 128x128": Choice(
+                partial(LibraryChoice, call, inputs, build=partial(nvrtc.cubin, source)), CUDA_LAUNCH
+            )
+        }
+    if [*given][3:] != ["kept", "biased", "bias"] or not masked_attention.accepts(target, head):
         return {}
 
     def make(cluster: int) -> Any:

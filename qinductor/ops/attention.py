@@ -1,57 +1,77 @@
-"""The fused ops of attention, and the choice of its blocks.
+"""The fused ops of attention.
 
 Heads are ``[B, H, S, D]``. Their tokens go in *blocks* of ``TOKENS``, of which the last may be short. A block
-shares a scale, and is what sparse attention and a mask of keys keep or drop.
+shares a scale, and is what sparse attention and a mask of keys keep or drop. Keys and values may have fewer
+heads than the queries. Each then serves a group of neighbouring heads.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qinductor.ops import codes
+from qinductor.ops import codes, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import QuantSpec
-from qinductor.ops.fused import composite, define
+from qinductor.ops.fused import define
 
 TOKENS = 128
-HEADS = (32, 64, 128)
+WIDTH_STEP, WIDEST = 8, 256  # of a head
 LOG2_E = math.log2(math.e)
 # A kernel rounds a block's weights against the largest of them, its *level*, so that light blocks keep their
 # precision. A level lies at most so many doublings under the row's highest, which keeps the sums finite.
 LEVEL_DEPTH = 16
-# A key whose bias lies further than this under the best of its row is *dead*. Its weight is zero in float32
-# unless its logit makes up nearly all of that. The usual -10000 is -9984 in bfloat16.
-DEAD_GAP = 8192
+# It swallows a logit as the lowest float does, and stays finite when a kernel scales it.
+LOWEST_BIAS = -(2.0**64)
 # Heads lie in memory as the layer after attention reads them.
 OUTPUT_ORDER = (0, 2, 1, 3)
+# So many queries stand for their block when the blocks of keys are chosen.
+SAMPLES = 4
 
 
 def count_blocks(tokens: Any) -> Any:
     return (tokens + TOKENS - 1) // TOKENS
 
 
+def padded(width: int) -> int:
+    """The power of two, of at least one 8-bit matrix instruction's depth, that holds a head."""
+    return max(32, 1 << (int(width) - 1).bit_length())
+
+
 def block_spec(dtype: torch.dtype) -> QuantSpec:
-    """Powers of two scale a score exactly, however large it is. The floor keeps their ratios finite."""
-    return QuantSpec.shifting(dtype, widened=True, floor=2.0**-48)
+    """Floats get a power of two, which scales a score exactly however large it is.
+
+    Float16 gets e4m3's range, so that a block's sum fits it. The floor keeps the ratios of scales finite.
+    """
+    if dtype == torch.int8:
+        return QuantSpec.filling(dtype, floor=2.0**-48)
+    ranged_like = torch.float8_e4m3fn if dtype == torch.float16 else dtype
+    return QuantSpec.shifting(ranged_like, widened=True, floor=2.0**-48)
 
 
-def _blocks(x: Tensor) -> Tensor:
+def is_transposed(role: str, dtype: torch.dtype) -> bool:
+    return role == "values" and dtype.itemsize == 1
+
+
+def tokens_a_scale(role: str, dtype: torch.dtype) -> int:
+    """A query's own scale costs the kernel nothing. A key's would cost a product for each score."""
+    return 1 if role == "queries" and dtype == torch.int8 else TOKENS
+
+
+def in_blocks(x: Tensor) -> Tensor:
     """``[B, H, blocks, TOKENS, D]``, filled up with zeros."""
     count = count_blocks(x.shape[2])
     return F.pad(x, (0, 0, 0, count * TOKENS - x.shape[2])).unflatten(2, (count, TOKENS))
 
 
-def _for_each_token(by_block: Tensor, tokens: Any, dim: int = 2) -> Tensor:
-    return by_block.index_select(dim, torch.arange(tokens, device=by_block.device) // TOKENS)
+def _for_each_token(by_run: Tensor, tokens: Any, dim: int = 2, run: int = TOKENS) -> Tensor:
+    return by_run.index_select(dim, torch.arange(tokens, device=by_run.device) // run)
 
 
-def _is_listed(listed: Tensor, keys: Any) -> Tensor:
-    """Whether each key is in one of the listed blocks."""
-    numbers = torch.arange(count_blocks(keys), device=listed.device)
-    return _for_each_token((listed[..., 1:, None] == numbers).any(-2), keys, 3)
+def _for_each_head(shared: Tensor, q: Tensor) -> Tensor:
+    return shared.repeat_interleave(q.shape[1] // shared.shape[1], 1)
 
 
 def _swap(x: Tensor, first: int, second: int) -> Tensor:
@@ -59,57 +79,87 @@ def _swap(x: Tensor, first: int, second: int) -> Tensor:
     return x.unflatten(-1, (-1, first, second, 2)).transpose(-2, -3).flatten(-4)
 
 
-def decode(
-    q: Tensor, k: Tensor, v: Tensor, q_scales: Tensor, k_scales: Tensor, v_scales: Tensor
-) -> list[Tensor]:
-    """The heads that the codes of ``attend`` stand for, in float32."""
-    v = _swap(v.float(), 4, 2).mT.flatten(2, 3).index_select(2, torch.arange(k.shape[2], device=v.device))
-    pairs = ((q, q_scales), (k, k_scales), (v, v_scales))
-    return [x.float() * _for_each_token(scales, x.shape[2])[..., None] for x, scales in pairs]
+def decode(x: Tensor, scales: Tensor | None, role: str, tokens: Any) -> Tensor:
+    """What the results of ``quantize_blocks`` stand for, in float32. Heads without scales are floats."""
+    if scales is None:
+        return x.float()
+    run, values = tokens_a_scale(role, x.dtype), x.float()
+    if is_transposed(role, x.dtype):
+        values = _for_each_token(_swap(values, 4, 2).mT.flatten(2, 3), tokens, run=1)
+    return values * _for_each_token(scales, tokens, run=run)[..., None]
 
 
-def _pool_fake(operands: list[Tensor], recipe: str, site: int) -> Tensor:
+def _pool_fake(operands: list[Tensor], recipe: str, site: int, run: int = TOKENS) -> Tensor:
     batch, heads, tokens, width = recipes.shape(recipes.decode(operands, recipe))
-    return operands[0].new_empty([batch, heads, count_blocks(tokens), width], dtype=torch.float32)
+    runs = count_blocks(tokens) * (TOKENS // run)
+    return operands[0].new_empty([batch, heads, runs, width], dtype=torch.float32)
 
 
 @define(_pool_fake)
-def pool(operands: list[Tensor], recipe: str, site: int) -> Tensor:
-    """Run a recipe, and sum each block of its heads: ``[B, H, blocks, D]`` in float32."""
-    return _blocks(recipes.evaluate(recipes.decode(operands, recipe))).sum(3).contiguous()
+def pool(operands: list[Tensor], recipe: str, site: int, run: int = TOKENS) -> Tensor:
+    """Run a recipe, and sum each ``run`` of tokens in its heads' blocks: ``[B, H, runs, D]`` in float32."""
+    blocks = in_blocks(recipes.evaluate(recipes.decode(operands, recipe)))
+    return blocks.unflatten(3, (-1, run)).sum(4).flatten(2, 3).contiguous()
 
 
 def _quantize_blocks_fake(
-    operands: list[Tensor], recipe: str, dtype: torch.dtype, transposed: bool, site: int
+    operands: list[Tensor], recipe: str, dtype: torch.dtype, role: str, site: int
 ) -> Any:
-    *leading, tokens, width = shape = recipes.shape(recipes.decode(operands, recipe))
-    blocks, new = [*leading, count_blocks(tokens)], operands[0].new_empty
-    return new([*blocks, width, TOKENS] if transposed else shape, dtype=dtype), new(
-        blocks, dtype=torch.float32
+    *leading, tokens, width = recipes.shape(recipes.decode(operands, recipe))
+    blocks, new = count_blocks(tokens), operands[0].new_empty
+    shape = [tokens, width if role == "values" else padded(width)]
+    return (
+        new([*leading, *([blocks, width, TOKENS] if is_transposed(role, dtype) else shape)], dtype=dtype),
+        new([*leading, tokens if tokens_a_scale(role, dtype) == 1 else blocks], dtype=torch.float32),
     )
 
 
 @define(_quantize_blocks_fake)
 def quantize_blocks(
-    operands: list[Tensor], recipe: str, dtype: torch.dtype, transposed: bool, site: int
+    operands: list[Tensor], recipe: str, dtype: torch.dtype, role: str, site: int
 ) -> tuple[Tensor, Tensor]:
-    """Run a recipe and quantize its heads by ``block_spec``: codes, and scales ``[B, H, blocks]``.
+    """Run a recipe and quantize its heads by ``block_spec``: codes, and scales ``[B, H, blocks or S]``.
 
-    ``transposed`` codes are ``[B, H, blocks, D, TOKENS]``, as FP8 matrix instructions need the values. Their
-    tokens are in the order in which a thread holds its scores, so that no score need change threads.
+    The ``role`` is "queries", "keys" or "values". The first two are ``padded`` with zeros. In INT8 they are
+    then rotated, which keeps their products and spreads an outlier channel over the whole head.
+
+    Eight-bit values are ``[B, H, blocks, D, TOKENS]``, as the matrix instructions need them. Their tokens
+    are in the order in which a thread holds its scores, so that no score need change threads.
     """
     x = recipes.evaluate(recipes.decode(operands, recipe))
-    spec, blocks = block_spec(dtype), _blocks(x)
-    scales, reciprocals = codes.scales_for(blocks.abs().amax((-2, -1)), spec)
-    if transposed:
-        scaled = _swap(blocks.mT, 2, 4) * reciprocals[..., None, None]
-    else:
-        scaled = x * _for_each_token(reciprocals, x.shape[2])[..., None]
+    if role != "values":
+        x = F.pad(x, (0, padded(x.shape[3]) - x.shape[3]))
+    if dtype == torch.int8:
+        x = prims.rotate(x, group=int(x.shape[3]))
+    spec, run = block_spec(dtype), tokens_a_scale(role, dtype)
+    amax = x.abs().amax(-1) if run == 1 else in_blocks(x).abs().amax((-2, -1))
+    scales, reciprocals = codes.scales_for(amax, spec)
+    scaled = x * _for_each_token(reciprocals, x.shape[2], run=run)[..., None]
+    if is_transposed(role, dtype):
+        scaled = _swap(in_blocks(scaled).mT, 2, 4)
     return codes.round_to_codes(scaled, dtype, spec).contiguous(), scales.contiguous()
 
 
+def _weigh_blocks_fake(samples: Tensor, k: Tensor, *_: Any) -> Tensor:
+    shape = [*samples.shape[:2], samples.shape[2] // SAMPLES, count_blocks(k.shape[2]), SAMPLES]
+    return k.new_empty(shape, dtype=torch.float32)
+
+
+@define(_weigh_blocks_fake)
+def weigh_blocks(samples: Tensor, k: Tensor, scale: float, site: int, bias: Tensor | None = None) -> Tensor:
+    """The ``logsumexp`` of each sampled query's logits over each block of keys. ``bias`` is ``attend``'s.
+
+    The result is ``[B, H, blocks of queries, blocks of keys, SAMPLES]``. A kernel multiplies in 16 bits.
+    """
+    logits = scale * samples.float() @ _for_each_head(k, samples).float().mT
+    blocks = count_blocks(k.shape[2])
+    logits = F.pad(logits, (0, blocks * TOKENS - k.shape[2]), value=-math.inf).unflatten(3, (blocks, TOKENS))
+    masses = (logits if bias is None else logits + bias).logsumexp(-1)
+    return masses.unflatten(2, (-1, SAMPLES)).mT.contiguous()
+
+
 def _attend_fake(q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, *_: Any) -> Tensor:
-    return torch.empty_permuted(q.shape, OUTPUT_ORDER, dtype=dtype, device=q.device)
+    return torch.empty_permuted([*q.shape[:3], v.shape[3]], OUTPUT_ORDER, dtype=dtype, device=q.device)
 
 
 @define(_attend_fake)
@@ -126,98 +176,50 @@ def attend(
     kept: Tensor | None = None,
     biased: Tensor | None = None,
     bias: Tensor | None = None,
+    pooled_k: Tensor | None = None,
+    pooled_v: Tensor | None = None,
+    pooled_k_scales: Tensor | None = None,
+    pooled_v_scales: Tensor | None = None,
+    pooled_bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    causal: bool = False,
 ) -> Tensor:
     """``softmax(scale * q @ k.mT) @ v``, rounded to ``dtype`` and laid out in ``OUTPUT_ORDER``.
 
-    With scales, all three come from ``quantize_blocks``, ``v`` transposed, and ``scale`` is ``1 / LOG2_E``.
-    A kernel also rounds the softmax's weights to the type of ``v``.
+    With scales, all three come from ``quantize_blocks``, and ``scale`` is ``1 / LOG2_E``. A kernel also
+    rounds the softmax's weights to the type of ``v``. A query that sees no key gives zeros.
 
-    Float keys and values may have fewer heads than ``q``. Each then serves a group of neighbouring heads.
+    Queries see all keys, unless one of three things narrows them:
 
-    ``kept`` lists the blocks of keys that are seen as they are. Alone it comes from ``select_blocks``, with a
-    list for each block of queries. Or it comes from ``mask_blocks`` with ``biased``, which lists more blocks,
-    and with the ``bias`` that is added to their logits. A query that sees no key gives zeros.
+    - ``kept`` lists the blocks of keys that they see as they are, and ``biased`` those that they see with
+      ``bias`` added to the logits. ``ops/key_blocks.py`` makes these. The *pooled* keys and values stand for
+      the other blocks. They fill whole blocks, and have a bias for each block of queries.
+    - ``mask`` is boolean or additive, and broadcasts to the scores.
+    - A ``causal`` query sees the keys up to its own number.
     """
-    (queries, keys), mask = (q.shape[2], k.shape[2]), None
-    if q_scales is not None and k_scales is not None and v_scales is not None:
-        q, k, v = decode(q, k, v, q_scales, k_scales, v_scales)
-    if q.shape[1] != k.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    if kept is not None and biased is not None and bias is not None:
-        added = bias.flatten(-2).index_select(3, torch.arange(keys, device=q.device))
-        mask = torch.where(_is_listed(kept, keys), 0, added.where(_is_listed(biased, keys), -math.inf))
-    elif kept is not None:
-        mask = _for_each_token(_is_listed(kept, keys), queries)
-    result = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, scale=scale).to(dtype)
+    (queries, keys), device = (q.shape[2], k.shape[2]), q.device
+    q, k = decode(q, q_scales, "queries", queries), decode(k, k_scales, "keys", keys)
+    v = decode(v, v_scales, "values", keys)
+    if mask is not None and mask.is_floating_point():
+        mask = mask.float().clamp(min=LOWEST_BIAS).where(mask != -math.inf, -math.inf)
+    if kept is not None:
+        by_block = torch.zeros((), device=device).where(_is_listed(kept, keys), -math.inf)
+        if biased is not None and bias is not None:
+            by_block = bias.flatten(-2)[..., :keys].where(_is_listed(biased, keys), by_block)
+        if pooled_k is not None and pooled_v is not None and pooled_bias is not None:
+            k = torch.cat([k, decode(pooled_k, pooled_k_scales, "keys", pooled_k.shape[2])], 2)
+            v = torch.cat([v, decode(pooled_v, pooled_v_scales, "values", pooled_k.shape[2])], 2)
+            by_block = torch.cat([by_block, pooled_bias], 3)
+        mask = by_block if by_block.shape[2] == 1 else _for_each_token(by_block, queries)
+    k, v = _for_each_head(k, q), _for_each_head(v, q)
+    result = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale).to(dtype)
     return result.permute(OUTPUT_ORDER).contiguous().permute(OUTPUT_ORDER)
 
 
-FUSED_OPS = (pool, quantize_blocks, attend)
+def _is_listed(listed: Tensor, keys: Any) -> Tensor:
+    """Whether each key is in one of the listed blocks."""
+    numbers = torch.arange(count_blocks(keys), device=listed.device)
+    return _for_each_token((listed[..., 1:, None] == numbers).any(-2), keys, 3)
 
 
-class Selection(NamedTuple):
-    """What ``select_blocks`` reads from a tensor, so that no graph depends on it."""
-
-    tau: float
-    cap_pct: float
-    leading_text: int
-    trailing_text: int
-
-
-def _select_blocks(q_sums: Tensor, k_sums: Tensor, tokens: int, scale: float, selection: Tensor) -> Tensor:
-    """Which blocks of keys each block of queries keeps in self-attention, given the results of ``pool``.
-
-    The result is ``[B, H, blocks, 1 + blocks]``. A row has their count, then their numbers in rising order,
-    and is filled up with ``blocks``.
-    """
-    tau, cap_pct, leading_text, trailing_text = selection.unbind()
-    number = torch.arange(blocks := q_sums.shape[2], device=q_sums.device)
-    start = number * TOKENS
-    size = (tokens - start).clamp(max=TOKENS)
-    # With no matrix product and no sort, this is a few small kernels for any number of blocks.
-    scores = (q_sums[..., None, :] * k_sums[..., None, :, :]).sum(-1) * scale / (size[:, None] * size)
-    mass = scores + size.log()  # of all a block's keys, as a logarithm
-    share = (mass - mass.amax(-1, keepdim=True)).exp()
-    own, other = mass[..., :, None], mass[..., None, :]
-    rank = ((other > own) | ((other == own) & (number < number[:, None]))).sum(-1)
-    # In float32, 0.45 * 20 is a little under 9.
-    chosen = ~(share < tau) & (rank + 1 <= cap_pct * blocks + 1e-4)
-
-    is_text = (start < leading_text) | (start + size > tokens - trailing_text)
-    kept = chosen | is_text | is_text[:, None] | (number == number[:, None])
-    so_far = (kept[..., None, :] & (number <= number[:, None])).sum(-1)
-    numbers = (so_far[..., None, :] <= number[:, None]).sum(-1)
-    return torch.cat([so_far[..., -1:], numbers], -1).int()
-
-
-def _mask_blocks(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """``kept``, ``biased`` and ``bias`` for a boolean or additive mask of keys, ``[B or 1, H or 1, 1, S]``.
-
-    The first two are like a row of ``select_blocks``. A block is ``kept`` if it is whole and its bias is
-    zero, and is in neither if all its keys are dead. The bias is ``[..., blocks, TOKENS]`` in float32, and
-    ``-inf`` for dead keys and past the last key.
-    """
-    if mask.dtype == torch.bool:
-        bias = torch.zeros_like(mask, dtype=torch.float32).where(mask, -math.inf)
-    else:
-        bias = mask.float()
-        dead = (bias.amax(-1, keepdim=True) - bias > DEAD_GAP) | (bias == -math.inf)
-        # The floor swallows a logit as the lowest float does, and stays finite when a kernel scales it.
-        bias = bias.clamp(min=-(2.0**64)).masked_fill(dead, -math.inf)
-    keys = mask.shape[-1]
-    key = torch.arange(count_blocks(keys) * TOKENS, device=mask.device).view(-1, TOKENS)
-    bias = bias[..., key.clamp(max=keys - 1)].masked_fill(key >= keys, -math.inf)
-    plain = (bias == 0).all(-1)
-    return _list(plain), _list((bias != -math.inf).any(-1) & ~plain), bias
-
-
-def _list(chosen: Tensor) -> Tensor:
-    """The count comes of the same sum as the numbers, so that both lists of a mask share two kernels."""
-    place = torch.arange(chosen.shape[-1] + 1, device=chosen.device)[:, None]
-    number, chosen = place[:-1], chosen[..., None, :]
-    so_far = (chosen & (number >= number.T)).sum(-1)
-    return torch.where(place == 0, chosen, so_far[..., None, :] < place).sum(-1, dtype=torch.int32)
-
-
-SELECT_BLOCKS = composite(_select_blocks)
-MASK_BLOCKS = composite(_mask_blocks)
+FUSED_OPS = (pool, quantize_blocks, weigh_blocks, attend)

@@ -31,7 +31,9 @@ class Result(NamedTuple):
     def of(self, heads: Tensor) -> Sequence[Tensor]:
         if self.has_scales:
             recipe = f"times(t0, factor={self.factor})"
-            return attention.quantize_blocks([heads], recipe, torch.float8_e4m3fn, self.kind != "codes", 0)
+            return attention.quantize_blocks(
+                [heads], recipe, torch.float8_e4m3fn, "keys" if self.kind == "codes" else "values", 0
+            )
         if self.kind == "sums":
             return [attention.pool([heads], "t0", 0)]
         return [heads.clone(memory_format=torch.contiguous_format)]

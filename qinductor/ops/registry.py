@@ -42,7 +42,8 @@ class Candidate:
         """True, or else False or the reason. An op gets no call with an optional argument that it lacks."""
         taken = self.takes(arguments)
         for name in (p.name for p in _torch.parameters_of(self.target) if p.has_default_value()):
-            if name not in taken and arguments.get(name) not in (None, ""):
+            given = arguments.get(name)
+            if name not in taken and given is not False and given not in (None, ""):
                 return f"it has no argument `{name}`"
         verdict: bool | str | None = self.accepts(SimpleNamespace(**arguments))
         return "its predicate returned None" if verdict is None else verdict

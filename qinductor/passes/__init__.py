@@ -14,8 +14,9 @@ from qinductor.ops.registry import Selector
 from qinductor.options import Options
 from qinductor.passes.analysis import nodes
 from qinductor.passes.analysis.names import name_inputs
+from qinductor.passes.attention.approximate import rewrite_attention
 from qinductor.passes.attention.exact import share_grouped_keys, skip_masked_keys
-from qinductor.passes.attention.sdpa import mark_self_attention, rewrite_attention
+from qinductor.passes.attention.sdpa import mark_self_attention
 from qinductor.passes.attention.variants import make_variants
 from qinductor.passes.context import Context, Weight
 from qinductor.passes.diagnostics.missed import explain_missed_fusions

@@ -1,5 +1,7 @@
 """Tell a schedule of the steps of a diffusers pipeline."""
 
+import inspect
+import re
 import weakref
 from collections.abc import Hashable, Iterator
 from types import FrameType
@@ -11,13 +13,15 @@ from torch import Tensor, nn
 from qinductor import _torch
 from qinductor.spike import steps
 
-_DENOISERS = ("transformer", "transformer_2", "unet")
+_DENOISER = re.compile(r"(\w+_)?(transformer|unet)(_\w+)?")  # as a pipeline's attribute
+_TIMESTEP, _PROMPT = ("timestep", "t"), ("encoder_hidden_states", "cap_feats", "context")
 # Whether the text comes first in self-attention, and whether it comes last, by the start of a class's name.
 _TEXT = {
-    ("Flux", "Chroma", "QwenImage", "CogVideoX"): (1, 0),
-    ("SD3Transformer", "HunyuanVideoTransformer"): (0, 1),
-    ("Wan", "UNet"): (0, 0),
+    ("Flux", "Chroma", "QwenImage", "CogVideoX", "Krea2", "MiniMaxH3"): (1, 0),
+    ("SD3Transformer", "HunyuanVideoTransformer", "ZImage"): (0, 1),
+    ("Wan", "LTX", "UNet"): (0, 0),
 }
+_PADDING = 32  # a model may fill up the text at its end to a multiple of this
 _NO_RUN = (
     "the spike schedule is left out of this call of the model, which is no step of a pipeline's run. "
     "In a loop of your own, use its `start` and `step`."
@@ -53,14 +57,18 @@ def text_tokens(model: nn.Module, prompt: Any) -> tuple[int, int] | None:
     names = [kind.__name__ for kind in type(_torch.uncompiled(model)).__mro__]
     known = (ends for name in names for starts, ends in _TEXT.items() if name.startswith(starts))
     first, last = next(known, (1, 1))
-    if isinstance(prompt, Tensor) and prompt.dim() > 1:
-        return first * prompt.shape[-2], last * prompt.shape[-2]
-    return None if first or last else (0, 0)
+    # A batch is a tensor [B, S, ...], or a list of tensors [S, ...].
+    prompts = prompt if isinstance(prompt, list | tuple) else [prompt[0]] if torch.is_tensor(prompt) else []
+    if not prompts or not all(isinstance(x, Tensor) and x.dim() > 1 for x in prompts):
+        return None if first or last else (0, 0)
+    tokens = max(map(len, prompts))
+    return first * tokens, last * -(-tokens // _PADDING) * _PADDING
 
 
 def follow(pipeline: Any, schedule: Schedule, text: tuple[int, int] | None) -> list[Any]:
     """The handles of the hooks."""
-    models = [model for name in _DENOISERS if isinstance(model := getattr(pipeline, name, None), nn.Module)]
+    named = (getattr(pipeline, name) for name in dir(pipeline) if _DENOISER.fullmatch(name))
+    models = dict.fromkeys(model for model in named if isinstance(model, nn.Module))
     if not models or not hasattr(pipeline, "scheduler"):
         raise TypeError(
             "qinductor: a schedule attaches to a pipeline with a `scheduler` and a `transformer` or `unet`, "
@@ -95,10 +103,11 @@ class _Follower:
         schedule = self._schedule
         if schedule is None or steps.current():
             return
-        index = self._step_of(schedule, kwargs.get("timestep", args[1] if len(args) > 1 else None))
+        timestep, prompt = _timestep_and_prompt(model, args, kwargs)
+        index = self._step_of(schedule, timestep)
         if index is None:
             return
-        text = self._text or text_tokens(model, kwargs.get("encoder_hidden_states"))
+        text = self._text or text_tokens(model, prompt)
         step = schedule._begin_call(index, text or (0, 0), id(model))
         if schedule.spike and text is None:
             schedule._warn(_NO_TEXT)
@@ -134,6 +143,17 @@ class _Follower:
             step.within = None
             if output is not None:
                 self._schedule._end_call(step)
+
+
+def _timestep_and_prompt(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """By the names of the class's parameters, since a hook may have replaced the model's own ``forward``."""
+    _, *names = inspect.signature(type(_torch.uncompiled(model)).forward).parameters
+    given = dict(zip(names, args, strict=False)) | kwargs
+    usual = args[1] if len(args) > 1 else None, None
+    return [
+        next((given[name] for name in wanted if name in given), default)
+        for wanted, default in zip((_TIMESTEP, _PROMPT), usual, strict=True)
+    ]
 
 
 def _callers() -> Iterator[Any]:

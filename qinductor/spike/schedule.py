@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 from qinductor import reporting
-from qinductor.ops.attention import Selection
+from qinductor.ops.key_blocks import Selection
 from qinductor.spike import pipelines, steps
-from qinductor.spike.steps import Outputs, Step
+from qinductor.spike.steps import Budget, Outputs, Step
 
 _NO_EFFECT = (
     "the spike schedule has no effect: this step ran no self-attention that it can take. The model must be "
@@ -22,6 +22,15 @@ _SKIPPED = (
     "a step ran more or fewer layers than the one before. The step cache knows layers by their order, so "
     "unless only the last ones differ, some reused the wrong attention. Set the schedule's `cache` to False."
 )
+_FULL = (
+    "the step cache is full, so some layers compute their attention in every step. By default it may take a "
+    "quarter of the card's memory; the schedule's `cache_gib` changes that."
+)
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    **dict.fromkeys(("switch_pct", "tau"), ("a fraction, at least 0 and at most 1", lambda x: 0 <= x <= 1)),
+    **dict.fromkeys(("cap_pct", "coverage"), ("a fraction, above 0 and at most 1", lambda x: 0 < x <= 1)),
+    "cache_gib": ("a number of GiB, 0 or more", lambda x: x >= 0),
+}
 
 
 @dataclass
@@ -45,16 +54,19 @@ class SpikeSchedule:
     """Makes self-attention cheaper in the later steps of a run. It changes results.
 
     Steps are dense until ``switch_pct`` of the run. After that, with ``spike``, each block of 128 queries
-    keeps the blocks of keys whose share of the softmax is at least ``tau`` times the largest, and at most
-    ``cap_pct`` of them. With ``cache``, every other one of those steps reuses the step before's attention.
-    All five may be changed at any time, and nothing is compiled again.
+    keeps the best blocks of keys until they hold ``coverage`` of its softmax, and at most ``cap_pct`` of all.
+    Given ``tau``, it keeps those whose share is at least ``tau`` times the largest. With ``cache``,
+    every other one of those steps reuses the step before's attention, as far as it fits ``cache_gib``.
+    All of these may be changed at any time, and nothing is compiled again.
     """
 
     switch_pct: float = 0.5
-    tau: float = 0.05
-    cap_pct: float = 0.45
+    tau: float | None = None
+    cap_pct: float = 1.0
     spike: bool = True
     cache: bool = True
+    coverage: float = field(default=0.99, kw_only=True)
+    cache_gib: float | None = field(default=None, kw_only=True)
     _run: _Run | None = field(default=None, init=False, repr=False)
     _hooks: list[Any] = field(default_factory=list, init=False, repr=False)
     _warnings: set[str] = field(default_factory=set, init=False, repr=False)
@@ -62,11 +74,10 @@ class SpikeSchedule:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("spike", "cache") and not isinstance(value, bool):
             raise ValueError(f"qinductor: {name}={value!r}: must be True or False")
-        if name in ("switch_pct", "tau", "cap_pct"):
-            is_fraction = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= 1
-            if not is_fraction or (name == "cap_pct" and value == 0):
-                least = "above 0" if name == "cap_pct" else "at least 0"
-                raise ValueError(f"qinductor: {name}={value!r}: must be a fraction, {least} and at most 1")
+        if name in _RANGES and not (value is None and name in ("tau", "cache_gib")):
+            allowed, is_within = _RANGES[name]
+            if not isinstance(value, Real) or isinstance(value, bool) or not is_within(float(value)):
+                raise ValueError(f"qinductor: {name}={value!r}: must be {allowed}")
             value = float(value)
         object.__setattr__(self, name, value)
 
@@ -126,19 +137,27 @@ class SpikeSchedule:
         run.calls[branch] += 1
 
         late = index - math.ceil(round(self.switch_pct * run.steps, 9))
-        selection = Selection(self.tau, self.cap_pct, *text_tokens) if self.spike and late >= 0 else None
+        coverage = self.coverage if self.tau is None else 1.0
+        selection = (
+            Selection(coverage, self.tau or 0.0, self.cap_pct, *text_tokens)
+            if self.spike and late >= 0
+            else None
+        )
         caches = self.cache and bool(late >= 0)
         earlier = run.reusable.pop(call, {})
         reusable = earlier if caches and late % 2 else {}
         keeps = caches and late % 2 == 0 and index + 1 < run.steps
         for_next = run.for_next.setdefault(call, {}) if keeps else None
-        return Step(selection, caches, reusable, for_next, expected_turns=len(reusable))
+        budget = Budget(self.cache_gib, self.cache_bytes)
+        return Step(selection, caches, reusable, for_next, budget, expected_turns=len(reusable))
 
     def _end_call(self, step: Step) -> None:
         if (step.selection or step.caches) and not step.took_effect:
             self._warn(_NO_EFFECT)
         elif step.turns and step.expected_turns not in (0, step.turns):
             self._warn(_SKIPPED)
+        if step.budget.has_refused:
+            self._warn(_FULL)
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings:

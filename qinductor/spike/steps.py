@@ -1,5 +1,6 @@
 """The step that is under way, and the graphs that it chooses among."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qinductor import _torch
-from qinductor.ops.attention import Selection
+from qinductor.ops.key_blocks import Selection
 
 
 class Outputs(NamedTuple):
@@ -19,7 +20,26 @@ class Outputs(NamedTuple):
 
     graphs: "Graphs"
     sizes: Sequence[int]
-    tensors: Sequence[Tensor]
+    tensors: Sequence[Tensor]  # none if they did not fit the budget
+
+
+@dataclass
+class Budget:
+    """What the cache may hold. The card's size, unlike its free memory, is the same in every run."""
+
+    gib: float | None  # None for a quarter of the card
+    spent: int
+    has_refused: bool = False
+
+    def admits(self, tensors: Sequence[Tensor]) -> bool:
+        device, size = tensors[0].device, sum(x.nbytes for x in tensors)
+        usual = (
+            torch.cuda.get_device_properties(device).total_memory / 4 if device.type == "cuda" else math.inf
+        )
+        fits = self.spent + size <= (usual if self.gib is None else self.gib * 2**30)
+        self.spent += size * fits
+        self.has_refused |= not fits
+        return fits
 
 
 @dataclass
@@ -30,6 +50,7 @@ class Step:
     caches: bool
     reusable: dict[int, Outputs]
     for_next: dict[int, Outputs] | None  # None if the next step reuses nothing
+    budget: Budget
     within: FrameType | None = None  # the call that it lasts for, if it may not be told of that call's end
     expected_turns: int = 0  # those of the call whose attention is reused
     turns: int = 0
@@ -66,15 +87,14 @@ class Graphs:
         step.took_effect |= step.caches or bool(sparse)
 
         earlier = step.reusable.pop(turn, None)
-        if earlier and earlier.graphs is self and earlier.sizes == sizes:
+        if earlier and earlier.tensors and earlier.graphs is self and earlier.sizes == sizes:
             return self.reusing(*inputs, *earlier.tensors)
         results = sparse(*inputs, _on_device(step.selection, self.device)) if sparse else self.dense(*inputs)
         if step.for_next is not None:
             # The caller may write to its results, and Inductor returns equal values in one buffer.
             theirs = {_memory(x) for x in results[: -self.outputs] if type(x) is Tensor}
-            tensors = [
-                x.clone() if self.overwrites or _memory(x) in theirs else x for x in results[-self.outputs :]
-            ]
+            kept = results[-self.outputs :] if step.budget.admits(results[-self.outputs :]) else ()
+            tensors = [x.clone() if self.overwrites or _memory(x) in theirs else x for x in kept]
             step.for_next[turn] = Outputs(self, sizes, tensors)
         return results[: -self.outputs]
 

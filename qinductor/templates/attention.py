@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from qinductor.hardware import Target
-from qinductor.ops.attention import TOKENS
+from qinductor.ops.attention import TOKENS, padded
 from qinductor.templates.rows import RowTile, a_program_a_chunk
 from qinductor.templates.template import Template
 
 POOL = Template("pool", a_program_a_chunk)
 QUANTIZE_BLOCKS = Template("quantize_blocks", a_program_a_chunk)
+WEIGH_BLOCKS = Template("weigh_blocks", a_program_a_chunk)
 ATTEND = Template("attend", a_program_a_chunk)
 
 
@@ -25,11 +26,18 @@ class AttentionTile:
         form = "tma" if self.tma else "portable"
         return f"triton {form} {self.queries}x{self.keys} warps={self.num_warps} stages={self.num_stages}"
 
-    def constants(self, listed: bool) -> dict[str, Any]:
+    def constants(self, listed: bool, width: int) -> dict[str, Any]:
+        """A program's registers hold the sums of at most 128 of the values' columns."""
+        columns = min(padded(width), 128)
         # Triton spends half of a loop's stages on loading the numbers of listed blocks.
         stages = 2 * self.num_stages - 1 if listed else self.num_stages
-        sizes = {"BLOCK_M": self.queries, "BLOCK_K": self.keys, "CHUNKS": 1, "TMA": self.tma}
-        return sizes | {"num_warps": self.num_warps, "num_stages": stages}
+        sizes = {
+            "BLOCK_M": self.queries,
+            "BLOCK_K": self.keys,
+            "BLOCK_N": columns,
+            "CHUNKS": -(-width // columns),
+        }
+        return sizes | {"TMA": self.tma, "num_warps": self.num_warps, "num_stages": stages}
 
 
 # Weights are rounded against the largest score so far, so tiles that are timed together take as many keys.
@@ -44,15 +52,25 @@ _HOPPER_FLOATS = (
     AttentionTile(128, 128, 8, 2),
 )
 _PORTABLE = (AttentionTile(128, 64, 8, 2), AttentionTile(64, 64, 4, 2))
+# For heads of more than 128, and beside the tiles of a mask.
+_SMALL = (AttentionTile(64, 32, 4, 2),)
 
 
-def attention_tiles(target: Target, codes: bool) -> tuple[AttentionTile, ...]:
+def attention_tiles(target: Target, codes: bool, crowded: bool) -> tuple[AttentionTile, ...]:
+    if crowded:
+        return _PORTABLE[1:] if codes else _SMALL
     if not target.has_tma:
         return _PORTABLE
     return _HOPPER_CODES if codes else _HOPPER_FLOATS
 
 
+def weighing_constants(width: int) -> dict[str, Any]:
+    sizes = {"BLOCK_M": TOKENS, "BLOCK_K": 64 if width <= 128 else 16, "CHUNKS": 1, "HEAD": padded(width)}
+    return sizes | {"num_warps": 4 if width <= 128 else 8, "num_stages": 2}
+
+
 def block_tiles(target: Target, width: int, tables: bool) -> list[RowTile]:
     """For a pass that holds a whole block. With the ``tables`` of a RoPE, 16 warps would spill."""
+    width = padded(width)
     counts = (TOKENS * width // (values * target.warp_size) for values in ((64,) if tables else (32, 64)))
-    return [RowTile(TOKENS, width, warps) for warps in counts]
+    return [RowTile(TOKENS, width, warps) for warps in counts if warps * target.warp_size <= 512]

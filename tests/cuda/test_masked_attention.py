@@ -10,7 +10,7 @@ from helpers import compiler_log, sqnr
 
 from qinductor import hardware
 from qinductor.cuda.sm90 import masked_attention
-from qinductor.ops import attention
+from qinductor.ops import attention, key_blocks
 
 FORMS = [(torch.bfloat16, 128), (torch.float16, 128), (torch.bfloat16, 64)]
 
@@ -21,7 +21,7 @@ def check(hopper):
 
     def check(q, k, v, mask):
         """Every cluster gives the same bits, and writes nothing beside its result."""
-        scale, blocks = q.shape[-1] ** -0.5, [x.contiguous() for x in attention.MASK_BLOCKS(mask)]
+        scale, blocks = q.shape[-1] ** -0.5, [x.contiguous() for x in key_blocks.MASK_BLOCKS(mask)]
         expected = attention.attend(q, k, v, scale, q.dtype, 0, None, None, None, *blocks)
         results = []
         for cluster in masked_attention.CLUSTERS:

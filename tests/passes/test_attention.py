@@ -1,4 +1,4 @@
-"""FP8 and block-sparse attention: the definitions, the kernels and the pass."""
+"""Eight-bit attention as a model gets it: the calls that it takes, and what it makes of hard ones."""
 
 import importlib.util
 import math
@@ -6,15 +6,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_inputs import heads, select
-from candidates import EachCandidate
+from attention_inputs import heads
 from helpers import (
-    DEVICE,
     Rewriter,
     assert_block_agrees,
     assert_ran_on_kernels,
     compiled,
-    compiler_log,
     fusions,
     sqnr,
 )
@@ -23,193 +20,135 @@ from torch.utils._pytree import tree_leaves
 
 import qinductor
 from qinductor import hardware
-from qinductor.cuda.sm90 import attention as cuda_attention
-from qinductor.cuda.sm90 import gemm
-from qinductor.ops import attention
-from qinductor.ops.attention import LOG2_E
 from qinductor.passes.analysis import nodes
 
-FP8 = torch.float8_e4m3fn
 sdpa = F.scaled_dot_product_attention
-
-
-def wanted_blocks(q, k, tau, cap_pct, text):
-    """The rule as the docs give it, for one head."""
-    keys = k.double().split(128)
-    holds_text = [
-        128 * at < text[0] or 128 * at + len(block) > len(k) - text[1] for at, block in enumerate(keys)
-    ]
-    for row, block in enumerate(q.double().split(128)):
-        shares = [len(b) * math.exp(block.mean(0) @ b.mean(0) / q.shape[1] ** 0.5) for b in keys]
-        best = sorted(range(len(keys)), key=lambda at: -shares[at])[: int(round(cap_pct * len(keys), 6))]
-        kept = {row, *(at for at in best if shares[at] >= tau * max(shares))}
-        yield [at for at in range(len(keys)) if at in kept or holds_text[at] or holds_text[row]]
-
-
-@pytest.mark.parametrize(
-    ("tokens", "tau", "cap_pct", "text"),
-    [
-        (2560, 0.0, 0.45, (0, 0)),
-        (1100, 0.05, 0.45, (130, 0)),
-        (1153, 0.5, 1.0, (0, 77)),
-        (700, 1.0, 0.01, (128, 60)),
-        (90, 0.05, 0.45, (0, 0)),
-    ],
-)
-def test_blocks_are_chosen_by_the_rule_and_attended_as_under_a_mask(tokens, tau, cap_pct, text):
-    centres = torch.randn(2, 1, 2, tokens // 128 + 1, 32).repeat_interleave(128, 3)[..., :tokens, :]
-    q, k, v = heads(tokens) + 2 * centres[0], heads(tokens) + centres[1], heads(tokens)
-    kept = select(q, k, tau, cap_pct, text)
-    mask = torch.zeros(1, 2, tokens, tokens, dtype=torch.bool)
-    for head in range(2):
-        for row, wanted in enumerate(wanted_blocks(q[0, head], k[0, head], tau, cap_pct, text)):
-            count, *numbers = kept[0, head, row].tolist()
-            assert numbers[:count] == wanted
-            for at in wanted:
-                mask[0, head, 128 * row : 128 * row + 128, 128 * at : 128 * at + 128] = True
-    assert mask.all() == (tokens < 128)
-    assert sqnr(attention.attend(q, k, v, 32**-0.5, q.dtype, 0, kept=kept), sdpa(q, k, v, mask)) > 110
-
-
-def test_every_block_is_kept_at_the_widest_settings_even_among_equals():
-    for q in (heads(600), torch.zeros(1, 2, 600, 32), 1e5 * heads(600)):
-        assert (select(q, q, tau=0, cap_pct=1) == torch.tensor([5, 0, 1, 2, 3, 4])).all()
-
-
-def operands(q, k, v, codes):
-    """The arguments of ``attend`` before its site, and its scales."""
-    scale = q.shape[-1] ** -0.5
-    if not codes:
-        return (q, k, v, scale, q.dtype), (None, None, None)
-    parts = zip((q.float() * scale * LOG2_E, k, v), (False, False, True), strict=True)
-    quantized, scales = zip(
-        *(attention.quantize_blocks([x], "t0", FP8, last, 0) for x, last in parts), strict=True
-    )
-    return (*quantized, 1 / LOG2_E, q.dtype), scales
-
-
-def strides(x):
-    return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
-
-
-# The interpreter takes a second for every few tiles.
-BIG = [
-    pytest.param(*case, marks=pytest.mark.gpu)
-    for case in (
-        (True, False, 4608, 4608, 128, 4, torch.bfloat16, False),
-        (True, True, 4301, 4301, 128, 4, torch.float16, True),
-        (True, False, 77, 1, 128, 3, torch.float32, False),
-        (True, True, 1024, 1024, 64, 3, torch.bfloat16, False),
-        (False, True, 4608, 4608, 128, 4, torch.bfloat16, False),
-        (False, True, 1370, 1370, 64, 3, torch.float16, True),
-    )
-]
-
-
-@pytest.mark.parametrize(
-    ("codes", "sparse", "queries", "keys", "width", "count", "dtype", "dynamic"),
-    [
-        (True, False, 70, 256, 64, 1, torch.bfloat16, False),
-        (True, True, 300, 300, 32, 1, torch.float32, True),
-        (False, True, 290, 290, 32, 1, torch.float16, False),
-        *BIG,
-    ],
-)
-def test_each_kernel_attends(
-    kernels, monkeypatch, codes, sparse, queries, keys, width, count, dtype, dynamic
-):
-    q, k, v = (heads(tokens, width, 2, count, dtype, kernels) for tokens in (queries, keys, keys))
-    (*tensors, scale, _), scales = operands(q, k, v, codes)
-    rest = (*scales, select(q, k, cap_pct=0.5, text=(0, 5)) if sparse else None)
-    for x in (q, k, *tensors[:2]) if dynamic else ():
-        torch._dynamo.mark_dynamic(x, 2)
-    for x in (*scales[:3], rest[3], tensors[2]) if dynamic else ():
-        for dim in () if x is None else (2, 3)[: 1 + (x is rest[3])]:
-            torch._dynamo.mark_dynamic(x, dim)
-
-    def op(site, q, k, v, *rest):
-        return attention.attend(q, k, v, scale, dtype, site, *rest)
-
-    expected = op(0, *tensors, *rest)
-    run = EachCandidate(monkeypatch, calls=4).compile(op, dynamic=None)
-    for actual in run(*tensors, *rest):
-        assert strides(actual) == strides(expected)
-        # The kernels round the softmax's weights, and the definition does not.
-        assert sqnr(actual, expected) > (29 if codes else 45)
-        assert sqnr(actual, expected, -1) > (22 if codes else 40)
-
-
-@pytest.mark.parametrize(("tokens", "width"), [(200, 32), (128, 128)])
-def test_each_kernel_pools_and_quantizes_blocks(row_kernels, kernels, tokens, width):
-    x = heads(tokens, width, batch=2, dtype=torch.bfloat16, device=kernels)
-    x[0, 0, :128], x[1, 1, -1, 3] = 0, 1e5
-
-    def op(site, x):
-        given = ([x], "times(t0, factor=0.5)")
-        plain, transposed = (
-            attention.quantize_blocks(*given, FP8, last, 3 * site + last) for last in (False, True)
-        )
-        return attention.pool(*given, 3 * site + 2), *plain, *transposed
-
-    sums, *quantized = op(0, x)
-    for actual in row_kernels.compile(op)(x):
-        torch.testing.assert_close(actual[0], sums, atol=1e-4, rtol=1e-5)
-        assert all(torch.equal(a.float(), b.float()) for a, b in zip(actual[1:], quantized, strict=True))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_cuda_kernel_compiles_without_spills_or_stalls(dtype):
-    if why := gemm.why_unavailable(hardware.Target("sm_90")):
-        pytest.skip(why)
-    log = compiler_log(cuda_attention.source(dtype))
-    assert "0 bytes spill stores" in log
-    assert "serialized" not in log
+KINDS = {"int8": 27, "fp8": 22}  # and the dB that each reaches on noise
 
 
 def attending(q, k, v):
     return sdpa(q, k, v)
 
 
-@pytest.mark.parametrize("width", [32, pytest.param(128, marks=pytest.mark.gpu)])
-def test_values_near_1e5_over_1024_keys_stay_finite_and_close(kernels, width):
-    run = compiled(attending, attention="fp8")
-    q, k, v = (
-        heads(tokens, width, count=1, dtype=torch.bfloat16, device=kernels) for tokens in (64, 1024, 1024)
-    )
-    v = 1e5 + 1e4 * v
-    assert sqnr(run(q, k, v), sdpa(q.float(), k.float(), v.float()), -1) > 30
-    # Scores of 1e10 pick one key, which need not be the same one.
-    assert sqnr(run(1e5 * q, 1e5 * k, v), sdpa(q, k, v), -1) > 10
+def reference(q, k, v, *args, **kwargs):
+    args = [x.float() if x.is_floating_point() else x for x in (q, k, v, *args)]
+    return sdpa(*args, **kwargs)
+
+
+def padding(keys, dead=-math.inf):
+    mask = torch.zeros(2, 1, 1, keys)
+    mask[0, ..., 40:260], mask[1, ..., -9:] = dead, dead
+    return mask
+
+
+# The sizes of q, k and v as (heads, tokens, width), the mask, and the other arguments.
+CALLS = {
+    "keys masked": ([(2, 50, 32)] + [(2, 300, 32)] * 2, lambda: padding(300) == 0, {}),
+    "keys biased": ([(2, 50, 32)] + [(2, 300, 32)] * 2, lambda: padding(300, -1e4) + torch.randn(300), {}),
+    "a mask for each head": (
+        [(4, 50, 32)] + [(2, 90, 32)] * 2,
+        lambda: torch.rand(4, 1, 90) < 0.5,
+        {"enable_gqa": True},
+    ),
+    "a whole mask": ([(2, 70, 32)] + [(2, 150, 32)] * 2, lambda: torch.rand(70, 150) < 0.5, {}),
+    "a whole bias": ([(2, 70, 32)] + [(2, 128, 32)] * 2, lambda: torch.randn(2, 2, 70, 128), {}),
+    "causal groups": ([(4, 200, 32)] + [(1, 200, 32)] * 2, None, {"is_causal": True, "enable_gqa": True}),
+    "causal, few keys": ([(1, 200, 32)] + [(1, 70, 32)] * 2, None, {"is_causal": True}),
+    "8 wide": ([(2, 40, 8)] + [(2, 77, 8)] * 2, None, {}),
+    "72 wide": ([(1, 40, 72)] + [(1, 140, 72)] * 2, None, {"scale": 0.2}),
+    "160 wide": ([(1, 40, 160)] + [(1, 140, 160)] * 2, None, {}),
+    "narrower values": ([(1, 40, 192), (1, 140, 192), (1, 140, 128)], None, {}),
+    "256 wide": ([(1, 40, 256)] + [(1, 128, 256)] * 2, None, {}),
+}
+
+
+def call_of(name, device="cpu", dtype=torch.float32):
+    sizes, mask, options = CALLS[name]
+    given = [heads(tokens, width, 2, count, dtype, device) for count, tokens, width in sizes]
+    masks = [x.to(device, dtype if x.is_floating_point() else None) for x in ([mask()] if mask else [])]
+    return lambda *given: sdpa(*given, **options), [*given, *masks], reference(*given, *masks, **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", CALLS)
+def test_every_form_of_call_is_taken(name, kind):
+    function, given, expected = call_of(name)
+    run = Rewriter(function, attention=kind)
+    assert KINDS[kind] < sqnr(run(*given), expected) < 60
+    assert run.fusions == {f"{kind} attention": 1}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", CALLS)
+def test_every_form_of_call_runs_on_the_kernels(kernels, name, kind):
+    function, given, expected = call_of(name, kernels, torch.bfloat16)
+    actual = compiled(function, dynamic=kind == "int8", attention=kind)(*given)
+    assert sqnr(actual, expected) > KINDS[kind] - 1
+    assert sqnr(actual, expected, (1, 3)) > KINDS[kind] - 10
     assert_ran_on_kernels()
 
 
-@pytest.mark.parametrize(
-    ("keys", "width"),
-    [(1024, 32), *(pytest.param(16384, width, marks=pytest.mark.gpu) for width in (64, 128))],
-)
-def test_a_heavy_key_and_many_light_ones_keep_their_weights(kernels, monkeypatch, keys, width):
-    """One key has half of each row's weight, and the others share the rest."""
-    q, k = (torch.zeros(1, 1, tokens, width, device=kernels) for tokens in (64, keys))
-    q[..., 0], k[..., 0, 0] = 1, math.log(keys) * width**0.5
-    (*tensors, scale, dtype), scales = operands(q, k, 1 + torch.randn_like(k) / 8, codes=True)
-
-    def op(site, q, k, v, *scales):
-        return attention.attend(q, k, v, scale, dtype, site, *scales)
-
-    for actual in EachCandidate(monkeypatch, calls=4).compile(op)(*tensors, *scales):
-        assert sqnr(actual, op(0, *tensors, *scales)) > 38
+def test_one_graph_takes_every_length():
+    run = Rewriter(lambda q, k, keep: sdpa(q, k, k, keep), dynamic=True, attention="int8")
+    for queries, keys in ((150, 300), (260, 384), (129, 700)):
+        q, k, keep = heads(queries), heads(keys), torch.rand(1, 1, 1, keys) < 0.9
+        assert sqnr(run(q, k, keep), sdpa(q, k, k, keep)) > KINDS["int8"]
+    assert len(run.graphs) == 1
 
 
-@pytest.mark.gpu
-def test_the_cuda_kernel_repeats_its_bits():
-    if why := gemm.why_unavailable(hardware.target_of(DEVICE)):
-        pytest.skip(why)
-    q, k, v = (heads(2500, 128, 2, 12, torch.bfloat16, "cuda") for _ in range(3))
-    (*tensors, _, _), scales = operands(q, k, v, codes=True)
-    for kept in (None, select(q, k, text=(256, 0))):
-        first = cuda_attention.attend(*tensors, *scales, kept, out=torch.empty_like(q))
-        for _ in range(500):
-            assert torch.equal(cuda_attention.attend(*tensors, *scales, kept, out=torch.empty_like(q)), first)
+def test_repeated_keys_are_quantized_once():
+    def function(q, k, v):
+        return sdpa(q, k.repeat_interleave(3, 1), v.repeat_interleave(3, 1))
+
+    run, given = Rewriter(function, attention="int8"), (heads(40, count=6), heads(40), heads(40))
+    assert sqnr(run(*given), function(*given)) > KINDS["int8"]
+    assert "repeat_interleave" not in map(nodes.name_of, run.graphs[0].gm.graph.nodes)
+
+
+WIDTHS = [32, pytest.param(128, marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize(("kind", "rows"), [("int8", 1), pytest.param("fp8", 20, marks=pytest.mark.slow)])
+def test_a_row_with_no_key_gives_what_torch_gives(kernels, kind, rows, width):
+    run = compiled(lambda *given: sdpa(*given), attention=kind)
+    q, k, v = (heads(tokens, width, 3, 1, device=kernels) for tokens in (20, 140, 140))
+    mask = torch.zeros(3, 1, rows, 140, device=kernels)
+    mask[0], mask[1], mask[2, ..., :130] = -math.inf, torch.finfo().min, -math.inf
+    actual = run(q, k, v, mask)
+    assert not actual[0].any()
+    assert sqnr(actual[1], v[1].mean(1, keepdim=True).expand_as(actual[1])) > 22
+    assert sqnr(actual[2], sdpa(q[2], k[2, :, 130:], v[2, :, 130:])) > KINDS[kind]
+
+
+def test_what_the_padding_holds_costs_no_accuracy():
+    q, k, v, keep = heads(50, batch=2), heads(300, batch=2) + 9, heads(300, batch=2), padding(300) == 0
+    run = Rewriter(lambda *given: sdpa(*given), attention="int8")
+    assert torch.equal(run(q, k, v, keep), run(q, k.where(keep.mT, 1e4), v.where(keep.mT, -1e4), keep))
+    assert sqnr(run(q, k, v, keep), sdpa(q, k, v, keep)) > KINDS["int8"]
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_extreme_values_stay_finite_and_close(kernels, kind, width):
+    run = compiled(attending, attention=kind)
+    q, k, v = (
+        heads(tokens, width, count=1, dtype=torch.float16, device=kernels) for tokens in (64, 512, 512)
+    )
+    v = 5e4 + 3e3 * v
+    assert sqnr(run(q, k, v), reference(q, k, v), -1) > 30
+    # Scores of 1e8 pick one key, which need not be the same one.
+    assert sqnr(run(1e4 * q, 1e4 * k, v), reference(q, k, v), -1) > 10
+    assert sqnr(run(0 * q, 0 * k, v), reference(0 * q, k, v), -1) > 30
+    assert_ran_on_kernels()
+
+
+def test_int8_outlasts_outlier_channels_and_an_outlier_query():
+    q, k, v = torch.randn(3, 1, 2, 256, 64)
+    q[..., 5], k[..., 5], q[:, :, 0] = q[..., 5] / 20, k[..., 5] * 20, 1000
+    actual = Rewriter(attending, attention="int8")(q, k, v)
+    assert sqnr(actual[:, :, 1:], sdpa(q, k, v)[:, :, 1:]) > 28
 
 
 @pytest.mark.gpu
@@ -231,10 +170,12 @@ def test_what_all_keys_share_costs_no_accuracy():
     assert run.fusions == {"fp8 attention": 1}
 
 
-def test_a_nan_reaches_the_result_and_no_other_head(kernels):
-    run = compiled(attending, attention="fp8")
+@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_reaches_the_result_and_no_other_head(kernels, kind, width):
+    run = compiled(attending, attention=kind)
     for spoiled in range(3):
-        given = [heads(20, device=kernels) for _ in range(3)]
+        given = [heads(20, width, device=kernels) for _ in range(3)]
         given[spoiled][0, 0, 5, 7] = torch.nan
         result = run(*given)
         assert not result[0, 0, 5, 7].isfinite()
@@ -269,23 +210,23 @@ def test_the_norm_and_rope_of_q_move_into_the_pass_that_quantizes_it(spelling, k
 
 
 @pytest.mark.parametrize(
-    ("scheme", "count", "image"), [("none", 1, 20), pytest.param("int8", 2, 128, marks=pytest.mark.gpu)]
+    ("kind", "scheme", "count", "image"),
+    [("int8", "none", 1, 20), *(pytest.param(kind, "int8", 2, 128, marks=pytest.mark.gpu) for kind in KINDS)],
 )
-def test_a_double_block_runs_on_the_kernels(hopper, scheme, count, image):
+def test_a_double_block_runs_on_the_kernels(hopper, kind, scheme, count, image):
     block, arguments, residuals = flux_block("diffusers", "double", count, 128, 1, 8, image, device=hopper)
-    assert_block_agrees(compiled(block, scheme=scheme, attention="fp8"), block, arguments, residuals, 20)
-    assert fusions()["fp8 attention"] == 1
+    assert_block_agrees(compiled(block, scheme=scheme, attention=kind), block, arguments, residuals, 20)
+    assert fusions()[f"{kind} attention"] == 1
     assert_ran_on_kernels()
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda q: sdpa(q, q, q, q[0, 0, :, :1] > -9), "it has a mask"),
-        (lambda q: sdpa(q, q, q, is_causal=True), "it is causal"),
         (lambda q: sdpa(q, q, q, dropout_p=1.0), "it has dropout"),
-        (lambda q: sdpa(q, q[:, :1], q[:, :1], enable_gqa=True), "its queries share keys"),
-        (lambda q: sdpa(q[..., :24], q[..., :24], q), "its heads are 24 and 32 wide"),
+        (lambda q: sdpa(q[:, :1], q, q), "its operands are broadcast"),
+        (lambda q: sdpa(q[..., :20], q[..., :20], q), "its heads are 20 wide"),
+        (lambda q: sdpa(q, q, q.repeat(1, 1, 1, 9)), "its heads are 288 wide"),
         (lambda q: sdpa(q[0], q[0], q[0]), "not [batch, heads, tokens, width]"),
         (lambda q: sdpa(q, q[:, :, :77], q[:, :, :77]), "fewer than 128 queries or keys"),
         (lambda q: sdpa(q, q, q, scale=-1.0), "not a positive constant"),
@@ -311,4 +252,8 @@ def test_a_card_without_fp8_is_told(pretend):
     pretend(hardware.Target("sm_80", triton=(3, 6)))
     run, q = Rewriter(attending, attention="fp8"), heads(130)
     assert torch.equal(run(q, q, q), sdpa(q, q, q))
-    assert run.graphs[0].context.warnings == ["attention stays in float: sm_80 does not multiply FP8."]
+    (warning,) = run.graphs[0].context.warnings
+    assert warning == 'attention stays in float: sm_80 does not multiply FP8. Use attention="int8".'
+
+    run = Rewriter(attending, attention="int8")
+    assert 35 < sqnr(run(q, q, q), sdpa(q, q, q)) < 60  # its values are float16

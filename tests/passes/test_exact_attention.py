@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import qinductor
 from qinductor import hardware
 from qinductor.lowerings import hopper as hopper_lowerings
-from qinductor.ops import attention
+from qinductor.ops import attention, key_blocks
 from qinductor.passes.analysis import nodes
 from qinductor.passes.attention import exact
 
@@ -89,7 +89,7 @@ PADDED = keeping(640, [(0, 77), (384, 640)])
     ],
 )
 def test_a_mask_sorts_blocks_into_kept_biased_and_dead(mask, kept, biased):
-    blocks = attention.MASK_BLOCKS(mask)
+    blocks = key_blocks.MASK_BLOCKS(mask)
     assert [listed(x) for x in blocks[:2]] == [kept, biased]
     q, k, v = heads(9, count=4), heads(mask.shape[-1]), heads(mask.shape[-1])
     actual = attention.attend(q, k, v, 32**-0.5, q.dtype, 0, None, None, None, *blocks)
@@ -120,9 +120,9 @@ def test_each_template_attends_under_a_mask_for_each_head(
     def op(site, q, k, v, *blocks):
         return attention.attend(q, k, v, width**-0.5, dtype, site, None, None, None, *blocks)
 
-    monkeypatch.setattr(hopper_lowerings, "masked_attention_choices", lambda *_: {})
+    monkeypatch.setattr(hopper_lowerings, "attention_choices", lambda *_: {})
     run = EachCandidate(monkeypatch, calls=2 + has_tma).compile(op)
-    for actual in run(q, k, v, *attention.MASK_BLOCKS(mask)):
+    for actual in run(q, k, v, *key_blocks.MASK_BLOCKS(mask)):
         assert_attends(actual, reference(q, k, v, mask))
 
 

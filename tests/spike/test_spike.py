@@ -2,21 +2,23 @@
 
 import contextlib
 import copy
+import itertools
 
 import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_inputs import heads, select
+from attention_inputs import attend, heads
 from block_definitions import Definitions
 from families import BLOCKS, block_of, generate, sdxl, tiny_pipeline
 from helpers import DEVICE, assert_ran_on_kernels, cloned, compiled, fusions, sqnr
 from models import flux_block
 
 import qinductor
+from benchmarks import denoisers
 from qinductor import SpikeSchedule, backend, lowerings
 from qinductor.lowerings.choices import Chosen
-from qinductor.ops import attention, fused
+from qinductor.ops import fused, key_blocks
 from qinductor.passes.analysis import nodes
 from qinductor.spike import steps
 
@@ -36,7 +38,7 @@ def variants(monkeypatch):
 
 
 def kind_of(gm):
-    if gm.graph.find_nodes(op="call_function", target=attention.SELECT_BLOCKS):
+    if gm.graph.find_nodes(op="call_function", target=key_blocks.SELECT_BLOCKS):
         return "s"
     return "r" if gm.graph.find_nodes(op="placeholder")[-1].name.startswith("attended") else "d"
 
@@ -90,6 +92,9 @@ def test_settings_decide_each_step_and_none_compiles_again(variants):
         {"tau": "0.1"},
         {"cap_pct": 0},
         {"cap_pct": True},
+        {"coverage": 0},
+        {"coverage": None},
+        {"cache_gib": -1},
         {"spike": "no"},
         {"cache": None},
     ],
@@ -99,7 +104,19 @@ def test_a_value_out_of_range_is_an_error_and_changes_nothing(bad):
     for attempt in (lambda: SpikeSchedule(**bad), lambda: setattr(schedule, name, value)):
         with pytest.raises(ValueError, match=f"{name}=.*must be"):
             attempt()
-    assert repr(schedule) == "SpikeSchedule(switch_pct=0.5, tau=0.05, cap_pct=0.45, spike=True, cache=True)"
+    assert repr(schedule) == repr(SpikeSchedule(0.5, None, 1, True, True, coverage=0.99, cache_gib=None))
+
+
+def test_tau_takes_the_place_of_coverage():
+    for settings, rule in (
+        ({}, (0.99, 0, 1)),
+        ({"tau": 0}, (1, 0, 1)),
+        ({"tau": 0.05, "cap_pct": 0.45}, (1, 0.05, 0.45)),
+    ):
+        with pytest.warns(match="no effect"):
+            assert run_steps(SpikeSchedule(0, **settings), 1, lambda _: steps.current().selection[:3]) == [
+                rule
+            ]
 
 
 def test_misuse_is_explained():
@@ -164,7 +181,7 @@ def test_masked_attention_is_cached_and_cross_attention_is_left_alone(variants):
     _, (masked, crossed) = run_steps(SpikeSchedule(switch_pct=0), 2, lambda index: run(given[index], text))
     assert torch.equal(masked, both(given[0], text)[0])
     assert torch.equal(crossed, both(given[1], text)[1])
-    assert "it has a mask" in str(qinductor.report())
+    assert "stays dense: its mask may differ between queries" in str(qinductor.report())
 
 
 def test_a_prompt_as_long_as_the_image_is_still_a_prompt_and_stays_in_fp8(variants):
@@ -225,7 +242,7 @@ def test_reuse_gives_the_same_bits_without_q_k_and_v(variants, monkeypatch, spel
     monkeypatch.setattr(backend, "selector", lambda _: Definitions() if halves else None)
     block, arguments, _ = flux_block(spelling, kind, image=300, dtype=torch.float32)
     run = compiled(block, dynamic, scheme="int8")
-    dense, sparse, reused = run_steps(SpikeSchedule(0.3), 3, lambda _: run(*cloned(arguments)))
+    dense, sparse, reused = run_steps(SpikeSchedule(0.3, cap_pct=0.45), 3, lambda _: run(*cloned(arguments)))
     assert all(map(torch.equal, sparse, reused))
     assert not torch.equal(sparse[-1], dense[-1])
     if not (dynamic or halves):  # otherwise the rest is Inductor's to drop
@@ -236,13 +253,67 @@ def test_reuse_gives_the_same_bits_without_q_k_and_v(variants, monkeypatch, spel
 @pytest.mark.parametrize("family", BLOCKS)
 def test_each_family_takes_the_schedule(variants, family):
     block, args, kwargs = block_of(family, torch.float32)
-    run, schedule = compiled(block, scheme="int8"), SpikeSchedule(0, spike=False)
-    first, second = run_steps(schedule, 2, lambda _: run(*args, **kwargs))
+    run = compiled(block, scheme="int8")
+    first, second = run_steps(SpikeSchedule(0), 2, lambda _: run(*args, **kwargs))
     torch.testing.assert_close(first, second, atol=0, rtol=0)
-    assert (kinds(variants), fusions()["cached attention"]) == ("dr", 1)
+    assert (kinds(variants), fusions()["cached attention"]) == ("sr", 1)
 
 
-GPU_CASES = [("exact", 128, "reduce-overhead"), ("fp8", 128, "reduce-overhead"), ("fp8", 64, None)]
+@pytest.mark.parametrize("name", [name for name in denoisers.DENOISERS if name != "FLUX.1"])
+def test_each_denoiser_takes_the_schedule_and_shows_where_its_text_is(variants, name):
+    model, inputs = denoisers.build(name, "cpu", tiny=True, dtype=torch.float32)
+    expected = model(**inputs, return_dict=False)[0]
+    pipeline, texts = OneModel(model), []
+    model.compile_repeated_blocks(backend="qinductor", options={"scheme": "none", "min_features": 0})
+    SpikeSchedule(0).attach(pipeline)
+    model.register_forward_pre_hook(lambda *_: texts.append(steps.current().selection[3:]))
+    for actual in pipeline(inputs):
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)  # all of it fits one block
+    ran = kinds(variants)
+    assert ran.count("s") == ran.count("r") > 0
+    assert texts[0] == TEXT[name]
+
+
+TEXT = {"FLUX.2 klein": (8, 0), "Z-Image": (0, 96), "Krea 2": (24, 0), "MiniMax H3": (19, 0)}
+TEXT |= {"Qwen-Image": (77, 0), "Qwen-Image 2.1": (77, 0), "LTX-2": (0, 0), "Wan 14B": (0, 0)}
+
+
+class OneModel:
+    """Its model has the name of H3's second one, and gets by position what Z-Image's does."""
+
+    def __init__(self, model):
+        self.transformer_ref, self.scheduler = model, diffusers.EulerDiscreteScheduler()
+
+    def __call__(self, inputs):
+        self.scheduler.set_timesteps(2)
+        args, kwargs, results = *((inputs.values(), {}) if "x" in inputs else ((), inputs)), []
+        for timestep in self.scheduler.timesteps:
+            results.append(self.transformer_ref(*args, **kwargs, return_dict=False)[0])
+            self.scheduler.step(x := torch.zeros(1), timestep, x)
+        return results
+
+
+def test_layers_that_the_cache_has_no_room_for_attend_again(variants):
+    run, x = compiled(layer), heads(256)
+    schedule = SpikeSchedule(0, cache_gib=2.5 * x.nbytes / 2**30)
+
+    def call(index, branch):
+        with schedule.step(index, branch=branch):
+            return [run(x + index) for _ in range(2)], schedule.cache_bytes
+
+    schedule.start(2)
+    with pytest.warns(qinductor.QinductorWarning, match="cache is full") as caught:
+        held = [call(*step)[1] for step in itertools.product(range(2), "ab")]
+    assert max(held) == 2 * x.nbytes
+    assert (kinds(variants), len(caught)) == ("ssss" + "rrss", 1)
+
+
+GPU_CASES = [
+    ("exact", 128, "reduce-overhead"),
+    ("fp8", 128, "reduce-overhead"),
+    ("int8", 128, None),
+    ("fp8", 64, None),
+]
 
 
 @pytest.mark.parametrize(
@@ -252,9 +323,11 @@ GPU_CASES = [("exact", 128, "reduce-overhead"), ("fp8", 128, "reduce-overhead"),
         *(pytest.param(*case, marks=pytest.mark.gpu) for case in GPU_CASES),
     ],
 )
-def test_under_inductor_sparse_steps_match_a_mask_and_the_cache_survives_writes(kernels, kind, width, mode):
+def test_under_inductor_sparse_steps_match_the_definition_and_the_cache_survives_writes(
+    kernels, kind, width, mode
+):
     def scaled(q, k, v):
-        return sdpa(q, k, v).mul_(2) if kind == "fp8" else sdpa(q, k, 2 * v)
+        return sdpa(q, k, v).mul_(2) if kind != "exact" else sdpa(q, k, 2 * v)
 
     run, least = compiled(scaled, dynamic=True, attention=kind, mode=mode), 45 if kind == "exact" else 22
     for tokens in (260, 390) + (390, 390) * bool(mode):
@@ -265,8 +338,8 @@ def test_under_inductor_sparse_steps_match_a_mask_and_the_cache_survives_writes(
             result.zero_()
             return kept
 
-        sparse, reused = run_steps(SpikeSchedule(0), 2, call, text_tokens=(0, 2))
-        masked = attention.attend(q, k, v, width**-0.5, q.dtype, 0, kept=select(q, k, text=(0, 2)))
+        sparse, reused = run_steps(SpikeSchedule(0, cap_pct=0.3), 2, call, text_tokens=(0, 2))
+        masked = attend(q, k, v, coverage=0.99, cap_pct=0.3, text=(0, 2))
         assert torch.equal(sparse, reused)
         assert sqnr(sparse, 2 * masked) > least > sqnr(sparse, scaled(q, k, v))
     (widest,) = run_steps(SpikeSchedule(0, tau=0, cap_pct=1), 1, call)
@@ -359,12 +432,12 @@ class Pipeline:
         return [step and step.selection for step in self.unet.seen]
 
 
-@pytest.mark.parametrize(("name", "text"), [("FluxSpy", (7, 0)), ("WanSpy", (0, 0)), ("Unheard", (7, 7))])
+@pytest.mark.parametrize(("name", "text"), [("FluxSpy", (7, 0)), ("WanSpy", (0, 0)), ("Unheard", (7, 32))])
 @pytest.mark.parametrize("scheduler", ["DDIMScheduler", "EulerDiscreteScheduler"])
 def test_a_run_is_counted_from_its_start_by_the_pipeline_that_calls(scheduler, name, text):
     model, prompt = type(name, (Spy,), {})(), {"encoder_hidden_states": torch.zeros(1, 7, 4)}
     schedule = SpikeSchedule().attach(Pipeline(model))
-    assert Pipeline(model, scheduler)(**prompt) == [None, None, *[(0.05, 0.45, *text)] * 2]
+    assert Pipeline(model, scheduler)(**prompt) == [None, None, *[(0.99, 0, 1, *text)] * 2]
     model.seen.clear()
     assert Pipeline(copy.deepcopy(model))(**prompt) == [None] * 4
     schedule.detach()
@@ -374,7 +447,7 @@ def test_a_run_is_counted_from_its_start_by_the_pipeline_that_calls(scheduler, n
 def test_a_schedule_tells_what_it_cannot_follow():
     first, second, schedule = Pipeline(Spy()), Pipeline(Spy()), SpikeSchedule()
     schedule.attach(first, text_tokens=(0, 9)).attach(second)
-    assert first()[-1] == (0.05, 0.45, 0, 9)
+    assert first()[-1] == (0.99, 0, 1, 0, 9)
     with pytest.warns(qinductor.QinductorWarning, match="finds no prompt"):
         second()
     with pytest.warns(qinductor.QinductorWarning, match="no step of a pipeline's run"):

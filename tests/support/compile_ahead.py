@@ -286,7 +286,7 @@ def conv_candidates(target, scheme):
 
 
 def attention_candidates(target, kind):
-    """FLUX's single block in a sparse step, and narrower heads with a short last block."""
+    """FLUX's single block in a sparse step, and other heads with a short last block."""
     with torch.device("meta"):
         flux, arguments, _ = models.flux_block("bfl", "single", 24, 128, 1, 512, 4096, device="meta")
     arguments = torch.utils._pytree.tree_map(lambda x: torch.empty_like(x, device="cpu"), arguments)
@@ -298,7 +298,8 @@ def attention_candidates(target, kind):
             for x in (*heads.unflatten(-1, (3, -1, 64)).unbind(2), heads.unflatten(-1, (-1, 128)))
         ]
         sdpa = torch.nn.functional.scaled_dot_product_attention
-        return flux(*arguments), sdpa(*ragged[:3]), sdpa(*ragged[3:] * 3)
+        wide = heads[..., :256].unsqueeze(1)
+        return flux(*arguments), sdpa(*ragged[:3]), sdpa(*ragged[3:] * 3), sdpa(wide, wide, wide)
 
     def sparse_variant(rewritten, inputs, settings):
         variants = rewritten.context.variants
@@ -311,6 +312,19 @@ def attention_candidates(target, kind):
         heads = torch.empty(2, 1370, 384, dtype=torch.bfloat16)
         found = candidates(target, model, (heads, *arguments), scheme="none", attention=kind)
     return [choice for choice in found if "map_rows" not in choice.name]
+
+
+def forms_candidates(target, kind):
+    """Causal grouped heads, a whole mask, a mask of keys, and the widest and an odd head."""
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def model(q, kv, bias, wide, odd):
+        masked = (sdpa(q, kv, kv, mask, enable_gqa=True) for mask in (bias, bias[:1] > 0))
+        return sdpa(q, kv, kv, is_causal=True, enable_gqa=True), *masked, sdpa(*wide), sdpa(*odd)
+
+    sizes = (1, 32, 2000, 128), (1, 8, 2000, 128), (2000, 2000), (3, 1, 8, 2000, 256), (3, 2, 16, 4096, 72)
+    given = [torch.empty(size, dtype=torch.bfloat16) for size in sizes]
+    return candidates(target, model, given, scheme="none", attention=kind)
 
 
 def masked_candidates(target, kind):
@@ -343,6 +357,7 @@ def main(name, *jobs):
         "rows": rows_candidates,
         "video": video_candidates,
         "gated": gated_candidates,
+        "forms": forms_candidates,
         "masked": masked_candidates,
     }
     for model, scheme in (job.split(":") for job in jobs):

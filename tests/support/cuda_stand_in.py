@@ -62,9 +62,10 @@ def install(monkeypatch):
         codes.copy_(requantized[0])
         scales.copy_(requantized[1])
 
-    def attend(q, k, v, *rest, out):
-        assert all(x.is_contiguous() for x in (q, k, v, *rest, out.permute(attention.OUTPUT_ORDER)))
-        return out.copy_(attention.attend(q, k, v, 1 / attention.LOG2_E, out.dtype, 0, *rest))
+    def attend(*tensors, names, out):
+        assert all(x.is_contiguous() for x in (*tensors, out.permute(attention.OUTPUT_ORDER)))
+        given = dict(zip(names, tensors, strict=True))
+        return out.copy_(attention.attend(**given, scale=1 / attention.LOG2_E, dtype=out.dtype, site=0))
 
     def attend_masked(q, k, v, *mask, scale, cluster, out):
         assert all(map(_loads_in_vectors, (q, k, v)))

@@ -1,7 +1,9 @@
-"""The CUDA kernel for FP8 attention: its source and its launch."""
+"""The CUDA kernel for 8-bit attention: its source and its launch."""
 
 import struct
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,15 +12,16 @@ from qinductor import hardware
 from qinductor.cuda import driver
 from qinductor.cuda.sm90 import gemm
 from qinductor.cuda.sm90.launch import w_map, x_map
-from qinductor.cuda.sm90.wgmma import wgmma
-from qinductor.ops.attention import LEVEL_DEPTH
+from qinductor.cuda.sm90.wgmma import SUMS, wgmma
+from qinductor.ops.attention import LEVEL_DEPTH, LOG2_E, count_blocks
 from qinductor.ops.heads import HEAD
 
 _CODES = "float8_e4m3fn"
 _STAGES, _THREADS = 5, 384
 _SHARED_BYTES = (2 + 2 * _STAGES) * HEAD * HEAD + (3 + _STAGES) * 1024
-# The padding covers the struct's alignment.
-_ARGUMENTS = struct.Struct("128s128s128s6q4i64x")
+# Their padding covers each struct's alignment.
+_KEYS_AND_VALUES, _ROWS = struct.Struct("128s128s2qi44x"), struct.Struct("q3i4x")
+_ARGUMENTS = struct.Struct(f"128s{2 * _KEYS_AND_VALUES.size}s3q{4 * _ROWS.size}s4i64x")
 
 
 def accepts(target: hardware.Target, width: int) -> bool:
@@ -26,12 +29,18 @@ def accepts(target: hardware.Target, width: int) -> bool:
     return not gemm.why_unavailable(target) and width == HEAD
 
 
-def source(dtype: torch.dtype) -> str:
+def source(dtype: torch.dtype, codes: torch.dtype, *given: str) -> str:
+    """For queries and keys in ``codes``, and a call that is ``given`` the op's tensors of these names."""
+    element = str(codes).removeprefix("torch.")
+    flags = {"LISTED": "kept" in given, "BIASED": "bias" in given, "POOLED": "pooled_k" in given}
+    flags["INTEGERS"] = codes == torch.int8
     return "\n".join([
         f"constexpr int STAGES = {_STAGES};",
-        f"constexpr float DEPTH = {LEVEL_DEPTH};",
+        f"constexpr float DEPTH = {LEVEL_DEPTH}, LOG2_E = {LOG2_E};",
+        *(f"constexpr bool {name} = {int(flag)};" for name, flag in flags.items()),
+        f"using Score = {SUMS[element]};",
         f"#define Output {str(dtype).removeprefix('torch.')}",
-        *(wgmma(_CODES, HEAD, adds=adds) for adds in (False, True)),
+        *(wgmma(element, HEAD, adds=adds) for adds in (False, True)),
         # The weights' product has eight more columns, for their total.
         *(wgmma(_CODES, HEAD + 8, adds=adds, from_registers=True) for adds in (False, True)),
         '#include "attention.cu"',
@@ -39,28 +48,40 @@ def source(dtype: torch.dtype) -> str:
 
 
 @cache
-def _function(dtype: torch.dtype, device: int) -> driver.Function:
-    return driver.Function(source(dtype), "qinductor_attention", device, _THREADS, _SHARED_BYTES)
+def _function(device: int, *variant: Any) -> driver.Function:
+    return driver.Function(source(*variant), "qinductor_attention", device, _THREADS, _SHARED_BYTES)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    q_scales: Tensor,
-    k_scales: Tensor,
-    v_scales: Tensor,
-    kept: Tensor | None = None,
-    *,
-    out: Tensor,
-) -> Tensor:
-    """The op of that name, on contiguous tensors."""
-    function, tiles = _function(out.dtype, q.get_device()), q_scales.numel()
-    tickets = None if kept is None else kept.new_zeros(1)
-    pointers = (0 if x is None else x.data_ptr() for x in (out, q_scales, k_scales, v_scales, kept, tickets))
+def _keys_and_values(given: Mapping[str, Tensor], prefix: str) -> bytes:
+    if f"{prefix}k" not in given:
+        return bytes(_KEYS_AND_VALUES.size)
+    k, v, *scales = (given[prefix + name] for name in ("k", "v", "k_scales", "v_scales"))
+    maps = (make(x.data_ptr(), x.numel() // HEAD, HEAD, HEAD) for make, x in ((x_map, k), (w_map, v)))
+    return _KEYS_AND_VALUES.pack(*maps, *(x.data_ptr() for x in scales), k.shape[2])
+
+
+def _rows(x: Tensor | None) -> bytes:
+    if x is None:
+        return bytes(_ROWS.size)
+    return _ROWS.pack(x.data_ptr(), *(x.stride(dim) * (x.shape[dim] > 1) for dim in range(3)))
+
+
+def attend(*tensors: Tensor, names: Sequence[str], out: Tensor) -> Tensor:
+    """The op of that name, on those of its tensors that have these ``names``. They are contiguous."""
+    given = dict(zip(names, tensors, strict=True))
+    batch, heads, queries, _ = (q := given["q"]).shape
+    function, tiles = (
+        _function(q.get_device(), out.dtype, q.dtype, *names),
+        batch * heads * count_blocks(queries),
+    )
+    tickets = given["kept"].new_zeros(1) if "kept" in given else None
     with function.device:
-        maps = [x_map(x.data_ptr(), x.numel() // HEAD, HEAD, HEAD) for x in (q, k)]
-        maps.append(w_map(v.data_ptr(), v.numel() // HEAD, HEAD, HEAD))
-        arguments = _ARGUMENTS.pack(*maps, *pointers, q.shape[1], tiles, q.shape[2], k.shape[2])
+        arguments = _ARGUMENTS.pack(
+            x_map(q.data_ptr(), q.numel() // HEAD, HEAD, HEAD),
+            _keys_and_values(given, "") + _keys_and_values(given, "pooled_"),
+            *(0 if x is None else x.data_ptr() for x in (out, given["q_scales"], tickets)),
+            b"".join(_rows(given.get(name)) for name in ("kept", "biased", "bias", "pooled_bias")),
+            *(heads, heads // given["k"].shape[1], tiles, queries),
+        )
     function.launch(min(tiles, hardware.target_of(q.device).processors), arguments)
     return out

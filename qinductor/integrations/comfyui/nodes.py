@@ -43,7 +43,9 @@ class Compile:
                 "strict": _widget("BOOLEAN", False, "Stop with an error where there would be a warning."),
             },
             "optional": {
-                "attention": _widget(["exact", "fp8"], "exact", "fp8 is faster, and less accurate.")
+                "attention": _widget(
+                    ["exact", "int8", "fp8"], "exact", "int8 is the more accurate of the fast two."
+                )
             },
         }
 
@@ -112,24 +114,30 @@ class SpikeAttention:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        default = SpikeSchedule()
+        default, unit = SpikeSchedule(), {"min": 0.0, "max": 1.0, "step": 0.01}
 
         def fraction(name: str, tooltip: str, least: float = 0.0) -> tuple[Any, dict[str, Any]]:
-            return _widget("FLOAT", getattr(default, name), tooltip, min=least, max=1.0, step=0.01)
+            return _widget("FLOAT", getattr(default, name), tooltip, **unit | {"min": least})
 
         return {
             "required": {
                 "model": ("MODEL",),
                 "switch_pct": fraction("switch_pct", "The part of the run that stays dense."),
-                "tau": fraction("tau", "The least share of a kept block, against the largest."),
+                "tau": _widget(
+                    "FLOAT", 0.05, "With no coverage: a kept block's least share of the largest.", **unit
+                ),
                 "cap_pct": fraction("cap_pct", "The largest part of the blocks that is kept.", 0.01),
                 "spike": _widget("BOOLEAN", default.spike, "Keep only some blocks of keys."),
                 "cache": _widget("BOOLEAN", default.cache, "Reuse attention on every other late step."),
-            }
+            },
+            "optional": {
+                "coverage": fraction("coverage", "The share of the softmax that is kept. At 0, tau decides.")
+            },
         }
 
-    def run(self, model: Any, **settings: Any) -> tuple[Any]:
-        follower, clone = Follower(SpikeSchedule(**settings)), model.clone()
+    def run(self, model: Any, tau: float, coverage: float = 0.0, **settings: Any) -> tuple[Any]:
+        rule: dict[str, Any] = {"coverage": coverage} if coverage else {"tau": tau}
+        follower, clone = Follower(SpikeSchedule(**settings | rule)), model.clone()
         follower.attach(clone)
         return (clone,)
 

@@ -1,22 +1,21 @@
 """Spare exact attention the keys that a mask drops, and the copies of keys that a group of heads shares."""
 
-import operator
-from functools import partial
-
 import torch
 from torch.backends import cuda
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_int, statically_known_true
 
 from qinductor import _torch
 from qinductor.ops import attention
 from qinductor.passes.analysis import calls, effects, nodes
-from qinductor.passes.attention.groups import emit_shared_heads, erase_with_copies, has_groups
-from qinductor.passes.attention.sdpa import Attention, tie
+from qinductor.passes.attention import masks
+from qinductor.passes.attention.groups import emit_heads, emit_shared_heads, erase_with_copies, why_no_groups
+from qinductor.passes.attention.sdpa import Attention
 from qinductor.passes.context import Context
 
 # A shorter call is too quick to pay for listing its blocks, and has hardly a block to skip.
 FEWEST_QUERIES, FEWEST_KEYS = 1024, 2 * attention.TOKENS
+_WIDTHS = (32, 64, 128)  # any other would be padded, and lose to torch
 # The kernels that `sdpa_kernel` chooses among, and whether each is on outside the graph.
 _BACKENDS = {
     "CUDNN_ATTENTION": cuda.cudnn_sdp_enabled,
@@ -69,15 +68,15 @@ def _is_worthwhile(call: Attention, context: Context) -> bool:
 
 
 def _why_not_masked(call: Attention) -> str | None:
-    mask, keys = nodes.value(call.given("attn_mask")), nodes.value(call.heads[1]).shape[2]
     if nodes.value(call.node).dtype == torch.float32:
         return "it is in float32"
-    if _torch.is_subclass(mask) or call.given("attn_mask").meta.get("reshaped_in_place") or mask.dim() < 2:
-        return "its mask is not a plain matrix"
-    if not (nodes.equal([mask.shape[-2]], [1]) or nodes.equal([mask.stride(-2)], [0])):
+    if why := masks.why_unread(call) or why_no_groups(call):
+        return why
+    if not masks.is_of_keys(call):
         return "its mask may differ between queries"
-    if not (tie([mask.shape[-1]], [keys]) and has_groups(call)):
-        return "its operands are broadcast"
+    widths = {guard_int(nodes.value(x).shape[-1]) for x in call.heads}
+    if len(widths) > 1 or not widths <= set(_WIDTHS):
+        return f"its heads are {' and '.join(map(str, sorted(widths)))} wide, not one of {_WIDTHS}"
     if choice := _last_choice(call.node):
         allowed = {backend.args[0] for backend in choice.all_input_nodes}
     else:
@@ -86,22 +85,14 @@ def _why_not_masked(call: Attention) -> str | None:
 
 
 def _replace_masked(call: Attention, context: Context) -> None:
-    at, mask, dtype = call.node, call.given("attn_mask"), nodes.value(call.node).dtype
-    emit = partial(nodes.emit, at)
-    mask = nodes.emit_with_rank(at, mask, 4)
-    blocks = emit(attention.MASK_BLOCKS, emit("narrow", mask, 2, 0, 1))
-    kept, biased, bias = (emit(operator.getitem, blocks, index) for index in range(3))
-
-    heads = [call.heads[0], *(emit_shared_heads(call) or call.heads[1:])]
-    q, k, v = (x if nodes.value(x).dtype == dtype else emit("to", x, dtype) for x in heads)
-    own, shared = (nodes.value(x).shape[1] for x in (q, k))
-    group = _torch.hint(own) // _torch.hint(shared)
-    tie([own], [group * shared])  # the kernel is compiled for one size of group
-
-    arguments = (q, k, v, call.scale, dtype, next(context.sites), None, None, None, kept, biased, bias)
-    effects.substitute(at, emit(attention.attend, *arguments))
+    at, dtype = call.node, nodes.value(call.node).dtype
+    operands, (q, k, v) = masks.emit_operands(call), emit_heads(call, dtype)
+    is_grouped = _torch.hint(nodes.value(q).shape[1]) > _torch.hint(nodes.value(k).shape[1])
+    effects.substitute(
+        at, nodes.emit(at, attention.attend, q, k, v, call.scale, dtype, next(context.sites), **operands)
+    )
     erase_with_copies(at)
-    context.fusions.update(["masked attention", *["grouped attention"] * (group > 1)])
+    context.fusions.update(["masked attention", *["grouped attention"] * is_grouped])
 
 
 def _last_choice(at: Node) -> Node | None:

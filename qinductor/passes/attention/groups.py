@@ -29,6 +29,20 @@ def has_groups(call: Attention) -> bool:
     return 0 < _torch.hint(k[1]) <= _torch.hint(q[1]) and tie([q[0], *k[:3]], [k[0], *v[:3]])
 
 
+def why_no_groups(call: Attention) -> str | None:
+    return None if has_groups(call) else "its operands are broadcast"
+
+
+def emit_heads(call: Attention, dtype: torch.dtype | None) -> list[Node]:
+    """q, k and v as ``attend`` takes them: with no repeats, and in ``dtype`` if there is one."""
+    heads = [call.heads[0], *(emit_shared_heads(call) or call.heads[1:])]
+    own, shared = (nodes.value(x).shape[1] for x in heads[:2])
+    tie([own], [_torch.hint(own) // _torch.hint(shared) * shared])  # a kernel has one size of group
+    return [
+        x if dtype in (None, nodes.value(x).dtype) else nodes.emit(call.node, "to", x, dtype) for x in heads
+    ]
+
+
 def emit_shared_heads(call: Attention) -> list[Node] | None:
     """The keys and values before their heads were repeated, if both were, and equally often."""
     k, v = (_repeat_behind(head, call.node) for head in call.heads[1:])

@@ -15,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from qinductor import _torch
 from qinductor.ops import fused
-from qinductor.ops.attention import Selection
+from qinductor.ops.key_blocks import Selection
 from qinductor.passes.analysis import effects, nodes
+from qinductor.passes.attention.approximate import rewrite_attention
 from qinductor.passes.attention.exact import share_grouped_keys, skip_masked_keys
-from qinductor.passes.attention.sdpa import Attention, rewrite_attention
+from qinductor.passes.attention.sdpa import Attention
 from qinductor.passes.context import Context, GraphVariants
 from qinductor.passes.fusion.columns import Product
 
@@ -32,7 +33,10 @@ def make_variants(graph: Graph, context: Context) -> None:
     if not context.scheduled:
         return
     if not context.has_self_attention:
-        reasons = (call.why_untouched() or "its keys are other tokens" for call in Attention.all_in(graph))
+        reasons = (
+            call.why_untouched() or ("it is causal" if call.is_causal else "its keys are other tokens")
+            for call in Attention.all_in(graph)
+        )
         context.notes += [f"attention is left out of the spike schedule: {why}" for why in reasons]
         return
     gm: Any = graph.owning_module
