@@ -24,7 +24,7 @@ from qinductor.templates.template import Template
 @_torch.register_lowering(attention.pool, type_promotion_kind=None)
 def pool(operands: list[Any], recipe: str, site: int, run: int = TOKENS) -> Any:
     layout = contiguous_layout(operands[0].get_device(), torch.float32, _torch.traced_sizes())
-    return _pass_over_blocks("pool", templates.POOL, [], operands, recipe, layout, site, RUN=run)
+    return _pass_over_blocks("pool", templates.POOL, [], operands, recipe, layout, site, run)
 
 
 @_torch.register_lowering(attention.quantize_blocks, type_promotion_kind=None)
@@ -55,6 +55,7 @@ def _pass_over_blocks(
     recipe: str,
     layout: Any,
     site: int,
+    run: int = TOKENS,
     **constants: Any,
 ) -> Any:
     operands, target = [*map(in_memory, operands)], hardware.target_of(layout.device)
@@ -63,7 +64,7 @@ def _pass_over_blocks(
     inputs, grid = [*written, *operands], [batch * heads, tokens]
     choice = partial(triton_choice, template, inputs, layout, len(written), call_sizes=grid)
     constants = {"RECIPE": repr(recipe), "WALKS_RECIPE": True, "PTX": bool(target.sm), **constants}
-    tiles = templates.block_tiles(target, int(width), recipes.has(decoded, prims.ROPES))
+    tiles = templates.block_tiles(target, run, int(width), recipes.has(decoded, prims.ROPES))
     if template is templates.POOL or rows.has_sums(decoded):
         tiles = tiles[:1]  # each has its own order of sums
     offered = {str(tile): choice(**constants, **tile.constants()) for tile in tiles}
@@ -73,10 +74,10 @@ def _pass_over_blocks(
 
 
 @_torch.register_lowering(attention.weigh_blocks, type_promotion_kind=None)
-def weigh_blocks(samples: Any, k: Any, scale: float, site: int, bias: Any = None) -> Any:
-    given = {"q": dense(samples), "k": aligned(k)} | ({} if bias is None else {"bias": dense(bias)})
+def weigh_blocks(q: Any, k: Any, scale: float, site: int, bias: Any = None) -> Any:
+    given = {"q": aligned(q), "k": aligned(k)} | ({} if bias is None else {"bias": dense(bias)})
     layout = contiguous_layout(k.get_device(), torch.float32, _torch.traced_sizes())
-    constants = templates.weighing_constants(int(k.get_size()[3])) | {"SAMPLES": attention.SAMPLES}
+    constants = templates.weighing_constants(int(k.get_size()[3]))
     choice = _choice(templates.WEIGH_BLOCKS, given, layout, k.get_size()[2], scale, **constants)
     output, winner = select("weigh_blocks", "", {"triton": choice}, [*given.values()], layout)
     choices.record(site, "weigh_blocks", "", layout.size, winner)

@@ -27,12 +27,13 @@ LEVEL_DEPTH = 16
 LOWEST_BIAS = -(2.0**64)
 # Heads lie in memory as the layer after attention reads them.
 OUTPUT_ORDER = (0, 2, 1, 3)
-# So many queries stand for their block when the blocks of keys are chosen.
-SAMPLES = 4
+# So many queries stand for their block when the blocks of keys are chosen. A block's mean query would miss
+# what each query sees near itself: at the same share of the blocks, DINOv2 then errs five times as much.
+SAMPLES, SAMPLE_SHIFT = 4, 13
 
 
-def count_blocks(tokens: Any) -> Any:
-    return (tokens + TOKENS - 1) // TOKENS
+def count_blocks(tokens: Any, size: int = TOKENS) -> Any:
+    return (tokens + size - 1) // size
 
 
 def padded(width: int) -> int:
@@ -60,10 +61,10 @@ def tokens_a_scale(role: str, dtype: torch.dtype) -> int:
     return 1 if role == "queries" and dtype == torch.int8 else TOKENS
 
 
-def in_blocks(x: Tensor) -> Tensor:
-    """``[B, H, blocks, TOKENS, D]``, filled up with zeros."""
-    count = count_blocks(x.shape[2])
-    return F.pad(x, (0, 0, 0, count * TOKENS - x.shape[2])).unflatten(2, (count, TOKENS))
+def in_blocks(x: Tensor, size: int = TOKENS) -> Tensor:
+    """``[B, H, blocks, size, D]``, filled up with zeros."""
+    count = count_blocks(x.shape[2], size)
+    return F.pad(x, (0, 0, 0, count * size - x.shape[2])).unflatten(2, (count, size))
 
 
 def _for_each_token(by_run: Tensor, tokens: Any, dim: int = 2, run: int = TOKENS) -> Tensor:
@@ -91,15 +92,13 @@ def decode(x: Tensor, scales: Tensor | None, role: str, tokens: Any) -> Tensor:
 
 def _pool_fake(operands: list[Tensor], recipe: str, site: int, run: int = TOKENS) -> Tensor:
     batch, heads, tokens, width = recipes.shape(recipes.decode(operands, recipe))
-    runs = count_blocks(tokens) * (TOKENS // run)
-    return operands[0].new_empty([batch, heads, runs, width], dtype=torch.float32)
+    return operands[0].new_empty([batch, heads, count_blocks(tokens, run), width], dtype=torch.float32)
 
 
 @define(_pool_fake)
 def pool(operands: list[Tensor], recipe: str, site: int, run: int = TOKENS) -> Tensor:
-    """Run a recipe, and sum each ``run`` of tokens in its heads' blocks: ``[B, H, runs, D]`` in float32."""
-    blocks = in_blocks(recipes.evaluate(recipes.decode(operands, recipe)))
-    return blocks.unflatten(3, (-1, run)).sum(4).flatten(2, 3).contiguous()
+    """Run a recipe, and sum each ``run`` of its heads' tokens: ``[B, H, runs, D]`` in float32."""
+    return in_blocks(recipes.evaluate(recipes.decode(operands, recipe)), run).sum(3).contiguous()
 
 
 def _quantize_blocks_fake(
@@ -140,22 +139,30 @@ def quantize_blocks(
     return codes.round_to_codes(scaled, dtype, spec).contiguous(), scales.contiguous()
 
 
-def _weigh_blocks_fake(samples: Tensor, k: Tensor, *_: Any) -> Tensor:
-    shape = [*samples.shape[:2], samples.shape[2] // SAMPLES, count_blocks(k.shape[2]), SAMPLES]
+def sample_queries(q: Tensor) -> Tensor:
+    """``SAMPLES`` of each block. Even steps would keep to a few columns of an image, so they vary."""
+    number, gap = torch.arange(count_blocks(q.shape[2]) * SAMPLES, device=q.device), TOKENS // SAMPLES
+    start, place = number // SAMPLES * TOKENS, number % SAMPLES * gap + number * SAMPLE_SHIFT % gap
+    return q.index_select(2, start + place * (q.shape[2] - start).clamp(max=TOKENS) // TOKENS)
+
+
+def _weigh_blocks_fake(q: Tensor, k: Tensor, *_: Any) -> Tensor:
+    shape = [*q.shape[:2], count_blocks(q.shape[2]), count_blocks(k.shape[2]), SAMPLES]
     return k.new_empty(shape, dtype=torch.float32)
 
 
 @define(_weigh_blocks_fake)
-def weigh_blocks(samples: Tensor, k: Tensor, scale: float, site: int, bias: Tensor | None = None) -> Tensor:
+def weigh_blocks(q: Tensor, k: Tensor, scale: float, site: int, bias: Tensor | None = None) -> Tensor:
     """The ``logsumexp`` of each sampled query's logits over each block of keys. ``bias`` is ``attend``'s.
 
     The result is ``[B, H, blocks of queries, blocks of keys, SAMPLES]``. A kernel multiplies in 16 bits.
     """
-    logits = scale * samples.float() @ _for_each_head(k, samples).float().mT
+    logits = scale * sample_queries(q).float() @ _for_each_head(k, q).float().mT
     blocks = count_blocks(k.shape[2])
     logits = F.pad(logits, (0, blocks * TOKENS - k.shape[2]), value=-math.inf).unflatten(3, (blocks, TOKENS))
-    masses = (logits if bias is None else logits + bias).logsumexp(-1)
-    return masses.unflatten(2, (-1, SAMPLES)).mT.contiguous()
+    if bias is not None:
+        logits = (logits + bias).where(bias != -math.inf, -math.inf)
+    return logits.logsumexp(-1).unflatten(2, (-1, SAMPLES)).mT.contiguous()
 
 
 def _attend_fake(q: Tensor, k: Tensor, v: Tensor, scale: float, dtype: torch.dtype, *_: Any) -> Tensor:

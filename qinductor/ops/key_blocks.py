@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qinductor.ops.attention import LOWEST_BIAS, SAMPLES, TOKENS, count_blocks, in_blocks
+from qinductor.ops.attention import LOWEST_BIAS, TOKENS, count_blocks, in_blocks
 from qinductor.ops.fused import composite
 
 # A key whose bias lies further than this under the best of its row is *dead*. Its weight is zero in float32
@@ -83,19 +83,11 @@ def _mean_keys(sums: Tensor, keys: int, live: Tensor | None) -> Tensor:
 
 def _mean_runs(sums: Tensor, keys: int, run: int, live: Tensor | None, dtype: torch.dtype) -> Tensor:
     """The pooled keys or values, given ``pool`` of the live ones. They repeat to fill their last block."""
-    each = (_numbered(keys, sums.device) < keys).float() if live is None else in_blocks(live)[..., 0]
-    sizes = each.unflatten(-1, (-1, run)).sum(-1).flatten(-2)[..., None]
+    each = sums.new_ones(1, 1, keys, 1) if live is None else live
+    sizes = in_blocks(each, run).sum(3)
     # Zeros would lie far from the mean key, and so take up the range of the codes.
     means = (sums / sizes).where(sizes > 0, _mean_keys(sums, keys, live))
     return means.index_select(2, _numbered(means.shape[2], sums.device).flatten() % means.shape[2]).to(dtype)
-
-
-def _sample_queries(q: Tensor) -> Tensor:
-    """``SAMPLES`` of each block. Even steps would keep to a few columns of an image, so they vary."""
-    number, gap = torch.arange(count_blocks(q.shape[2]) * SAMPLES, device=q.device), TOKENS // SAMPLES
-    start = number // SAMPLES * TOKENS
-    place = number % SAMPLES * gap + number * 13 % gap
-    return q.index_select(2, start + place * (q.shape[2] - start).clamp(max=TOKENS) // TOKENS)
 
 
 def _select_blocks(
@@ -137,5 +129,4 @@ MASK_BLOCKS = composite(_mask_blocks)
 LIVE_KEYS = composite(_live_keys)
 MEAN_KEYS = composite(_mean_keys)
 MEAN_RUNS = composite(_mean_runs)
-SAMPLE_QUERIES = composite(_sample_queries)
 SELECT_BLOCKS = composite(_select_blocks)

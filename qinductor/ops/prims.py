@@ -110,6 +110,12 @@ def multiply(x: Tensor, factor: Tensor) -> Tensor:
     return x * factor
 
 
+@primitive("")
+def masked(x: Tensor, live: Tensor) -> Tensor:
+    """Unlike a product, this makes zero of a NaN."""
+    return x.where(live != 0, 0.0)
+
+
 @primitive("gate")
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return x * torch.sigmoid(gate)

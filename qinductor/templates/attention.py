@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qinductor.hardware import Target
-from qinductor.ops.attention import TOKENS, padded
+from qinductor.ops.attention import SAMPLE_SHIFT, SAMPLES, TOKENS, padded
 from qinductor.templates.rows import RowTile, a_program_a_chunk
 from qinductor.templates.template import Template
 
@@ -66,11 +66,12 @@ def attention_tiles(target: Target, codes: bool, crowded: bool) -> tuple[Attenti
 
 def weighing_constants(width: int) -> dict[str, Any]:
     sizes = {"BLOCK_M": TOKENS, "BLOCK_K": 64 if width <= 128 else 16, "CHUNKS": 1, "HEAD": padded(width)}
+    sizes |= {"SAMPLES": SAMPLES, "SAMPLE_SHIFT": SAMPLE_SHIFT}
     return sizes | {"num_warps": 4 if width <= 128 else 8, "num_stages": 2}
 
 
-def block_tiles(target: Target, width: int, tables: bool) -> list[RowTile]:
-    """For a pass that holds a whole block. With the ``tables`` of a RoPE, 16 warps would spill."""
+def block_tiles(target: Target, tokens: int, width: int, tables: bool) -> list[RowTile]:
+    """For a pass that holds so many tokens. With the ``tables`` of a RoPE, 16 warps would spill."""
     width = padded(width)
-    counts = (TOKENS * width // (values * target.warp_size) for values in ((64,) if tables else (32, 64)))
-    return [RowTile(TOKENS, width, warps) for warps in counts if warps * target.warp_size <= 512]
+    counts = (tokens * width // (values * target.warp_size) for values in ((64,) if tables else (32, 64)))
+    return [RowTile(tokens, width, max(warps, 1)) for warps in counts if warps * target.warp_size <= 512]

@@ -16,11 +16,11 @@ from qinductor.autotune import selector
 from qinductor.cuda import nvrtc
 from qinductor.cuda.sm90 import gemm, launch
 from qinductor.lowerings.heads import fuse_into_gemms
-from qinductor.ops import attention, block_ops, fused, registry
+from qinductor.ops import attention, block_ops, fused, key_blocks, registry
 from qinductor.ops.heads import Plan, Result, scaled_mm_heads
 
 DENSE = ["0 codes", "1 floats", "1 sums", "2 transposed"]
-SPARSE = ["0 codes", "0 sums", "1 floats", "1 sums", "2 transposed"]
+SPARSE = ["0 codes", "0 floats", "1 floats", "1 sums", "2 sums", "2 transposed"]
 OTHER_GEMMS = {"double": 6, "single": 2}
 
 needs_nvrtc = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")
@@ -100,10 +100,12 @@ def test_of_a_flux_blocks_passes_only_that_over_k_is_left(graphs, spelling, kind
     ("option", "dense", "sparse"),
     [
         ("fp8", [(1, DENSE)], SPARSE),
-        ("exact", [], ["0 floats", "0 sums", "1 floats", "1 sums", "2 floats"]),
+        ("int8", [(1, ["0 floats", "1 floats", "1 sums", "2 transposed"])], SPARSE[1:]),
+        ("exact", [], ["0 floats", "1 floats", "1 sums", "2 floats", "2 sums"]),
     ],
 )
-def test_a_sparse_step_gets_its_sums_there(graphs, option, dense, sparse):
+def test_a_long_sparse_step_gets_its_sums_there(graphs, monkeypatch, option, dense, sparse):
+    monkeypatch.setattr(key_blocks, "pooled_run", lambda keys: attention.TOKENS)
     block, arguments, _ = flux_block("bfl", "single", 1, 128, 1, 8, 400)
     schedule = qinductor.SpikeSchedule(switch_pct=0)
     schedule.start(1)

@@ -125,7 +125,7 @@ def test_a_row_with_no_key_gives_what_torch_gives(kernels, kind, rows, width):
 def test_what_the_padding_holds_costs_no_accuracy():
     q, k, v, keep = heads(50, batch=2), heads(300, batch=2) + 9, heads(300, batch=2), padding(300) == 0
     run = Rewriter(lambda *given: sdpa(*given), attention="int8")
-    assert torch.equal(run(q, k, v, keep), run(q, k.where(keep.mT, 1e4), v.where(keep.mT, -1e4), keep))
+    assert torch.equal(run(q, k, v, keep), run(q, k.where(keep.mT, 1e4), v.where(keep.mT, torch.nan), keep))
     assert sqnr(run(q, k, v, keep), sdpa(q, k, v, keep)) > KINDS["int8"]
 
 

@@ -289,12 +289,11 @@ def test_autocast_and_a_mask_of_two_dimensions(card, short):
     assert_attends(actual, reference(*(x.to(BF16) for x in given), mask))
 
 
-def test_fp8_keeps_its_calls_and_its_note(pretend, short):
-    pretend(hardware.Target("sm_89", triton=(3, 6)))
-    run = Rewriter(lambda *given: (interleaved(*given), interleaved(*given[:3])), attention="fp8")
+def test_a_card_without_fp8_still_skips_masked_keys(pretend, short):
+    pretend(hardware.Target("sm_86", triton=(3, 6)))
+    run = Rewriter(interleaved, attention="fp8")
     run(*grouped(), keeping(300, [(0, 200)]))
-    assert run.fusions == MASKED | GROUPED | {"fp8 attention": 1}
-    assert run.graphs[0].context.notes == ["attention stays exact: it has a mask"]
+    assert run.fusions == MASKED | GROUPED
 
 
 def test_every_step_of_a_schedule_that_attends_skips_dead_keys(kernels, short):
@@ -309,7 +308,7 @@ def test_every_step_of_a_schedule_that_attends_skips_dead_keys(kernels, short):
     for index in range(4):
         with schedule.step(index):
             assert sqnr(run(x, mask)[:, :, :128], expected) > 40
-    assert fusions() == MASKED | {"cached attention": 1}
+    assert fusions() == MASKED | {"spike attention": 1, "cached attention": 1}
 
 
 @pytest.mark.parametrize("function", [interleaved, expanded])

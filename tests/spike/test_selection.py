@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from attention_inputs import attend, heads, select
 from helpers import sqnr
 
-from qinductor.ops import key_blocks
+from qinductor.ops import attention, key_blocks
 
 sdpa = F.scaled_dot_product_attention
 
@@ -51,7 +51,7 @@ def wanted_blocks(samples, k, queries, coverage, tau, cap_pct, text):
 )
 def test_blocks_are_chosen_by_the_rule(queries, keys, settings):
     q, k = clustered(queries), clustered(keys)
-    kept, samples = select(q, k, *settings)[0], key_blocks.SAMPLE_QUERIES(q)
+    kept, samples = select(q, k, *settings)[0], attention.sample_queries(q)
     for head in range(2):
         for row, wanted in enumerate(wanted_blocks(samples[0, head], k[0, head], queries, *settings)):
             count, *numbers = kept[0, head, row].tolist()
@@ -60,7 +60,7 @@ def test_blocks_are_chosen_by_the_rule(queries, keys, settings):
 
 @pytest.mark.parametrize("tokens", [1, 130, 1000])
 def test_a_block_is_sampled_from_its_own_queries(tokens):
-    samples = key_blocks.SAMPLE_QUERIES(torch.arange(tokens).view(1, 1, -1, 1)).view(-1, 4)
+    samples = attention.sample_queries(torch.arange(tokens).view(1, 1, -1, 1)).view(-1, 4)
     assert (samples // 128 == torch.arange(len(samples))[:, None]).all()
 
 

@@ -18,7 +18,7 @@ def heads(tokens, width=32, batch=1, count=2, dtype=torch.float32, device="cpu")
 
 def select(q, k, coverage=1.0, tau=0.0, cap_pct=0.45, text=(0, 0), bias=None):
     """``kept``, ``biased`` and ``pooled_bias``."""
-    masses = attention.weigh_blocks(key_blocks.SAMPLE_QUERIES(q), k, q.shape[3] ** -0.5, 0, bias)
+    masses = attention.weigh_blocks(q, k, q.shape[3] ** -0.5, 0, bias)
     selection = torch.tensor(key_blocks.Selection(coverage, tau, cap_pct, *text), device=q.device)
     sizes = q.shape[2], k.shape[2], key_blocks.pooled_run(k.shape[2])
     return key_blocks.SELECT_BLOCKS(masses, *sizes, selection, bias)

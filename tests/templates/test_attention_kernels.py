@@ -131,10 +131,10 @@ def test_each_kernel_pools_and_quantizes_blocks(row_kernels, kernels, tokens, wi
 def test_the_kernel_weighs_blocks(kernels, monkeypatch, tokens, width, masked):
     q, k = (heads(tokens, width, 2, count, BF16, kernels) for count in (4, 2))
     keep = torch.arange(tokens, device=kernels).view(1, 1, 1, -1) > 140
-    given = key_blocks.SAMPLE_QUERIES(3 * q), k, key_blocks.MASK_BLOCKS(keep)[2] if masked else None
+    given = 3 * q, k, key_blocks.MASK_BLOCKS(keep)[2] if masked else None
 
-    def op(site, samples, k, bias):
-        return attention.weigh_blocks(samples, k, width**-0.5, site, bias)
+    def op(site, q, k, bias):
+        return attention.weigh_blocks(q, k, width**-0.5, site, bias)
 
     (actual,) = EachCandidate(monkeypatch, calls=1).compile(op)(*given)
     torch.testing.assert_close(actual, op(0, *given), atol=1e-3, rtol=1e-4)

@@ -73,19 +73,17 @@ def test_kernels_compile(target, jobs, instruction):
     ("target", "jobs", "instruction"),
     [
         ("sm_80", "attention:exact", "mma.sync"),
+        ("sm_86", "attention:int8 forms:int8", "mma.sync"),
         ("sm_89", "attention:fp8", "mma.sync"),
-        ("sm_90", "attention:fp8 attention:exact", "wgmma.mma_async"),
-        ("sm_120", "attention:fp8", "mma.sync"),
+        ("sm_90", "attention:int8 attention:exact forms:fp8", "wgmma.mma_async"),
+        ("sm_120", "attention:int8", "mma.sync"),
         ("gfx942", "attention:fp8", "v_mfma"),
     ],
 )
 def test_attention_compiles(target, jobs, instruction):
     kernels = compile_ahead(target, *jobs.split())
-    assert {kernel["kernel"] for kernel in kernels} == {
-        "pool",
-        "attend",
-        *["quantize_blocks"] * ("fp8" in jobs),
-    }
+    quantizing = ["quantize_blocks"] * (jobs != "attention:exact")
+    assert {kernel["kernel"] for kernel in kernels} == {"pool", "weigh_blocks", "attend", *quantizing}
     assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
     assert all(instruction in kernel["instructions"] for kernel in kernels if kernel["kernel"] == "attend")
 

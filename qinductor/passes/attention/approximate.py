@@ -109,7 +109,7 @@ class _Replacement:
 
     def _only_live(self, recipe: Recipe) -> Recipe:
         """Padding may hold anything, which must not reach a mean or a scale."""
-        return Call(prims.rescale, (recipe, self._live, None, None)) if self._live else recipe
+        return Call(prims.masked, (recipe, self._live)) if self._live else recipe
 
     @cached_property
     def _key_sums(self) -> Node:
@@ -123,9 +123,8 @@ class _Replacement:
         return [self.emit(key_blocks.MEAN_RUNS, sums, *sizes, self._live, dtype) for sums in both]
 
     def _sparse_operands(self, scale: float) -> dict[str, Node]:
-        samples, bias = self.emit(key_blocks.SAMPLE_QUERIES, self.q), self.masking.get("bias")
-        samples = self.emit("type_as", samples, self.k)
-        masses = self.emit(attention.weigh_blocks, samples, self.k, scale, next(self.context.sites), bias)
+        bias = self.masking.get("bias")
+        masses = self.emit(attention.weigh_blocks, self.q, self.k, scale, next(self.context.sites), bias)
         sizes = self._tokens(self.q), self._tokens(self.k), self.run
         chosen = self.emit(key_blocks.SELECT_BLOCKS, masses, *sizes, self.selection, bias)
         kept, biased, pooled_bias = (self.emit(operator.getitem, chosen, index) for index in range(3))

@@ -73,7 +73,7 @@ def _why_not_masked(call: Attention) -> str | None:
     if why := masks.why_unread(call) or why_no_groups(call):
         return why
     if not masks.is_of_keys(call):
-        return "its mask may differ between queries"
+        return "its mask may differ between queries, or is broadcast over the keys"
     widths = {guard_int(nodes.value(x).shape[-1]) for x in call.heads}
     if len(widths) > 1 or not widths <= set(_WIDTHS):
         return f"its heads are {' and '.join(map(str, sorted(widths)))} wide, not one of {_WIDTHS}"

@@ -48,12 +48,14 @@ def add_codes(
     if scores.dtype == tl.int32:
         # A steeper slope would make the offset's rounding error count. By then the codes' own is far larger.
         slope = tl.minimum(factor, 0.125)
-        weights = tl.exp2(scores.to(tl.float32) * slope + (own - level + TOP - top * slope)).to(v.dtype)
+        weights = tl.exp2(scores.to(tl.float32) * slope + (own - level + TOP - top * slope))
+        # With a total of the rounded weights, what all values share comes through without their error.
+        weight = tl.sum(weights.to(v.dtype).to(tl.float16), 1, keep_dims=True).to(tl.float32)
     else:
-        weights = tl.exp2(scores * factor - level).to(v.dtype)
-    # The total is of the rounded weights, so that what all values share comes through without their error.
-    fading = tl.exp2(before - level)
-    total = total * fading + tl.sum(weights.to(tl.float16), 1, keep_dims=True).to(tl.float32)
+        weights = tl.exp2(scores * factor - level)
+        weight = tl.sum(weights, 1, keep_dims=True)
+    weights, fading = weights.to(v.dtype), tl.exp2(before - level)
+    total = total * fading + weight
     if v.dtype == tl.float16:  # a GeForce card sums in float16 at twice the rate
         product = tl.dot(weights, v, out_dtype=tl.float16).to(tl.float32)
     else:  # the swap makes a thread's part of the scores its part of an 8-bit operand

@@ -75,6 +75,11 @@ def multiply(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def masked(x: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.where(live != 0, x, 0.0)
+
+
+@triton.jit
 def sigmoid_gate(x: tl.tensor, gate: tl.tensor) -> tl.tensor:
     return x * sigmoid(gate)
 
