@@ -52,13 +52,14 @@ _HOPPER_FLOATS = (
     AttentionTile(128, 128, 8, 2),
 )
 _PORTABLE = (AttentionTile(128, 64, 8, 2), AttentionTile(64, 64, 4, 2))
-# For heads of more than 128, and beside the tiles of a mask.
-_SMALL = (AttentionTile(64, 32, 4, 2),)
 
 
 def attention_tiles(target: Target, codes: bool, crowded: bool) -> tuple[AttentionTile, ...]:
+    """A kernel is ``crowded`` if its heads are wider than 128, or it loads tiles of a mask."""
+    if crowded and codes:
+        return (AttentionTile(64, 64, 4, 2) if target.has_tma else AttentionTile(128, 32, 8, 2),)
     if crowded:
-        return _PORTABLE[1:] if codes else _SMALL
+        return (AttentionTile(64, 32, 4, 2),)
     if not target.has_tma:
         return _PORTABLE
     return _HOPPER_CODES if codes else _HOPPER_FLOATS

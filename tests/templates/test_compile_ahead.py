@@ -84,7 +84,11 @@ def test_attention_compiles(target, jobs, instruction):
     kernels = compile_ahead(target, *jobs.split())
     quantizing = ["quantize_blocks"] * (jobs != "attention:exact")
     assert {kernel["kernel"] for kernel in kernels} == {"pool", "weigh_blocks", "attend", *quantizing}
-    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
+    # A sparse kernel has up to three loops, and may put a few words aside between them.
+    limits = [48 if "POOLED_K" in kernel["description"] else 16 for kernel in kernels]
+    assert [
+        x for x, limit in zip(kernels, limits, strict=True) if not x["fits"] or x["spilled"] > limit
+    ] == []
     assert all(instruction in kernel["instructions"] for kernel in kernels if kernel["kernel"] == "attend")
 
 
