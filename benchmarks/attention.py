@@ -1,6 +1,6 @@
 """One layer's attention at FLUX's size, with its quantizing and its choice of blocks, on one GPU.
 
-python benchmarks/attention.py [--tokens 4608 16896]
+python benchmarks/attention.py [--tokens 4608 32760]
 python benchmarks/attention.py --masked    # exact, over the padded prompts of Krea 2 and LTX-2
 """
 
@@ -11,16 +11,17 @@ from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
+import recipes
 import torch
 import torch.nn.functional as F
 from harness import kernel_times, machine, microseconds, print_table, sqnr
 
 import qinductor
 from qinductor.autotune import selector
-from qinductor.ops import attention
+from qinductor.ops.key_blocks import Selection
 from qinductor.passes.attention import exact as exact_passes
 
-HEADS, WIDTH, TEXT_TOKENS = 24, 128, 512
+HEADS, WIDTH, TEXT_TOKENS, QUARTER = 24, 128, 512, 0.25
 LEAST_SQNR, LEAST_EXACT_SQNR = 20, 40
 Contender = tuple[str, Callable[[], Any], torch.Tensor]  # its name, its call and its right answer
 
@@ -49,21 +50,17 @@ def layer(qkv: torch.Tensor) -> torch.Tensor:
     return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
-def masked(qkv: torch.Tensor, schedule: qinductor.SpikeSchedule) -> torch.Tensor:
+def spike(qkv: torch.Tensor) -> torch.Tensor:
     """The definition of a sparse step, a head at a time."""
-    selection = torch.tensor([schedule.tau, schedule.cap_pct, TEXT_TOKENS, 0], device=qkv.device)
-    results = []
-    for q, k, v in qkv.unflatten(-1, (3, HEADS, 1, WIDTH)).permute(3, 2, 0, 4, 1, 5):
-        sums = (attention.pool([x], "t0", 0) for x in (q, k))
-        kept = attention.SELECT_BLOCKS(*sums, q.shape[2], WIDTH**-0.5, selection)
-        results.append(attention.attend(q, k, v, WIDTH**-0.5, q.dtype, 0, kept=kept))
-    return torch.cat(results, 1).transpose(1, 2)
+    heads = qkv.unflatten(-1, (3, HEADS, 1, WIDTH)).permute(3, 2, 0, 4, 1, 5)
+    selection = Selection(1, 0, QUARTER, TEXT_TOKENS, 0)
+    return torch.cat([recipes.spike(q, k, v, selection) for q, k, v in heads], 1).transpose(1, 2)
 
 
 def compiled(qkv: torch.Tensor, sparse: bool, by_cudnn: bool = False, **options: Any) -> Callable[[], Any]:
     torch.compiler.reset()
     run = torch.compile(layer, backend="qinductor", dynamic=False, options=options)
-    schedule = qinductor.SpikeSchedule(switch_pct=0, cache=False)
+    schedule = qinductor.SpikeSchedule(switch_pct=0, tau=0, cap_pct=QUARTER, cache=False)
     schedule.start(1)
 
     def step() -> torch.Tensor:
@@ -81,12 +78,13 @@ def compiled(qkv: torch.Tensor, sparse: bool, by_cudnn: bool = False, **options:
 
 def contenders(tokens: int) -> Iterator[Contender]:
     qkv = torch.randn(1, tokens, 3 * HEADS * WIDTH, device="cuda", dtype=torch.bfloat16)
-    exact, sparse = layer(qkv), masked(qkv, qinductor.SpikeSchedule())
+    exact, sparse = layer(qkv), spike(qkv)
     yield "SDPA, bf16", lambda: layer(qkv), exact
-    yield "FP8", compiled(qkv, False, attention="fp8"), exact
-    yield "FP8, `cuda_ops=False`", compiled(qkv, False, attention="fp8", cuda_ops=False), exact
-    yield "Spike, bf16", compiled(qkv, True), sparse
-    yield "Spike, FP8", compiled(qkv, True, attention="fp8"), sparse
+    for kind in ("int8", "fp8"):
+        yield kind, compiled(qkv, False, attention=kind), exact
+        yield f"{kind}, `cuda_ops=False`", compiled(qkv, False, attention=kind, cuda_ops=False), exact
+    for kind in ("exact", "int8"):
+        yield f"A quarter of the blocks, {kind}", compiled(qkv, True, attention=kind), sparse
     if importlib.util.find_spec("cudnn"):
         yield "FP8 by cuDNN", compiled(qkv, False, by_cudnn=True, attention="fp8"), exact
 

@@ -19,7 +19,9 @@ class Call(NamedTuple):
     causal: bool
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
+    """Keeps the operands of each call of attention."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
@@ -68,6 +70,6 @@ MODELS: dict[str, Callable[[], tuple[Any, Tensor]]] = {
 @torch.no_grad()
 def calls_of(name: str) -> list[Call]:
     model, inputs = MODELS[name]()
-    with _Recorder() as recorder:
+    with Recorder() as recorder:
         model(inputs)
     return recorder.calls

@@ -1,76 +1,82 @@
-"""Error against time over ``cap_pct``, on pretrained weights: DINOv2-S on a large photograph.
+"""What sparse attention does to a whole pretrained model: DINOv2-S on a large photograph.
 
-python benchmarks/spike_error.py [--side 1400] [--plot docs/spike-error.svg]
+    python benchmarks/spike_error.py [--side 1400] [--attention int8] [--plot docs/spike-error.svg]
 
-Only attention is changed. The error is that of the last hidden state, against the model in float32.
+Only attention is changed. The error is that of the last hidden state, against the model in float32. A GPU
+runs the model in bfloat16, and times it.
 """
 
 import argparse
-import json
+import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import captured
+import recipes
 import torch
 import torch.nn.functional as F
 from harness import machine, microseconds, photograph, print_table, sqnr
 from transformers import AutoModel
 
 import qinductor
+from qinductor.ops.key_blocks import Selection
 
-CAPS = (0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0)
-SERIES = {
-    "bf16, tau=0": ("exact", 0.0),
-    "bf16, tau=0.05": ("exact", 0.05),
-    "FP8, tau=0": ("fp8", 0.0),
-    "FP8, tau=0.05": ("fp8", 0.05),
-}
+# Each setting alone, with the other at 1.
+SERIES = {"coverage": (0.8, 0.9, 0.95, 0.98, 0.99, 1.0), "cap_pct": (0.25, 0.45, 0.6, 0.8)}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TEXT = (1, 0)  # the class token
 
 
-def measure(args: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
+class Point(NamedTuple):
+    setting: str
+    value: float
+    kept: float  # the share of the blocks, on the exact model's queries and keys
+    error: float
+    ms: float | None
+
+
+def measure(args: argparse.Namespace) -> list[Point]:
     model = AutoModel.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
     pixels = F.interpolate(photograph().to(DEVICE), args.side, mode="bicubic")
-    expected = model(pixels)[0]
-    tokens = model.embeddings(pixels).bfloat16()
-    layers, norm = model.bfloat16().encoder.layer, model.layernorm
+    with captured.Recorder() as recorder:
+        expected = model(pixels)[0]
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    tokens, options = model.embeddings(pixels).to(dtype), {"scheme": "none", "attention": args.attention}
+    blocks = [torch.compile(x, backend="qinductor", options=options) for x in model.to(dtype).encoder.layer]
 
-    def point(blocks: list[Any], schedule: qinductor.SpikeSchedule) -> dict[str, float]:
+    def point(setting: str, value: float) -> Point:
+        settings: dict[str, Any] = {"coverage": 1, setting: value}
+        schedule = qinductor.SpikeSchedule(switch_pct=0, cache=False, **settings)
+
         def call() -> torch.Tensor:
             x = tokens
             schedule.start(1)
-            with schedule.step(0, text_tokens=(1, 0)):  # the class token
+            with schedule.step(0, text_tokens=TEXT):
                 for block in blocks:
                     x = block(x)
-            return norm(x)
+            return model.layernorm(x)
 
-        result = call()
-        cosine = F.cosine_similarity(result.float(), expected, dim=-1).mean().item()
-        time = microseconds(call, calls_a_graph=1, repeats=20) / 1000 if DEVICE == "cuda" else float("nan")
-        return {"cap_pct": schedule.cap_pct, "ms": time, "db": sqnr(result, expected), "cosine": cosine}
+        selection = Selection(schedule.coverage, 0, schedule.cap_pct, *TEXT)
+        kept = statistics.mean(recipes.share_kept(q, k, selection) for q, k, *_ in recorder.calls)
+        error = 10 ** (-sqnr(call(), expected) / 20)
+        ms = microseconds(call, calls_a_graph=1, repeats=20) / 1000 if DEVICE == "cuda" else None
+        return Point(setting, value, kept, error, ms)
 
-    series = {}
-    for name, (attention, tau) in SERIES.items():
-        options = {"scheme": "none", "attention": attention}
-        blocks = [torch.compile(layer, backend="qinductor", options=options) for layer in layers]
-        if not tau:
-            series[f"{name.split(',')[0]}, dense"] = [point(blocks, qinductor.SpikeSchedule(1, cap_pct=1))]
-        series[name] = [point(blocks, qinductor.SpikeSchedule(0, tau, cap, cache=False)) for cap in CAPS]
-    return series
+    return [point(setting, value) for setting, values in SERIES.items() for value in values]
 
 
-def plot(series: dict[str, list[dict[str, float]]], path: Path) -> None:
+def plot(points: list[Point], path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for name, points in series.items():
-        places = [(point["ms"], 100 * 10 ** (-point["db"] / 20)) for point in points]
-        style = "*" if len(points) == 1 else "o-" if name.endswith("=0") else ".--"
-        axes.plot(*zip(*places, strict=True), style, label=name, color="C1" if "FP8" in name else "C0")
-        for point, place in zip(points, places, strict=True) if name.endswith("=0") else ():
-            axes.annotate(f"{point['cap_pct']:g}", place, (4, 4), textcoords="offset points", fontsize=8)
-    axes.set(xlabel="Time of the 12 blocks, ms", ylabel="Error of the last hidden state, %", ylim=0)
-    axes.set_title("DINOv2-S with spike attention; the labels are cap_pct")
+    for setting in SERIES:
+        places = {p.value: (100 * p.kept, 100 * p.error) for p in points if p.setting == setting}
+        axes.plot(*zip(*places.values(), strict=True), "o-", label=setting)
+        for value, place in places.items():
+            axes.annotate(f"{value:g}", place, (4, 4), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="Blocks kept, %", ylabel="Error of the last hidden state, %", ylim=0)
+    axes.set_title("DINOv2-S with spike attention")
     axes.legend()
     figure.savefig(path, metadata={"Date": None})
 
@@ -80,22 +86,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="facebook/dinov2-small", help="its name, or a folder with it")
     parser.add_argument("--side", type=int, default=1400, help="of the image; a token is 14 × 14 pixels")
-    parser.add_argument("--json", type=Path)
+    parser.add_argument("--attention", default="exact", help="the option of that name")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    series = measure(args)
+    points = measure(args)
     print(machine("transformers"))
-    formats = {"cap_pct": "g", "ms": ".2f", "db": ".1f", "cosine": ".4f"}
     rows = [
-        [name, *(format(p[key], how) for key, how in formats.items())]
-        for name in series
-        for p in series[name]
+        [f"{p.setting}={p.value:g}", f"{p.kept:.0%}", f"{p.error:.1%}", f"{p.ms:.2f}" if p.ms else ""]
+        for p in points
     ]
-    print_table(["", "cap_pct", "ms", "dB", "Mean cosine of a token"], rows)
-    if args.json:
-        args.json.write_text(json.dumps(series))
+    print_table(["", "Blocks kept", "Error", "ms"], rows)
     if args.plot:
-        plot(series, args.plot)
+        plot(points, args.plot)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ LEAST_SQNR = 20
 # The first that matches a kernel's name counts. Inductor names its own kernels after the ops around them.
 KINDS = {
     "other": r"triton_(poi|red|per)_",
-    "attention": r"attend|attention|sdpa|flash|fmha",
+    "attention": r"attend|attention|weigh_blocks|sdpa|flash|fmha",
     "GEMM": r"gemm|nvjet|cutlass|cublas|scaled_mm",
 }
 
@@ -47,6 +47,9 @@ CONTENDERS: dict[str, Callable[[Any], None]] = {
     "qinductor modulation": partial(ours, modulation=True),
     "qinductor LoRA": ours,
     "qinductor Triton": partial(ours, cuda_ops=False),
+    "qinductor INT8 attention": partial(ours, attention="int8"),
+    "qinductor FP8 attention": partial(ours, attention="fp8"),
+    "qinductor sparse": partial(ours, attention="int8"),
 }
 
 
@@ -65,6 +68,16 @@ def add_lora(model: Any) -> None:
     model.eval()
 
 
+def in_a_sparse_step(step: Callable[[], Any], text_tokens: tuple[int, int]) -> Any:
+    """With a quarter of the blocks kept, and no cache."""
+    from qinductor import SpikeSchedule
+
+    schedule = SpikeSchedule(switch_pct=0, tau=0, cap_pct=0.25, cache=False)
+    schedule.start(1)
+    with schedule.step(0, text_tokens=text_tokens):
+        return step()
+
+
 def by_kind(kernels: dict[str, tuple[int, float]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for name, (_, milliseconds) in kernels.items():
@@ -79,11 +92,16 @@ def measure(name: str, contender: str, steps: int) -> dict[str, Any]:
     if contender.endswith("LoRA"):
         add_lora(model)
 
-    def step() -> list[torch.Tensor]:
+    def dense_step() -> list[torch.Tensor]:
         return tree_leaves(model(**inputs, return_dict=False))
 
-    expected = [x.cpu() for x in step()]
+    expected, step = [x.cpu() for x in dense_step()], dense_step
     CONTENDERS[contender](model)
+    if contender.endswith("sparse"):
+        from qinductor.spike.pipelines import text_tokens
+
+        text = text_tokens(model, inputs.get("encoder_hidden_states", inputs.get("cap_feats")))
+        step = partial(in_a_sparse_step, dense_step, text or (0, 0))
     start = time.perf_counter()
     outputs = [x.cpu() for x in step()]
     result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}

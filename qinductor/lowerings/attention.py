@@ -32,7 +32,7 @@ def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, role: 
     device, spec = operands[0].get_device(), attention.block_spec(dtype)
     layout = contiguous_layout(device, dtype, _torch.traced_sizes(0))
     scales = scratch(contiguous_layout(device, torch.float32, _torch.traced_sizes(1)))
-    constants = {
+    constants: dict[str, Any] = {
         "EXPONENT_SHIFT": spec.exponent_shift,
         "LEAST_EXPONENT": spec.least_exponent,
         "DIVISOR": spec.divisor,
