@@ -1,6 +1,6 @@
 """What sparse attention does to a whole pretrained model: DINOv2-S on a large photograph.
 
-    python benchmarks/spike_error.py [--side 1400] [--attention int8] [--plot docs/spike-error.svg]
+    python benchmarks/spike_error.py [--side 1400 --coverage 0.99 --cap_pct] [--plot docs/spike-error.svg]
 
 Only attention is changed. The error is that of the last hidden state, against the model in float32. A GPU
 runs the model in bfloat16, and times it.
@@ -62,7 +62,7 @@ def measure(args: argparse.Namespace) -> list[Point]:
         ms = microseconds(call, calls_a_graph=1, repeats=20) / 1000 if DEVICE == "cuda" else None
         return Point(setting, value, kept, error, ms)
 
-    return [point(setting, value) for setting, values in SERIES.items() for value in values]
+    return [point(setting, value) for setting in SERIES for value in getattr(args, setting)]
 
 
 def plot(points: list[Point], path: Path) -> None:
@@ -85,8 +85,10 @@ def plot(points: list[Point], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="facebook/dinov2-small", help="its name, or a folder with it")
-    parser.add_argument("--side", type=int, default=1400, help="of the image; a token is 14 × 14 pixels")
+    parser.add_argument("--side", type=int, default=644, help="of the image; a token is 14 × 14 pixels")
     parser.add_argument("--attention", default="exact", help="the option of that name")
+    for setting, values in SERIES.items():
+        parser.add_argument(f"--{setting}", nargs="*", type=float, default=values, help="the values to try")
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
     points = measure(args)

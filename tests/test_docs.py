@@ -298,11 +298,11 @@ def test_an_undone_write_restores_the_bits(run, saved):
     torch.testing.assert_close(run(model=saved).model.state_dict(), before, rtol=0, atol=0)
 
 
-@example("attention.md#fp8-attention")
-def test_attention_runs_in_fp8(run, pipe):
+@example("attention.md#8-bit-attention")
+def test_attention_runs_in_int8(run, pipe):
     run(pipe=pipe)
     generate(pipe, side=24, steps=1)
-    assert qinductor.report().fusions["fp8 attention"] == 1
+    assert qinductor.report().fusions["int8 attention"] == 1
 
 
 @example("attention.md#sparse-attention-and-the-step-cache")

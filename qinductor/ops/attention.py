@@ -27,8 +27,8 @@ LEVEL_DEPTH = 16
 LOWEST_BIAS = -(2.0**64)
 # Heads lie in memory as the layer after attention reads them.
 OUTPUT_ORDER = (0, 2, 1, 3)
-# So many queries stand for their block when the blocks of keys are chosen. A block's mean query would miss
-# what each query sees near itself: at the same share of the blocks, DINOv2 then errs five times as much.
+# So many queries stand for their block when the blocks of keys are chosen. Its mean query would miss
+# what each query sees near itself.
 SAMPLES, SAMPLE_SHIFT = 4, 13
 
 
