@@ -1,7 +1,7 @@
 """The CUDA kernels for Hopper. NVRTC compiles them at their first use, so they include no toolkit's header.
 
 gemm.cu              the GEMM; gemm.py writes out its constants and its epilogue, and launch.py runs it
-attention.cu         FP8 attention; attention.py writes out its constants and runs it
+attention.cu         8-bit attention; attention.py writes out its constants and runs it
 masked_attention.cu  exact attention under a mask of keys, with masked_attention.py likewise
 softmax.cuh          what those two share
 hopper.cuh           barriers, TMA and wgmma, whose instruction wgmma.py writes out
