@@ -9,6 +9,8 @@ import torch
 
 # Triton's INT8 GEMM can hang AMD cards before this release.
 _ROCM_INT8_TRITON = (3, 7)
+# Before this one, it emulates block scaling on sm_121, and cannot compile NVFP4 there.
+_SM_121_BLOCK_SCALING_TRITON = (3, 7)
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Target:
     @property
     def has_block_scaling(self) -> bool:
         """Whether matrix instructions apply the group scales of MX and NVFP4 themselves."""
-        return self.sm >= 100
+        return self.sm >= 100 and not (
+            self.sm == 121 and (self.triton or (0, 0)) < _SM_121_BLOCK_SCALING_TRITON
+        )
 
     @property
     def has_fast_int8(self) -> bool:

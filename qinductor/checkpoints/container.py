@@ -211,7 +211,13 @@ def write(
             os.fsync(file.fileno())
         if path.exists():
             shutil.copymode(path, partial)
-        os.replace(partial, path)
+        try:
+            os.replace(partial, path)
+        except PermissionError as error:  # Windows replaces no file that is open, mapped or read-only
+            kept = partial.rename(path.with_stem(f"{path.stem}.{secrets.token_hex(4)}"))
+            raise CheckpointError(
+                f"qinductor: {path} is in use or read-only, so the new file was saved as {kept}"
+            ) from error
     finally:
         partial.unlink(missing_ok=True)
 

@@ -40,6 +40,15 @@ def has_conventions(model: nn.Module) -> bool:
     return bool(models_in(model)) or declares_float32(model)
 
 
+def is_named_unlike_comfyui(model: nn.Module) -> bool:
+    """Whether it is a denoiser of diffusers. ComfyUI uses the names of their makers, which Qwen-Image's are."""
+    own = models_in(model).get("")
+    is_denoiser = re.search("Transformer|UNet", name := type(own).__name__)
+    return (
+        bool(is_denoiser) and library_of(type(own)) == "diffusers" and name != "QwenImageTransformer2DModel"
+    )
+
+
 def tie_empty_weights(model: nn.Module) -> None:
     """accelerate's empty weights are untied."""
     modules: set[Any] = {model, *models_in(model).values()}

@@ -19,6 +19,8 @@ from qinductor.reporting import CheckpointError
 
 # The other models that may share a file with a diffusion model.
 NEIGHBOURS = ("vae", "text_encoders", "first_stage_model", "cond_stage_model", "conditioner")
+# Which kernel of attention ComfyUI should prefer. It is no weight.
+_ATTENTION_SETTINGS = "*.comfy_attention.config"
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,7 @@ def check(match: Match, model: nn.Module, ignore: Sequence[str], *, strict: bool
         for key, name in spare.items()
         if plain_name(key).startswith(match.prefix)
         and not any(own in slots or is_expected(own) for own in (name, match.naming.omitted + name))
-        and not is_ignored(key, (*NEIGHBOURS, *ignore))
+        and not is_ignored(key, (*NEIGHBOURS, _ATTENTION_SETTINGS, *ignore))
     ]
     problems = [f"It lacks {some(match.missing)}."] if match.missing else []
     if match.missing and folders.is_shard(checkpoint.path):

@@ -33,6 +33,7 @@ def write(
     notes: Notes,
     metadata: Mapping[str, str],
     progress: Callable[[str], None] = lambda name: None,
+    foreign_names: bool = False,
 ) -> None:
     weights = {name: item.like for name, item in items.items() if isinstance(item.like, QuantizedWeight)}
     plain = {name: item.like for name, item in items.items() if not isinstance(item.like, QuantizedWeight)}
@@ -56,7 +57,7 @@ def write(
                 yield keys.get(name, name), value
             progress(name)
 
-    _warn_of_comfyui(path, weights)
+    _warn_of_comfyui(path, weights, foreign_names)
     container.write(path, planned, {**metadata, **notes.metadata}, made())
 
 
@@ -70,7 +71,7 @@ def _check(name: str, weight: QuantizedWeight) -> None:
         ) from None
 
 
-def _warn_of_comfyui(path: Path, weights: Mapping[str, QuantizedWeight]) -> None:
+def _warn_of_comfyui(path: Path, weights: Mapping[str, QuantizedWeight], foreign_names: bool) -> None:
     if foreign := [name for name, weight in weights.items() if not comfy.as_comfyui_reads(weight)]:
         name, layout = foreign[0], weights[foreign[0]].layout.name
         reporting.warn_now(
@@ -84,6 +85,11 @@ def _warn_of_comfyui(path: Path, weights: Mapping[str, QuantizedWeight]) -> None
             "k and v as one weight, which takes a plain FLUX.1 whose layers have no scale for the whole "
             "weight. qinductor.load_ reads the file. For ComfyUI, run `qinductor convert` on a file with "
             "BFL's names."
+        )
+    elif weights and foreign_names:
+        reporting.warn_now(
+            f"{path} keeps diffusers' names, and ComfyUI has others for this model. qinductor.load_ reads the "
+            "file. For ComfyUI, run `qinductor convert` on a float file that ComfyUI loads."
         )
 
 
@@ -114,7 +120,13 @@ def save(model: nn.Module, path: folders.Spelled) -> None:
         items[name] = Item(make(on_meta=True), make)
     kept = precision.kept_in_float32(model)
     float32 = [name for name, held in names.items() if held[0] in kept and len(slots[held[0]].shape) > 1]
-    write(target, items, Notes(float32=float32, model_dtypes=libraries.has_conventions(model)), {})
+    write(
+        target,
+        items,
+        Notes(float32=float32, model_dtypes=libraries.has_conventions(model)),
+        {},
+        foreign_names=not bfl and libraries.is_named_unlike_comfyui(model),
+    )
 
 
 def _can_stack(values: list[Value]) -> bool:

@@ -46,6 +46,6 @@ def described(values: Mapping[str, Any]) -> Layout:
 
 for _layout in (
     *(float8.FP8, blocks.FP8_BLOCK, int8.INT8, float8.E4M3, float8.E5M2, int8.TENSORWISE, int8.PER_TENSOR),
-    *(mxfp8.MXFP8, mxfp4.MXFP4, nvfp4.NVFP4, w4a4.CONVROT_W4A4, w4a8.ASYM_W4A8),
+    *(mxfp8.MXFP8, mxfp4.MXFP4, nvfp4.NVFP4, w4a4.CONVROT_W4A4, w4a8.ASYM_W4A8, w4a8.W6A8),
 ):
     register_layout(_layout)

@@ -1,4 +1,4 @@
-"""ComfyUI's ``asym_w4a8_int8``: rotated INT8, of which each group of columns can take 16 values."""
+"""ComfyUI's ``asym_w4a8_int8`` and ``w6a8_int8``: rotated INT8, of which a group can take 16 or 64 values."""
 
 from dataclasses import dataclass, replace
 
@@ -18,17 +18,18 @@ _CODEBOOK = (
     *(0.052541, 0.156985, 0.265284, 0.379533, 0.502636, 0.638953, 0.794876, 0.980671),
 )
 _REFITS = 2
+_SIX_BIT_STEP = 32  # of a row's length
 
 
 @dataclass(frozen=True)
 class W4A8(Layout):
-    """comfy-kitchen also writes six bits and a correction for each group, which ComfyUI does not load."""
+    """comfy-kitchen also writes a correction for each group, which ComfyUI does not load."""
 
     rounds = True
 
     def fitted(self, in_features: int, target: Target, *, rotate: bool) -> Layout:
-        if in_features % self.group:
-            raise UnsupportedLayout(f"{self.name} needs a multiple of {self.group} inputs")
+        if in_features % (step := max(self.group, _SIX_BIT_STEP * (self.codes.bits == 6))):
+            raise UnsupportedLayout(f"{self.name} needs a multiple of {step} inputs")
         return super().fitted(in_features, target, rotate=True)
 
     def encode(self, rows: Tensor, amax: Tensor | None, rounding: Rounding) -> dict[str, Tensor]:
@@ -61,7 +62,9 @@ class W4A8(Layout):
             raise UnsupportedLayout(
                 f"its weight_s_rel is {list(relative.shape)}, which is not for {n} x {k} in groups of {group}"
             )
-        codes = saved.take("weight", [torch.int8], [n, k // 2], [n, k * 3 // 4]).view(torch.uint8)
+        # Before six bits had a name of their own, comfy-kitchen wrote them under the other.
+        shapes = ([n, k * bits // 8] for bits in sorted({self.codes.bits, 6}))
+        codes = saved.take("weight", [torch.int8], *shapes).view(torch.uint8)
         bits = codes.shape[1] * 8 // k
         if k % packing.ROW_MULTIPLE:
             codes = packing.pack(packing.unpack(codes, bits, k), bits)
@@ -88,17 +91,18 @@ class W4A8(Layout):
         return layout, (n, k), parts
 
     def write(self, parts: Parts, n: int, k: int) -> Written | None:
-        if self.offsets or self.codes.bits != 4:
+        if self.offsets or (self.codes.bits == 6 and k % _SIX_BIT_STEP):
             return None
         relative = parts["group_scales"]
         tensors = {
-            "weight": resized(parts["codes"], n, k // 2).view(torch.int8),
+            "weight": resized(parts["codes"], n, k * self.codes.bits // 8).view(torch.int8),
             "weight_s_rel": relative.view(torch.float8_e4m3fn) if self.group_scale == "e4m3" else relative,
             "weight_s_channel": parts["scales"],
         }
         if self.levels:
             tensors["weight_codebook"] = parts["table"]
-        return {"format": self.name, "group_size": self.group, "convrot_groupsize": self.rotation}, tensors
+        name = (ASYM_W4A8 if self.codes.bits == 4 else W6A8).name
+        return {"format": name, "group_size": self.group, "convrot_groupsize": self.rotation}, tensors
 
 
 def _fit(groups: Tensor, sizes: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,3 +116,4 @@ def _fit(groups: Tensor, sizes: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]
 
 
 ASYM_W4A8 = W4A8("asym_w4a8_int8", "uint4", group=16, group_scale="e4m3", levels=_CODEBOOK, rotation=256)
+W6A8 = W4A8("w6a8_int8", "int6", group=16, group_scale="e4m3", rotation=256)

@@ -1,5 +1,6 @@
 """Library GEMMs as choices, each followed by one pass for the primitives that the library cannot do."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,6 +74,8 @@ def accepts(target: Target, codes: torch.dtype, n: int, k: int, output: torch.dt
     if codes == torch.int8:
         # The pass that follows has no matrix instruction, so it runs wherever Triton does.
         return target.triton is not None and n % 8 == 0 and k % 8 == 0
+    if sys.platform == "win32":  # its torch is built without `_scaled_mm`'s scales for each row
+        return False
     outputs = (torch.bfloat16, torch.float16) if target.sm == 90 else (torch.bfloat16,)
     return target.is_gpu and codes == target.fp8 and output in outputs and n % 16 == 0 and k % 16 == 0
 

@@ -29,6 +29,7 @@ from qinductor.passes.fusion.substitution import substitute_fused_ops
 from qinductor.passes.normalize.adapters import arrange_adapters
 from qinductor.passes.normalize.autocast import drop_idle_autocasts
 from qinductor.passes.normalize.canonicalize import canonicalize
+from qinductor.passes.normalize.kitchen import decompose_kitchen_ops
 from qinductor.passes.normalize.rope import normalize_rope
 from qinductor.passes.normalize.shards import open_sharded_linears
 from qinductor.passes.prequantized.gemm import recognise_products
@@ -54,6 +55,7 @@ PASSES = (
     open_subclasses,
     drop_idle_autocasts,
     canonicalize,
+    decompose_kitchen_ops,
     arrange_adapters,
     normalize_rope,
     # Emit the fused ops, and grow their prologues and epilogues.

@@ -39,7 +39,7 @@ def test_comfyui_loads_what_save_and_convert_write(tmp_path):
     }
     save_file(inputs, tmp_path / "inputs.sft")
     qinductor.save(flux(), tmp_path / "float.safetensors")
-    files = {tmp_path / f"{scheme}.safetensors": scheme for scheme in FORMATS}
+    files = {tmp_path / f"{scheme}.safetensors": scheme for scheme in FORMATS if scheme != "w6a8_int8"}
     for file, scheme in files.items():
         assert (
             cli.main(

@@ -172,7 +172,7 @@ def test_upstreams_layers_run_and_are_written_back_byte_for_byte(file, case, tmp
         least = 45 if "static" in case or "no_input" in case else min(sqnr(exact, expected) - 0.1, 90)
         assert sqnr(layer(x), expected) > least
 
-    if case not in ("with_correction", "six_bit"):
+    if case != "with_correction":
         qinductor.save(layer, tmp_path / "out.safetensors")
         written = vectors.load_file(tmp_path / "out.safetensors")
         assert written.keys() == stored.keys()

@@ -30,8 +30,10 @@ args.cpu = not torch.cuda.is_available()
 args.use_pytorch_cross_attention = True  # as on a GPU
 
 import comfy.model_management  # noqa: E402
+import comfy.quant_ops  # noqa: E402
 import comfy.sample  # noqa: E402
 import comfy.sd  # noqa: E402
+import comfyui_models  # noqa: E402
 import execution  # noqa: E402
 import nodes  # noqa: E402
 
@@ -137,6 +139,62 @@ def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(loa
     assert "10 of 13 linear layers quantized" in run_node("QInductorStatus")["result"][0]
 
 
+SHARED = {"shared gemm": 2, "shared quantize": 2}
+GATED = {"norm+rope": 2, "gemm+gate+residual": 2, "norm+modulate+quantize": 2, "silu+mul+quantize": 1}
+# The graphs of each model, and the fusions of its main block.
+MODELS = {
+    "MiniMax H3": (2, GATED | {"gathered modulation": 6}),
+    "LTX-2": (
+        1,
+        {"norm+rope": 8, "shared gemm": 6, "shared quantize": 6, "gemm+gate+residual": 6, "gelu+quantize": 2}
+        | {"norm+modulate+quantize": 7, "norm+quantize": 2, "residual+norm+modulate+quantize": 1},
+    ),
+    "Z-Image": (
+        2,
+        {"norm+rope": 2, "shared gemm": 1, "shared quantize": 1, "silu+mul+quantize": 1}
+        | {"norm+mul+quantize": 1, "norm+gate+residual+mul+quantize": 1, "norm+gate+residual": 1},
+    ),
+    "Krea 2": (3, GATED | SHARED | {"gate+quantize": 1}),
+    "Wan": (
+        1,
+        {"norm+rope": 2, "gemm+gate+residual": 2, "gelu+quantize": 1, "norm+quantize": 1, **SHARED}
+        | {"norm+modulate+quantize": 1, "residual+norm+modulate+quantize": 1},
+    ),
+    "Qwen-Image": (
+        1,
+        {"norm+rope": 2, "gemm+gate+residual": 4, "norm+modulate+quantize": 4, "gelu+quantize": 2, **SHARED},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_has_a_graph_for_each_kind_of_block_and_its_fusions(rewriter, name):
+    plain = comfyui_models.Denoiser(name, torch.bfloat16).patcher()
+    model = compile_node(plain, scheme="int8")
+    for timestep in (0.9, 0.2):
+        assert 30 < sqnr(comfyui_models.step(model, timestep), comfyui_models.step(plain, timestep)) < 100
+    assert (len(rewriter.graphs), rewriter.fusions) == MODELS[name]
+    assert not any(graph.context.ends_in_break or graph.context.notes for graph in rewriter.graphs)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_runs_under_inductor_with_8_bit_attention(name):
+    plain = comfyui_models.Denoiser(name, torch.bfloat16).patcher()
+    model = compile_node(plain, scheme="int8", attention="int8")
+    assert 27 < sqnr(comfyui_models.step(model), comfyui_models.step(plain)) < 100
+    assert fusions()["int8 attention"]
+
+
+def test_the_attention_option_takes_effect_whichever_attention_comfyui_has(rewriter, monkeypatch):
+    from comfy.ldm.modules.attention import attention_sub_quad
+
+    monkeypatch.setattr("comfy.ldm.wan.model.optimized_attention", attention_sub_quad)
+    plain = comfyui_models.Denoiser("Wan", torch.float32).patcher()
+    actual = comfyui_models.step(compile_node(plain, scheme="none", attention="int8"))
+    assert 30 < sqnr(actual, comfyui_models.step(plain)) < 100
+    assert (len(rewriter.graphs), rewriter.fusions["int8 attention"]) == (1, 2)
+
+
 def decoded(model):
     """ComfyUI's own run of the same weights, in which the blocks do not round their inputs."""
     clone = model.clone()
@@ -146,7 +204,7 @@ def decoded(model):
     return clone
 
 
-@pytest.mark.parametrize("scheme", FORMATS)
+@pytest.mark.parametrize("scheme", [name for name in FORMATS if name in comfy.quant_ops.QUANT_ALGOS])
 def test_quantized_tensors_run_in_their_own_format_and_follow_their_loras(load, rewriter, scheme):
     plain = load(scheme)
     expected, model = sample(decoded(plain)), compile_node(plain)
@@ -196,6 +254,7 @@ def test_a_model_that_is_loaded_in_part_applies_its_loras_on_each_step(
     uncompiled = model.clone()
     uncompiled.wrappers.clear()
     assert sqnr(actual, expected) < 18 < 22 < sqnr(actual, sample(uncompiled))
+    assert any("lora_up" in name for name in rewriter.layers) == (scheme != "float")
     assert any("on every step" in str(warning.message) for warning in recwarn) == (scheme == "float")
 
 

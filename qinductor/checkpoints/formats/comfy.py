@@ -28,6 +28,7 @@ _TENSORS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "int8_tensorwise": (("weight_scale",), ()),
     "convrot_w4a4": (("weight_scale",), ()),
     "asym_w4a8_int8": (("weight_s_rel", "weight_s_channel"), ("weight_codebook", "weight_correction")),
+    "w6a8_int8": (("weight_s_rel", "weight_s_channel"), ("weight_correction",)),
 }
 FORMATS = tuple(_TENSORS)
 FP8_FORMATS = {torch.float8_e4m3fn: FORMATS[0], torch.float8_e5m2: FORMATS[1]}

@@ -3,6 +3,7 @@
 Clones of a model share its modules, so nothing here changes one for longer than a call.
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,12 +15,14 @@ from torch import Tensor, nn
 from qinductor import _torch, hardware
 from qinductor.backend import backend
 from qinductor.checkpoints.formats.comfy import FP8_FORMATS
-from qinductor.integrations.comfyui import linears, memory
+from qinductor.integrations.comfyui import arguments, linears, memory
+from qinductor.options import Options
 
 # In `transformer_options`, which ComfyUI copies to each clone and hands to each call.
 TILE_KEY = "qinductor_tile"
 # The key of ComfyUI's own compile node, so that the later of the two nodes replaces the earlier.
 _KEY = "torch.compile"
+_ENTRIES = ("forward", "forward_gen", "forward_pose")  # Wan Animate 2 calls only the last two
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
@@ -57,11 +60,15 @@ class CompiledBlocks:
         with ExitStack() as stack:
             # The clones of a workflow, and blocks in unlike formats, all count against one limit.
             stack.enter_context(_torch.room_for_graphs(256))
+            stack.enter_context(torch.compiler.config.patch(dynamic_sources=arguments.dynamic_sources()))
+            if Options.read(self._options, os.environ).attention != "exact":
+                stack.enter_context(on_torchs_attention(transformer_options))
             for block in blocks_of(model.diffusion_model):
-                forward = self._compile(block.forward, transformer_options.get(TILE_KEY))
-                stack.enter_context(
-                    _replacing(vars(block), "forward", partial(self._call, block, forward, like))
-                )
+                for name in (name for name in _ENTRIES if hasattr(type(block), name)):
+                    forward = self._compile(getattr(block, name), transformer_options.get(TILE_KEY))
+                    stack.enter_context(
+                        _replacing(vars(block), name, partial(self._call, block, forward, like))
+                    )
             return executor(x, *args, **kwargs)
 
     def _compile(self, forward: Callable[..., Any], tile: Any) -> Callable[..., Any]:
@@ -78,7 +85,8 @@ class CompiledBlocks:
             for parameters, name in list(_unreadable(block, like.device)):
                 decoded = nn.Parameter(parameters[name].to(like.dtype), requires_grad=False)
                 stack.enter_context(_replacing(parameters, name, decoded))
-            return forward(*args, **_without_place(kwargs))
+            args, kwargs = arguments.made_alike(args, kwargs)
+            return forward(*args, **kwargs)
 
 
 def set_wrappers(patcher: Any, key: str, wrappers: Mapping[str, Callable[..., Any]]) -> None:
@@ -86,6 +94,17 @@ def set_wrappers(patcher: Any, key: str, wrappers: Mapping[str, Callable[..., An
     for kind, wrapper in wrappers.items():
         patcher.remove_wrappers_with_key(kind, key)
         patcher.add_wrapper_with_key(kind, key, wrapper)
+
+
+@contextmanager
+def on_torchs_attention(transformer_options: dict[str, Any]) -> Iterator[None]:
+    """In place of the one that ComfyUI was started with, which the backend could not see into.
+
+    A node that has chosen another keeps its choice.
+    """
+    chosen = transformer_options.get(arguments.OVERRIDE, arguments.torchs_attention)
+    with _replacing(transformer_options, arguments.OVERRIDE, chosen):
+        yield
 
 
 def _unreadable(block: nn.Module, device: torch.device) -> Iterator[tuple[dict[str, Any], str]]:
@@ -96,16 +115,6 @@ def _unreadable(block: nn.Module, device: torch.device) -> Iterator[tuple[dict[s
         for name, parameter in module._parameters.items():
             if parameter is not None and parameter.dtype in lacking:
                 yield module._parameters, name
-
-
-def _without_place(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A UNet's block looks its own place up among the patches, which would give each place a graph."""
-    given = kwargs.get("transformer_options") or {}
-    if "block" not in given or any(
-        map(given.get, ("patches", "patches_replace", "optimized_attention_override"))
-    ):
-        return kwargs
-    return kwargs | {"transformer_options": given | {"block": None, "block_index": 0}}
 
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from qinductor import _torch, reporting
 from qinductor.checkpoints.formats import comfy as comfy_files
+from qinductor.integrations.comfyui import loras
 from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.serialized import FLOATS, SerializedLayer
 from qinductor.layouts.weight import QuantizedWeight
@@ -23,6 +24,7 @@ from qinductor.weights import watch
 class StandIn(nn.Linear):
     # Some of ComfyUI's models hand a layer to its helpers, which read these.
     comfy_cast_weights = False
+    comfy_force_forward = _full_precision_mm = True  # so they call it, and no kernel of their own
     weight_function = bias_function = ()
 
     def __init__(self, weight: Tensor | QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
@@ -37,6 +39,17 @@ class StandIn(nn.Linear):
         return F.linear(
             input, self.weight.to(input.dtype), None if self.bias is None else self.bias.to(input.dtype)
         )
+
+
+class WithLora(StandIn):
+    """Its weight stays quantized, and its LoRAs run beside it."""
+
+    def adapted(self, factors: loras.Factors) -> "WithLora":
+        self.lora_up, self.lora_down = (StandIn(x, None, x.dtype) for x in factors)
+        return self
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input) + self.lora_up(self.lora_down(input))
 
 
 def find(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
@@ -57,21 +70,38 @@ class StandIns:
     def __init__(self, *, strict: bool) -> None:
         self._strict = strict
         self._kept: dict[nn.Module, tuple[StandIn | None, Hashable]] = {}
+        self._factors: dict[nn.Module, tuple[list[Any], loras.Factors | None]] = {}
 
     def clear(self) -> None:
         self._kept.clear()
+        self._factors.clear()
 
     def of(self, layer: Any, like: Tensor) -> StandIn | None:
         """None for a layer whose weight cannot be read, which then runs as ComfyUI runs it."""
         elsewhere = any(x is not None and x.device != like.device for x in (layer.weight, layer.bias))
         if elsewhere or layer.weight_function or layer.bias_function:
             self._kept.pop(layer, None)
+            if factors := self._loras_of(layer, like):
+                weight = layer.weight.to(like.device, non_blocking=True)
+                bias = None if layer.bias is None else layer.bias.to(like.device, non_blocking=True)
+                made = self._make(layer, weight, bias, like, WithLora)
+                return made and made.adapted(factors)
             return self._make(layer, *self._fetch(layer, like), like)
         stand_in, state = self._kept.get(layer, (None, None))
         if state != _state(layer, stand_in, like):
             stand_in = self._make(layer, layer.weight, layer.bias, like)
             self._kept[layer] = stand_in, _state(layer, stand_in, like)
         return stand_in
+
+    def _loras_of(self, layer: Any, like: Tensor) -> loras.Factors | None:
+        """For a quantized weight, which ComfyUI would decode in order to patch it."""
+        is_quantized = is_quantized_tensor(layer.weight) or layer.weight.dtype in comfy_files.FP8_FORMATS
+        if not is_quantized or layer.bias_function or getattr(layer, "pre_quant_scale", None) is not None:
+            return None
+        functions = [*layer.weight_function]
+        if layer not in self._factors or self._factors[layer][0] != functions:
+            self._factors[layer] = functions, loras.factors_of(functions, layer.weight.shape, like)
+        return self._factors[layer][1]
 
     def _fetch(self, layer: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
         """ComfyUI brings the weight to the device and applies its LoRAs, which it does in float."""
@@ -87,9 +117,11 @@ class StandIns:
             )
         return weight, bias
 
-    def _make(self, layer: Any, weight: Tensor, bias: Tensor | None, like: Tensor) -> StandIn | None:
+    def _make(
+        self, layer: Any, weight: Tensor, bias: Tensor | None, like: Tensor, kind: type = StandIn
+    ) -> Any:
         try:
-            return StandIn(_read(layer, weight), bias, like.dtype)
+            return kind(_read(layer, weight), bias, like.dtype)
         except UnsupportedLayout as error:
             reporting.warn(f"a layer is left to ComfyUI: {error}", strict=self._strict)
             return None

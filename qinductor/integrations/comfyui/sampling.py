@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qinductor.integrations.comfyui.blocks import set_wrappers
+from qinductor.integrations.comfyui.blocks import on_torchs_attention, set_wrappers
 from qinductor.spike.pipelines import text_tokens
 from qinductor.spike.schedule import SpikeSchedule
 
@@ -40,5 +40,5 @@ class Follower:
         # Which prompts share a batch depends on the memory that is free.
         branch = (x.device, *options.get("uuids", ()))
         tokens = text_tokens(executor.class_obj.diffusion_model, text) or (0, 0)
-        with self._schedule.step(index, text_tokens=tokens, branch=branch):
+        with self._schedule.step(index, text_tokens=tokens, branch=branch), on_torchs_attention(options):
             return executor(x, sigma, *args, **kwargs)

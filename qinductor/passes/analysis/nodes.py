@@ -125,6 +125,12 @@ def equal(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
 
 
+def tie(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    """Whether sizes agree in this call; if so, a guard keeps them so. Each input may have its own symbols."""
+    pairs = list(zip(these, those, strict=True))
+    return all(_torch.hint(a) == _torch.hint(b) for a, b in pairs) and all(bool(a == b) for a, b in pairs)
+
+
 def same_shape(a: Node, b: Node) -> bool:
     return equal(value(a).shape, value(b).shape)
 

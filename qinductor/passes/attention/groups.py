@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from qinductor import _torch
 from qinductor.passes.analysis import effects, nodes
-from qinductor.passes.attention.sdpa import Attention, source_of, tie
+from qinductor.passes.attention.sdpa import Attention, source_of
 
 _COPIES = ("repeat_interleave", "permute", "transpose", "select")
 
@@ -26,7 +26,7 @@ class _Repeat(NamedTuple):
 def has_groups(call: Attention) -> bool:
     """Whether each head of the keys and values serves one or more heads of queries, in its own sample."""
     q, k, v = (nodes.value(x).shape for x in call.heads)
-    return 0 < _torch.hint(k[1]) <= _torch.hint(q[1]) and tie([q[0], *k[:3]], [k[0], *v[:3]])
+    return 0 < _torch.hint(k[1]) <= _torch.hint(q[1]) and nodes.tie([q[0], *k[:3]], [k[0], *v[:3]])
 
 
 def why_no_groups(call: Attention) -> str | None:
@@ -37,7 +37,7 @@ def emit_heads(call: Attention, dtype: torch.dtype | None) -> list[Node]:
     """q, k and v as ``attend`` takes them: with no repeats, and in ``dtype`` if there is one."""
     heads = [call.heads[0], *(emit_shared_heads(call) or call.heads[1:])]
     own, shared = (nodes.value(x).shape[1] for x in heads[:2])
-    tie([own], [_torch.hint(own) // _torch.hint(shared) * shared])  # a kernel has one size of group
+    nodes.tie([own], [_torch.hint(own) // _torch.hint(shared) * shared])  # a kernel has one size of group
     return [
         x if dtype in (None, nodes.value(x).dtype) else nodes.emit(call.node, "to", x, dtype) for x in heads
     ]
@@ -46,7 +46,7 @@ def emit_heads(call: Attention, dtype: torch.dtype | None) -> list[Node]:
 def emit_shared_heads(call: Attention) -> list[Node] | None:
     """The keys and values before their heads were repeated, if both were, and equally often."""
     k, v = (_repeat_behind(head, call.node) for head in call.heads[1:])
-    if k and v and has_groups(call) and tie([k.heads], [v.heads]):
+    if k and v and has_groups(call) and nodes.tie([k.heads], [v.heads]):
         return [k.emit(call.node), v.emit(call.node)]
     return None
 

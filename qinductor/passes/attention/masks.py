@@ -7,7 +7,7 @@ from torch.fx import Node
 from qinductor import _torch
 from qinductor.ops import key_blocks
 from qinductor.passes.analysis import nodes
-from qinductor.passes.attention.sdpa import Attention, tie
+from qinductor.passes.attention.sdpa import Attention
 
 
 def why_unread(call: Attention) -> str | None:
@@ -35,7 +35,7 @@ def is_alike_in_heads(call: Attention) -> bool:
 def is_of_keys(call: Attention) -> bool:
     """Whether it has an entry for each key, which all the queries share."""
     columns, keys = nodes.value(call.given("attn_mask")).shape[-1], nodes.value(call.heads[1]).shape[2]
-    return _is_alike_along(call, -2) and tie([columns], [keys])
+    return _is_alike_along(call, -2) and nodes.tie([columns], [keys])
 
 
 def emit_operands(call: Attention) -> dict[str, Node]:

@@ -97,12 +97,6 @@ class Attention:
         return self.target.why_no_templates if self.target.is_gpu else None
 
 
-def tie(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    """Whether sizes agree in this call; if so, a guard keeps them so. Each input may have its own symbols."""
-    pairs = list(zip(these, those, strict=True))
-    return all(_torch.hint(a) == _torch.hint(b) for a, b in pairs) and all(bool(a == b) for a, b in pairs)
-
-
 def mark_self_attention(graph: Graph, context: Context) -> None:
     """Mark the calls whose keys are the queries' own tokens: in this call, or under a schedule in all.
 

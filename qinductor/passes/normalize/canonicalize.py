@@ -17,7 +17,13 @@ def canonicalize(graph: Graph, context: Context) -> None:
     effects.mark_untraced_facts(graph)
     widths.specialize_widths(graph)
     widths.specialize_cuts(graph)
-    for rule in (writes.compute_then_write, _expand_addcmul, _name_the_dtype, _view_to_reshape):
+    for rule in (
+        _drop_whole_slice,
+        writes.compute_then_write,
+        _expand_addcmul,
+        _name_the_dtype,
+        _view_to_reshape,
+    ):
         for node in list(graph.nodes):
             if nodes.is_inference(node):
                 rule(node)
@@ -26,6 +32,8 @@ def canonicalize(graph: Graph, context: Context) -> None:
     for write in graph.find_nodes(op="call_method", target="copy_"):
         if not _torch.is_erased(write):
             writes.join_written_halves(write)
+    for x in graph.find_nodes(op="placeholder"):
+        writes.write_once_at_end(x)
     effects.number_segments(graph)
 
 
@@ -42,6 +50,13 @@ def _transpose_out_of_place(node: Node) -> None:
         for other in earlier:
             other.meta["example_value"] = before
             other.replace_all_uses_with(node, lambda user: user > node)
+
+
+def _drop_whole_slice(node: Node) -> None:
+    """A write to ``x[:]`` is one to ``x``."""
+    if nodes.name_of(node) == "getitem" and node.args[1] == slice(None) and nodes.is_float(node.args[0]):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        node.graph.erase_node(node)
 
 
 def _expand_addcmul(node: Node) -> None:

@@ -2,7 +2,6 @@
 
 import operator
 from functools import partial
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -28,8 +27,6 @@ def normalize_rope(graph: Graph, context: Context) -> None:
             continue
         if nodes.name_of(node) == "view_as_real":
             _from_complex(node)
-        elif (op := _torch.describe_op(node.target)).namespace == "comfy_kitchen":
-            _from_kitchen(node, op.name)
         elif nodes.name_of(node) in ("flatten", "reshape") and nodes.is_inference(node):
             _from_lanes(node)
             _from_halves(node)
@@ -60,7 +57,8 @@ def _from_lanes(node: Node) -> None:
         if alone and nodes.same_shape(x, node) and nodes.same_shape(cos, sin) and nodes.value(cos).dim():
             wide = [nodes.emit(node, "float", table) for table in (cos, sin)]
             first = nodes.emit(node, torch.stack, wide, -1)
-            _replace_rows(node, x, first, _stack_second_column(node, *wide))
+            turned = emit_by_matrices(node, x, first, _stack_second_column(node, *wide))
+            effects.substitute(node, nodes.emit(node, "to", turned, nodes.value(node).dtype))
             nodes.erase_unused([node, *found.computed, *found.passed])
             return
 
@@ -79,10 +77,7 @@ def _from_halves(node: Node) -> None:
             )
             x = emit("float", source if nodes.same_shape(source, node) else emit("flatten", halves, -2))
             cos, sin = (emit(torch.cat, [emit("squeeze", table, -2)] * 2, -1) for table in tables)
-            first, second = (emit("narrow", x, -1, int(start), int(width)) for start in (0, width))
-            swapped = emit(torch.cat, [emit(operator.neg, second), first], -1)
-            turned = emit(operator.add, emit(operator.mul, x, cos), emit(operator.mul, swapped, sin))
-            _replace_rounded(node, turned)
+            _replace_rounded(node, emit_by_halves(node, x, cos, sin))
             nodes.erase_unused(inner)
             return
 
@@ -104,30 +99,6 @@ def _replace_rounded(old: Node, new: Node) -> None:
     nodes.erase_unused([cast, *chain[1:]])
 
 
-def _from_kitchen(node: Node, name: str) -> None:
-    """comfy-kitchen's custom ops, which ComfyUI calls. A table longer than the tokens is left to them."""
-    if name not in ("apply_rope", "apply_rope1") or node.kwargs:
-        return
-    arguments: Any = node.args
-    *inputs, matrices = arguments
-    results: dict[Node, Any] = {node: 0} if len(inputs) == 1 else {user: user.args[-1] for user in node.users}
-    unpacked = len(inputs) == 1 or all(nodes.name_of(user) == "getitem" for user in results)
-    if not unpacked or not all(effects.same_segment(result, node) for result in results):
-        return
-    if all(map(nodes.is_inference, arguments)) and all(_has_a_matrix_a_pair(x, matrices) for x in inputs):
-        for result, index in results.items():
-            columns = (nodes.emit(result, "select", matrices, -1, column) for column in (0, 1))
-            _replace_rows(result, inputs[index], *columns)
-        nodes.erase_unused([node, *results])
-
-
-def _has_a_matrix_a_pair(x: Node, matrices: Node) -> bool:
-    (*rows, width), table = nodes.value(x).shape, nodes.value(matrices).shape
-    sizes = zip(table[-4::-1], rows[::-1], strict=False)
-    spreads = all(nodes.equal([own], [1]) or nodes.equal([own], [size]) for own, size in sizes)
-    return spreads and len(table) <= len(rows) + 3 and nodes.equal(table[-3:], [width // 2, 2, 2])
-
-
 def _stack_second_column(at: Node, cos: Node, sin: Node) -> Node:
     return nodes.emit(at, torch.stack, [nodes.emit(at, operator.neg, sin), cos], -1)
 
@@ -138,7 +109,15 @@ def _turn(at: Node, pairs: Node, on_even: Node, on_odd: Node) -> Node:
     return emit(operator.add, emit(operator.mul, on_even, even), emit(operator.mul, on_odd, odd))
 
 
-def _replace_rows(old: Node, x: Node, on_even: Node, on_odd: Node) -> None:
-    emit = partial(nodes.emit, old)
-    turned = _turn(old, emit("unflatten", emit("float", x), -1, (-1, 2)), on_even, on_odd)
-    effects.substitute(old, emit("to", emit("flatten", turned, -2), nodes.value(old).dtype))
+def emit_by_matrices(at: Node, x: Node, on_even: Node, on_odd: Node) -> Node:
+    """``rope_matrix`` as its pattern spells it, in float32."""
+    emit = partial(nodes.emit, at)
+    return emit("flatten", _turn(at, emit("unflatten", emit("float", x), -1, (-1, 2)), on_even, on_odd), -2)
+
+
+def emit_by_halves(at: Node, x: Node, cos: Node, sin: Node) -> Node:
+    """``rope_halves`` as its pattern spells it."""
+    emit, half = partial(nodes.emit, at), int(nodes.value(x).shape[-1]) // 2
+    first, second = (emit("narrow", x, -1, start, half) for start in (0, half))
+    swapped = emit(torch.cat, [emit(operator.neg, second), first], -1)
+    return emit(operator.add, emit(operator.mul, x, cos), emit(operator.mul, swapped, sin))

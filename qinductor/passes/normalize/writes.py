@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from qinductor import _torch
 from qinductor.passes.analysis import calls, effects, matcher, nodes
@@ -50,10 +50,88 @@ def _is_private(target: Node, write: Node) -> bool:
     if not nodes.name_of(target) or effects.has_effect(target):
         return False
     bases = (base for base in target.all_input_nodes if calls.may_alias(target, base))
-    if not all(len(base.users) == 1 and _is_private(base, target) for base in bases):
+    if not all((len(base.users) == 1 or _is_cut_apart(base)) and _is_private(base, target) for base in bases):
         return False
-    earlier = (user for user in target.users if user < write)
+    earlier = (user for user in target.users if user < write and not _is_cut_apart(target))
     return not any(calls.may_alias(user, target) or effects.has_effect(user) for user in earlier)
+
+
+def _is_cut_apart(node: Node) -> bool:
+    """Whether a node gives pieces that do not overlap, each of which is taken once."""
+    places = [user.args[1] if nodes.name_of(user) == "getitem" else None for user in node.users]
+    once = all(type(place) is int and place >= 0 for place in places) and len({*places}) == len(places)
+    return nodes.name_of(node) in ("split", "chunk", "unbind") and once
+
+
+def write(target: Node, value: Node, at: Node) -> None:
+    """``target.copy_(value)`` before a node. If nothing else could see that, later code reads the value."""
+    traced = nodes.value(target)
+    strides = [
+        _torch.hint(step) for size, step in zip(traced.shape, traced.stride(), strict=True) if size != 1
+    ]
+    # A view that is valid in rows with gaps is valid in rows without.
+    is_in_rows = strides == sorted(strides, reverse=True) and nodes.value(value).is_contiguous()
+    if is_in_rows and _is_private(target, at) and not any(map(effects.may_be_written, (target, value))):
+        _redirect(target, value, lambda user: user >= at)
+    else:
+        nodes.emit(at, "copy_", target, value)
+
+
+def _redirect(old: Node, new: Node, chosen: Callable[[Node], bool]) -> None:
+    """Give some users another node, and trace the views among them on its memory."""
+    views = {
+        view for user in old.users if chosen(user) and _is_view(user, old) for view in nodes.aliases(user)
+    }
+    old.replace_all_uses_with(new, chosen)
+    for view in sorted(views):
+        args, kwargs = map_arg((view.args, view.kwargs), nodes.value)
+        function = getattr(torch.Tensor, view.target) if isinstance(view.target, str) else view.target
+        with _torch.tracing(args, kwargs):
+            view.meta["example_value"] = function(*args, **kwargs)
+
+
+def _is_view(node: Node, of: Node) -> bool:
+    return bool(nodes.storages(node) & nodes.storages(of))
+
+
+def write_once_at_end(x: Node) -> None:
+    """Leave of the ``copy_`` into a graph's input only the last, at the end. Until then, its values are read.
+
+    ComfyUI's blocks add to their streams in place, and each write would part a residual from the next norm.
+    """
+    if not nodes.is_inference(x) or x.meta.get("shares_memory"):
+        return
+    writes = sorted(
+        {user for alias in nodes.aliases(x) for user in alias.users if calls.may_write(user, alias)}
+    )
+    whole, end = [x, *writes], x.graph.output_node()
+    if not writes or not all(_overwrites(write, whole) for write in writes):
+        return
+    for view in (alias for alias in nodes.aliases(x) if alias not in whole):
+        limit = next((write for write in writes if write > view), end)
+        if any(user >= limit for user in view.users):
+            return  # it would show the next write, or the caller would get it
+    last = nodes.emit(end, "copy_", x, writes[-1].args[1])
+    for write, limit in zip(writes, [*writes[1:], last], strict=True):
+        for old in whole:
+            _redirect(
+                old, write.all_input_nodes[1], lambda user, span=(write, limit): span[0] < user < span[1]
+            )
+    for write in reversed(writes):
+        write.replace_all_uses_with(last)
+        x.graph.erase_node(write)
+
+
+def _overwrites(write: Node, whole: list[Node]) -> bool:
+    """Whether a call copies a value into one of the nodes, which can then stand for them."""
+    given = write.all_input_nodes
+    if write.target != "copy_" or write.args != tuple(given) or given[0] not in whole:
+        return False
+    old, new = map(nodes.value, given)
+    if not nodes.is_inference(given[1]) or (old.dtype, old.device) != (new.dtype, new.device):
+        return False
+    alike = nodes.equal([*old.shape, *old.stride()], [*new.shape, *new.stride()])
+    return alike and not effects.may_be_written(given[1])
 
 
 def _forget_storage(node: Node) -> None:
