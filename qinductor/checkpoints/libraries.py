@@ -41,7 +41,7 @@ def has_conventions(model: nn.Module) -> bool:
 
 
 def is_named_unlike_comfyui(model: nn.Module) -> bool:
-    """Whether it is a denoiser of diffusers. ComfyUI uses the names of their makers, which Qwen-Image's are."""
+    """Whether it is a denoiser of diffusers. ComfyUI has their makers' names, as diffusers does for Qwen."""
     own = models_in(model).get("")
     is_denoiser = re.search("Transformer|UNet", name := type(own).__name__)
     return (

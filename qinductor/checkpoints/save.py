@@ -88,8 +88,8 @@ def _warn_of_comfyui(path: Path, weights: Mapping[str, QuantizedWeight], foreign
         )
     elif weights and foreign_names:
         reporting.warn_now(
-            f"{path} keeps diffusers' names, and ComfyUI has others for this model. qinductor.load_ reads the "
-            "file. For ComfyUI, run `qinductor convert` on a float file that ComfyUI loads."
+            f"{path} keeps diffusers' names, and ComfyUI has others for this model. qinductor.load_ reads "
+            "the file. For ComfyUI, run `qinductor convert` on a float file that ComfyUI loads."
         )
 
 

@@ -40,16 +40,20 @@ def _mask_blocks(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     A block is ``kept`` if it is whole and its bias is zero, and is in neither list if all its keys are dead.
     The bias is ``[..., blocks, TOKENS]`` in float32, and ``-inf`` for dead keys and past the last key.
     """
-    if mask.dtype == torch.bool:
-        bias = torch.zeros_like(mask, dtype=torch.float32).where(mask, -math.inf)
-    else:
-        bias = mask.float()
-        dead = (bias.amax(-1, keepdim=True) - bias > DEAD_GAP) | (bias == -math.inf)
-        bias = bias.clamp(min=LOWEST_BIAS).masked_fill(dead, -math.inf)
+    bias = _as_bias(mask)
     key, keys = _numbered(mask.shape[-1], mask.device), mask.shape[-1]
     bias = bias[..., key.clamp(max=keys - 1)].masked_fill(key >= keys, -math.inf)
     plain, biased = _kinds(bias)
     return _list(plain), _list(biased), bias
+
+
+def _as_bias(mask: Tensor) -> Tensor:
+    """In float32, and ``-inf`` where a key is dead."""
+    if mask.dtype == torch.bool:
+        return torch.zeros_like(mask, dtype=torch.float32).where(mask, -math.inf)
+    bias = mask.float()
+    dead = (bias.amax(-1, keepdim=True) - bias > DEAD_GAP) | (bias == -math.inf)
+    return bias.clamp(min=LOWEST_BIAS).masked_fill(dead, -math.inf)
 
 
 def _numbered(tokens: Any, device: torch.device) -> Tensor:
@@ -70,10 +74,9 @@ def _list(chosen: Tensor) -> Tensor:
     return torch.where(place == 0, chosen, so_far[..., None, :] < place).sum(-1, dtype=torch.int32)
 
 
-def _live_keys(bias: Tensor, keys: int) -> Tensor:
-    """``[B or 1, H or 1, S, 1]``: 0 for a dead key, and otherwise 1."""
-    live = (bias != -math.inf).flatten(2).index_select(2, torch.arange(keys, device=bias.device))
-    return live.float()[..., None]
+def _live_keys(mask: Tensor) -> Tensor:
+    """``[B or 1, 1, S, 1]``: 0 for a key that is dead in every head and for every query, and otherwise 1."""
+    return (_as_bias(mask) != -math.inf).any(2).any(1).float()[:, None, :, None]
 
 
 def _mean_keys(sums: Tensor, keys: int, live: Tensor | None) -> Tensor:

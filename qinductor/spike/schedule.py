@@ -81,6 +81,12 @@ class SpikeSchedule:
             value = float(value)
         object.__setattr__(self, name, value)
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A schedule that was pickled before a setting existed gets its default."""
+        SpikeSchedule.__init__(self)
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
     def attach(self, pipeline: Any, *, text_tokens: tuple[int, int] | None = None) -> "SpikeSchedule":
         """Follow the runs of a diffusers pipeline's model, in place of any other schedule.
 

@@ -1,5 +1,6 @@
 """What ``quantize_`` and ``load_`` make of a model: its types, its ties, and the rows of the report."""
 
+import contextlib
 import copy
 
 import pytest
@@ -106,7 +107,9 @@ def test_what_a_model_keeps_in_float32_is_not_quantized_and_a_round_trip_is_exac
     assert {row.reason for name, row in rows().items() if kept in name} == {
         "the model keeps it in float32 (_keep_in_fp32_modules)"
     }
-    qinductor.save(model, path)
+    is_wan = "Wan" in type(model).__name__
+    with pytest.warns(match="ComfyUI has others") if is_wan else contextlib.nullcontext():
+        qinductor.save(model, path)
     for options in ({}, {"dtype": dtype}):
         assert_same(qinductor.load_(empty(build), path, **options), model)
 

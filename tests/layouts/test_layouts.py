@@ -48,7 +48,7 @@ def quantized(weight, scheme, **options):
 
 def random_weight(scheme, seed):
     chance = random.Random(seed)
-    multiple = {"convrot_w4a4": 64, "asym_w4a8_int8": 16}.get(scheme, 1)
+    multiple = {"convrot_w4a4": 64, "asym_w4a8_int8": 16, "w6a8_int8": 32}.get(scheme, 1)
     k = -(-chance.randint(64, 300) // multiple) * multiple
     dtype = chance.choice([torch.bfloat16, torch.float16, torch.float32])
     return (torch.randn(chance.randint(1, 300), k) * 10 ** chance.uniform(-3, 2)).to(dtype)

@@ -122,11 +122,13 @@ def test_a_row_with_no_key_gives_what_torch_gives(kernels, kind, rows, width):
     assert sqnr(actual[2], sdpa(q[2], k[2, :, 130:], v[2, :, 130:])) > KINDS[kind]
 
 
-def test_what_the_padding_holds_costs_no_accuracy():
+@pytest.mark.parametrize("repeats", [(1, 1, 1, 1), (1, 2, 1, 1), (1, 1, 50, 1)])
+def test_what_the_padding_holds_costs_no_accuracy(repeats):
     q, k, v, keep = heads(50, batch=2), heads(300, batch=2) + 9, heads(300, batch=2), padding(300) == 0
-    run = Rewriter(lambda *given: sdpa(*given), attention="int8")
-    assert torch.equal(run(q, k, v, keep), run(q, k.where(keep.mT, 1e4), v.where(keep.mT, torch.nan), keep))
-    assert sqnr(run(q, k, v, keep), sdpa(q, k, v, keep)) > KINDS["int8"]
+    run, mask = Rewriter(lambda *given: sdpa(*given), attention="int8"), keep.repeat(repeats)
+    assert torch.equal(run(q, k, v, mask), run(q, k.where(keep.mT, 1e4), v.where(keep.mT, torch.nan), mask))
+    assert sqnr(run(q, k, v, mask), sdpa(q, k, v, mask)) > KINDS["int8"]
+    assert run.graphs[0].context.notes == []
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -184,6 +184,17 @@ def test_masked_attention_is_cached_and_cross_attention_is_left_alone(variants):
     assert "stays dense: its mask may differ between queries" in str(qinductor.report())
 
 
+def test_keys_behind_a_cached_prefix_are_self_attention(variants):
+    def prefixed(x, prefix):
+        keys = torch.cat([prefix, x[:, :1]], 2).repeat_interleave(2, 1)
+        return sdpa(x, keys, keys)
+
+    run, given = compiled(prefixed), (heads(300), heads(77, count=1))
+    sparse, _ = run_steps(SpikeSchedule(0, coverage=1), 2, lambda _: run(*given))
+    torch.testing.assert_close(sparse, prefixed(*given))
+    assert kinds(variants) == "sr"
+
+
 def test_a_prompt_as_long_as_the_image_is_still_a_prompt_and_stays_in_fp8(variants):
     project = torch.nn.Linear(32, 32)
 

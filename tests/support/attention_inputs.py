@@ -29,7 +29,7 @@ def operands(q, k, v, codes=None, values=FP8, mask=None, **selection):
     given, scale, keys, live = {"q": q, "k": k, "v": v}, q.shape[3] ** -0.5, k.shape[2], None
     if mask is not None:
         given |= zip(("kept", "biased", "bias"), key_blocks.MASK_BLOCKS(mask), strict=True)
-        live = key_blocks.LIVE_KEYS(given["bias"], keys)
+        live = key_blocks.LIVE_KEYS(mask)
     if selection:
         chosen, run = select(q, k, bias=given.get("bias"), **selection), key_blocks.pooled_run(keys)
         given |= zip(("kept", "biased", "pooled_bias"), chosen, strict=True)

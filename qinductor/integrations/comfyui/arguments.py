@@ -1,5 +1,6 @@
 """Hand ComfyUI's blocks their arguments in a form that gives each kind of block one graph."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -16,11 +17,11 @@ def torchs_attention(_: Any, *args: Any, **kwargs: Any) -> Tensor:
     return attention_pytorch(*args, **kwargs)
 
 
-def dynamic_sources() -> str:
-    """Dynamo's setting of that name. Blocks pass their number on to patches, even where there are none."""
-    return ",".join(
-        filter(None, (torch.compiler.config.dynamic_sources, "L['transformer_options']['block_index']"))
-    )
+def with_dynamic_index() -> AbstractContextManager[None]:
+    """Blocks pass their number on to patches, even where there are none."""
+    config: Any = torch.compiler.config
+    sources = config.dynamic_sources, "L['transformer_options']['block_index']"
+    return config.patch(dynamic_sources=",".join(filter(None, sources)))
 
 
 def made_alike(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -31,9 +32,9 @@ def made_alike(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any
 
 
 def _as_one_segment(argument: Any, x: Tensor) -> Any:
-    """MiniMax H3 modulates each ``(start, stop, row)`` of its tokens in turn. A row may be one for each token.
+    """MiniMax H3 modulates each ``(start, stop, row)`` of its tokens in turn. Each token may have a row.
 
-    With one such segment it is a lookup, which fuses, and no prompt's number of segments needs a new graph.
+    As one segment that is a lookup, which fuses, and no prompt's number of segments needs a new graph.
     """
     is_list = type(argument) is list and argument and x.dim() == 2
     if not is_list or not all(type(each) is tuple and [*map(type, each)] in _SEGMENTS for each in argument):

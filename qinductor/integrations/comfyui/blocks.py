@@ -60,7 +60,7 @@ class CompiledBlocks:
         with ExitStack() as stack:
             # The clones of a workflow, and blocks in unlike formats, all count against one limit.
             stack.enter_context(_torch.room_for_graphs(256))
-            stack.enter_context(torch.compiler.config.patch(dynamic_sources=arguments.dynamic_sources()))
+            stack.enter_context(arguments.with_dynamic_index())
             if Options.read(self._options, os.environ).attention != "exact":
                 stack.enter_context(on_torchs_attention(transformer_options))
             for block in blocks_of(model.diffusion_model):

@@ -29,7 +29,7 @@ def factors_of(functions: Sequence[Any], shape: Sequence[int], like: Tensor) -> 
 def _read(
     shape: Sequence[int], like: Tensor, strength: float, adapter: Any, kept: float, part: Any, function: Any
 ) -> Factors | None:
-    """``kept`` scales the weight itself. A ``part`` is a dimension, a start and a length, as for q in a qkv."""
+    """``kept`` scales the weight itself. A ``part`` is a dimension, a start and a length within it."""
     if type(adapter).__name__ != "LoRAAdapter" or kept != 1 or function is not None:
         return None
     up, down, alpha, *others = adapter.weights

@@ -89,9 +89,10 @@ class _Replacement:
         heads = [operands.pop(name) for name in "qkv"]
         constants = (1 / LOG2_E if self.codes else scale), self.dtype, next(self.context.sites)
         result = self.emit(attention.attend, *heads, *constants, **operands, causal=self.call.is_causal)
+        is_plain = not (self.selection or self.masking or self.call.is_causal)
         effects.substitute(at, result)
         erase_with_copies(at)
-        if not self.selection:
+        if is_plain:  # as the one op that may stand in for it needs
             substitution.substitute(result, self.context)
 
     def _fused(self, op: Any, recipe: Recipe, *arguments: Any, **optional: Any) -> Node:
@@ -103,9 +104,9 @@ class _Replacement:
 
     @cached_property
     def _live(self) -> Node | None:
-        if "bias" not in self.masking or not masks.is_alike_in_heads(self.call):
+        if not self.masking or not masks.covers_keys(self.call):
             return None
-        return self.emit(key_blocks.LIVE_KEYS, self.masking["bias"], self._tokens(self.k))
+        return self.emit(key_blocks.LIVE_KEYS, masks.emit_mask(self.call))
 
     def _only_live(self, recipe: Recipe) -> Recipe:
         """Padding may hold anything, which must not reach a mean or a scale."""

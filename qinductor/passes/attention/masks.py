@@ -32,25 +32,31 @@ def is_alike_in_heads(call: Attention) -> bool:
     return _is_alike_along(call, -3)
 
 
+def covers_keys(call: Attention) -> bool:
+    """Whether it has an entry for each key."""
+    return nodes.tie(nodes.value(call.given("attn_mask")).shape[-1:], [nodes.value(call.heads[1]).shape[2]])
+
+
 def is_of_keys(call: Attention) -> bool:
-    """Whether it has an entry for each key, which all the queries share."""
-    columns, keys = nodes.value(call.given("attn_mask")).shape[-1], nodes.value(call.heads[1]).shape[2]
-    return _is_alike_along(call, -2) and nodes.tie([columns], [keys])
+    """Whether all the queries share an entry for each key."""
+    return _is_alike_along(call, -2) and covers_keys(call)
+
+
+def emit_mask(call: Attention) -> Node:
+    """With four dimensions. What ``expand`` has repeated is taken once."""
+    mask = nodes.emit_with_rank(call.node, call.given("attn_mask"), 4)
+    for dim in (-4, -3, -2):
+        if _is_alike_along(call, dim) and not nodes.equal([nodes.value(mask).shape[dim]], [1]):
+            mask = nodes.emit(call.node, "narrow", mask, dim, 0, 1)
+    return mask
 
 
 def emit_operands(call: Attention) -> dict[str, Node]:
-    """By their names. What ``expand`` has repeated is taken once."""
-    at, mask = call.node, call.given("attn_mask")
-    if mask is None:
+    """Those of ``attend``, by their names."""
+    if call.given("attn_mask") is None:
         return {}
-    mask = nodes.emit_with_rank(at, mask, 4)
-    for dim in (-4, -3, -2):
-        if _is_alike_along(call, dim) and not nodes.equal([nodes.value(mask).shape[dim]], [1]):
-            mask = nodes.emit(at, "narrow", mask, dim, 0, 1)
     if not is_of_keys(call):
-        return {"mask": mask}
-    blocks = nodes.emit(at, key_blocks.MASK_BLOCKS, mask)
-    return {
-        name: nodes.emit(at, operator.getitem, blocks, index)
-        for index, name in enumerate(("kept", "biased", "bias"))
-    }
+        return {"mask": emit_mask(call)}
+    blocks = nodes.emit(call.node, key_blocks.MASK_BLOCKS, emit_mask(call))
+    names = enumerate(("kept", "biased", "bias"))
+    return {name: nodes.emit(call.node, operator.getitem, blocks, index) for index, name in names}

@@ -89,7 +89,7 @@ class Attention:
                 return f"its heads are {width} wide, not a multiple of {WIDTH_STEP} up to {WIDEST}"
         if any(
             statically_known_true(x.numel() == 0) or statically_known_true(x.shape[2] < fewest)
-            for x in (q, k)
+            for x in (q, k, v)
         ):
             return f"it has fewer than {fewest} queries or keys"
         if not (self.scale or 0) > 0:
@@ -127,6 +127,8 @@ def mark_self_attention(graph: Graph, context: Context) -> None:
 def _last_part(head: Node) -> list[Any]:
     """The number of tokens in the last part of a head, if it is joined of several."""
     source, order = source_of(head)
+    if nodes.name_of(source) == "repeat_interleave":  # of the heads
+        source = source.all_input_nodes[0]
     found = nodes.arguments(source, "tensors", dim=0) if nodes.name_of(source) == "cat" else None
     if not found or found[1] not in (order[2], order[2] - 4) or not isinstance(found[0], Sequence):
         return []

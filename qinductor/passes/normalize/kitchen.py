@@ -35,7 +35,8 @@ def decompose_kitchen_ops(graph: Graph, context: Context) -> None:
 
 def _arguments(node: Node) -> list[Any]:
     """In the schema's order, with its defaults."""
-    parameters = _torch.parameters_of(_torch.overload_of(node.target))
+    op: Any = _torch.overload_of(node.target)
+    parameters = _torch.parameters_of(op)
     given = dict(zip((p.name for p in parameters), node.args, strict=False)) | dict(node.kwargs)
     return [given.get(p.name, p.default_value) for p in parameters]
 
@@ -71,7 +72,7 @@ def _turn(node: Node, form: re.Match[str]) -> None:
             result = emit(torch.cat, [result, emit(operator.getitem, x, (..., slice(width, None)))], -1)
         results.append(result)
 
-    users = {node: 0} if count == 1 else {user: user.args[-1] for user in node.users}
+    users: dict[Node, Any] = {node: 0} if count == 1 else {user: user.args[-1] for user in node.users}
     for user, at in {} if form["in_place"] else users.items():
         effects.substitute(user, results[at])
     end = node.prev

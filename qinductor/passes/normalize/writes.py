@@ -72,17 +72,18 @@ def write(target: Node, value: Node, at: Node) -> None:
     # A view that is valid in rows with gaps is valid in rows without.
     is_in_rows = strides == sorted(strides, reverse=True) and nodes.value(value).is_contiguous()
     if is_in_rows and _is_private(target, at) and not any(map(effects.may_be_written, (target, value))):
-        _redirect(target, value, lambda user: user >= at)
+        _redirect(target, value, at)
     else:
         nodes.emit(at, "copy_", target, value)
 
 
-def _redirect(old: Node, new: Node, chosen: Callable[[Node], bool]) -> None:
-    """Give some users another node, and trace the views among them on its memory."""
+def _redirect(old: Node, new: Node, start: Node, stop: Node | None = None) -> None:
+    """Give the users in a stretch of the graph another node, and trace the views among them on its memory."""
+    users = [user for user in old.users if user >= start and (stop is None or user < stop)]
     views = {
-        view for user in old.users if chosen(user) and _is_view(user, old) for view in nodes.aliases(user)
+        view for user in users if nodes.storages(user) & nodes.storages(old) for view in nodes.aliases(user)
     }
-    old.replace_all_uses_with(new, chosen)
+    old.replace_all_uses_with(new, users.__contains__)
     for view in sorted(views):
         args, kwargs = map_arg((view.args, view.kwargs), nodes.value)
         function = getattr(torch.Tensor, view.target) if isinstance(view.target, str) else view.target
@@ -90,16 +91,12 @@ def _redirect(old: Node, new: Node, chosen: Callable[[Node], bool]) -> None:
             view.meta["example_value"] = function(*args, **kwargs)
 
 
-def _is_view(node: Node, of: Node) -> bool:
-    return bool(nodes.storages(node) & nodes.storages(of))
-
-
 def write_once_at_end(x: Node) -> None:
     """Leave of the ``copy_`` into a graph's input only the last, at the end. Until then, its values are read.
 
     ComfyUI's blocks add to their streams in place, and each write would part a residual from the next norm.
     """
-    if not nodes.is_inference(x) or x.meta.get("shares_memory"):
+    if not nodes.is_inference(x) or x.meta.get("shares_memory") or _torch.is_static(x):
         return
     writes = sorted(
         {user for alias in nodes.aliases(x) for user in alias.users if calls.may_write(user, alias)}
@@ -114,9 +111,7 @@ def write_once_at_end(x: Node) -> None:
     last = nodes.emit(end, "copy_", x, writes[-1].args[1])
     for write, limit in zip(writes, [*writes[1:], last], strict=True):
         for old in whole:
-            _redirect(
-                old, write.all_input_nodes[1], lambda user, span=(write, limit): span[0] < user < span[1]
-            )
+            _redirect(old, write.all_input_nodes[1], write.next, limit)
     for write in reversed(writes):
         write.replace_all_uses_with(last)
         x.graph.erase_node(write)
