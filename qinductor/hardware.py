@@ -37,6 +37,11 @@ class Target:
         return bool(self.sm or self.gfx)
 
     @property
+    def is_rdna(self) -> bool:
+        """Whether it is one of AMD's consumer cards."""
+        return 0x1000 <= self.gfx < 0x1250
+
+    @property
     def warp_size(self) -> int:
         return 64 if 0 < self.gfx < 0x1000 else 32
 

@@ -1,5 +1,7 @@
 """What the scheme ``auto`` picks on each card, through each way in."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import Rewriter
@@ -10,6 +12,7 @@ import qinductor
 from qinductor.autotune import tuning
 from qinductor.cli import doctor
 from qinductor.hardware import Target
+from qinductor.lowerings import library
 from qinductor.passes.diagnostics.idle import idle_options
 
 NEW, OLD = (3, 7), (3, 6)
@@ -106,3 +109,16 @@ def test_an_option_of_one_scheme_has_no_effect_where_auto_picks_the_other(preten
         run = Decider(layer, conv=True, **{option: False})
         run(image())
         assert (f"{option}=False" not in idle_options(run.graphs[-1].context, {})) == has_effect
+
+
+def test_windows_is_offered_no_fp8_gemm_of_torchs(monkeypatch):
+    def offered():
+        return [library.accepts(H100, codes, 64, 64, torch.bfloat16) for codes in (H100.fp8, torch.int8)]
+
+    assert offered() == [True, True]
+    monkeypatch.setattr(library, "sys", SimpleNamespace(platform="win32"))
+    assert offered() == [False, True]
+
+
+def test_sm_121_scales_blocks_only_with_a_triton_that_can():
+    assert [Target("sm_121", triton=release).has_block_scaling for release in (OLD, NEW)] == [False, True]

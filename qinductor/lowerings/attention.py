@@ -77,7 +77,7 @@ def _pass_over_blocks(
 def weigh_blocks(q: Any, k: Any, scale: float, site: int, bias: Any = None) -> Any:
     given = {"q": aligned(q), "k": aligned(k)} | ({} if bias is None else {"bias": dense(bias)})
     layout = contiguous_layout(k.get_device(), torch.float32, _torch.traced_sizes())
-    constants = templates.weighing_constants(int(k.get_size()[3]))
+    constants = templates.weighing_constants(hardware.target_of(layout.device), int(k.get_size()[3]))
     choice = _choice(templates.WEIGH_BLOCKS, given, layout, k.get_size()[2], scale, **constants)
     output, winner = select("weigh_blocks", "", {"triton": choice}, [*given.values()], layout)
     choices.record(site, "weigh_blocks", "", layout.size, winner)

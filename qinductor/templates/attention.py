@@ -56,6 +56,8 @@ _PORTABLE = (AttentionTile(128, 64, 8, 2), AttentionTile(64, 64, 4, 2))
 
 def attention_tiles(target: Target, codes: bool, crowded: bool) -> tuple[AttentionTile, ...]:
     """A kernel is ``crowded`` if its heads are wider than 128, or it loads tiles of a mask."""
+    if target.is_rdna:  # with more keys or stages it spills
+        return (AttentionTile(128, 32 if target.fp8 else 16, 8, 1),)
     if crowded and codes:
         return (AttentionTile(64, 64, 4, 2) if target.has_tma else AttentionTile(128, 32, 8, 2),)
     if crowded:
@@ -65,10 +67,10 @@ def attention_tiles(target: Target, codes: bool, crowded: bool) -> tuple[Attenti
     return _HOPPER_CODES if codes else _HOPPER_FLOATS
 
 
-def weighing_constants(width: int) -> dict[str, Any]:
-    sizes = {"BLOCK_M": TOKENS, "BLOCK_K": 64 if width <= 128 else 16, "CHUNKS": 1, "HEAD": padded(width)}
-    sizes |= {"SAMPLES": SAMPLES, "SAMPLE_SHIFT": SAMPLE_SHIFT}
-    return sizes | {"num_warps": 4 if width <= 128 else 8, "num_stages": 2}
+def weighing_constants(target: Target, width: int) -> dict[str, Any]:
+    samples, warps = (16, 8) if width > 128 or target.is_rdna else (64, 4)
+    sizes = {"BLOCK_M": TOKENS, "BLOCK_K": samples, "CHUNKS": 1, "HEAD": padded(width)}
+    return sizes | {"SAMPLES": SAMPLES, "SAMPLE_SHIFT": SAMPLE_SHIFT, "num_warps": warps, "num_stages": 2}
 
 
 def block_tiles(target: Target, tokens: int, width: int, tables: bool) -> list[RowTile]:

@@ -52,6 +52,13 @@ _MANY_ROWS = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
     Tile(64, 128, 64, num_warps=4, num_stages=3),
 )
+# RDNA's loads wait in registers, and its matrix instructions take more of them. These do not spill.
+_RDNA = (
+    Tile(128, 256, 32, num_warps=8, num_stages=2),
+    Tile(128, 128, 64, num_warps=8, num_stages=2),
+    Tile(128, 64, 64, num_warps=4, num_stages=2),
+)
+_RDNA_UNALIGNED = (Tile(32, 64, 32, num_warps=8, num_stages=2),)
 _PROMOTED = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
     Tile(64, 128, 128, num_warps=4, num_stages=3),
@@ -154,7 +161,7 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Config]:
     tma = target.has_tma and problem.aligned and problem.m > SMALL_M and problem.x_bytes == 1
     tma &= not problem.starts  # a descriptor has one weight
     found, why = [], None
-    small, usual = _small_tiles(target, problem), _tiles_for(problem, tma, pin)
+    small, usual = _small_tiles(target, problem), _tiles_for(target, problem, tma, pin)
     if len(small) > 1 and problem.m > SMALL_M and not pin:
         usual = usual[-1:]  # the larger ones would leave most processors idle
     for tile in dict.fromkeys(map(pin.apply, usual if pin else [*usual, *small])):
@@ -189,9 +196,9 @@ def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
     ][:2]
 
 
-def _tiles_for(problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
+def _tiles_for(target: Target, problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
     if not problem.aligned:
-        return _UNALIGNED
+        return _RDNA_UNALIGNED if target.is_rdna else _UNALIGNED
     # The small-M tiles have so long a K that they would not fit once a pin has widened them.
     if (problem.m <= FEW_ROWS and not pin) or problem.x_bytes > 1:
         return _FEW_ROWS
@@ -199,7 +206,8 @@ def _tiles_for(problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
         return _DOZENS_OF_ROWS
     if problem.promoted:
         return _PROMOTED
-    return [tile for tile in (_HOPPER if tma else _MANY_ROWS) if tile.block_n <= 128 or problem.n > 128]
+    tiles = _HOPPER if tma else _RDNA if target.is_rdna else _MANY_ROWS
+    return [tile for tile in tiles if tile.block_n <= 128 or problem.n > 128]
 
 
 def _sums_a_thread(target: Target, tile: Tile) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -303,3 +304,20 @@ def test_a_skipped_layer_is_marked_until_it_is_quantized():
     assert "'1' in skip" in model[1].kept_in_float
     assert not hasattr(model[0], "kept_in_float")
     assert not hasattr(quantized(model)[1], "kept_in_float")
+
+
+def test_comfyuis_choice_of_attention_is_no_weight(tmp_path):
+    layer = nn.Linear(8, 8)
+    settings = {"attn.comfy_attention.config": torch.tensor([*b'{"attention": "sdpa"}'], dtype=torch.uint8)}
+    save_file(layer.state_dict() | settings, tmp_path / "m.sft")
+    assert_same(qinductor.load_(nn.Linear(8, 8), tmp_path), layer)
+
+
+def test_a_file_that_windows_will_not_replace_costs_neither_the_old_nor_the_new(tmp_path, monkeypatch):
+    old, new, path = nn.Linear(8, 8), nn.Linear(8, 8), tmp_path / "m.sft"
+    qinductor.save(old, path)
+    monkeypatch.setattr("os.replace", mock.Mock(side_effect=PermissionError))
+    with pytest.raises(qinductor.CheckpointError, match="in use or read-only") as caught:
+        qinductor.save(new, path)
+    for file, model in ((path, old), (str(caught.value).split()[-1], new)):
+        assert_same(qinductor.load_(nn.Linear(8, 8), file), model)

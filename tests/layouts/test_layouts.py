@@ -216,3 +216,16 @@ def test_a_layout_that_makes_no_sense_is_refused(fields, message):
 def test_a_name_is_registered_once():
     with pytest.raises(ValueError, match="already named 'int8'"):
         qinductor.register_layout(Layout("int8", "int4"))
+
+
+def test_six_bits_are_read_and_written_under_comfyuis_name(tmp_path):
+    stored, reference = vectors.case(*next(pair for pair in COMFY if pair[1] == "six_bit"))
+    stored["comfy_quant"] = torch.tensor(
+        [*b'{"format": "w6a8_int8", "convrot_groupsize": 64}'], dtype=torch.uint8
+    )
+    save_file(stored, path := tmp_path / "m.sft")
+    weight = qinductor.read_checkpoint(path)["weight"]
+    assert sqnr(weight.dequantize(torch.float32), reference["dequant_f32"]) > 100
+    qinductor.save(quantized(reference["w"], "w6a8_int8"), path)
+    assert b'"format": "w6a8_int8"' in path.read_bytes()
+    assert sqnr(qinductor.read_checkpoint(path)["weight"].dequantize(torch.float32), reference["w"]) > 30

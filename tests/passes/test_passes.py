@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Rewriter, cloned, sqnr
+from helpers import Rewriter, cloned, compiled, fusions, sqnr
 from models import tiny_llama
 from torch import nn
 from torch.autograd import forward_ad
@@ -425,3 +425,14 @@ def test_a_norm_after_a_layer_joins_the_next_layers_prologue():
     run = rewritten(forward, torch.randn(2, 9, 64), torch.randn(2, 1, 64))
     assert run.fusions == {"norm+gate+residual+quantize": 1}
     assert "layer_norm(keep(gate_residual(rms_norm(" in run.ops[2][1]
+
+
+def test_a_gate_for_each_head_joins_the_pass_that_quantizes(kernels):
+    layer = nn.Linear(64, 32, device=kernels)
+
+    def gated(x, logits):
+        return layer((x.unflatten(2, (4, -1)) * (2 * logits.sigmoid()).unsqueeze(-1)).flatten(2, 3))
+
+    given = torch.randn(2, 9, 64, device=kernels), torch.randn(2, 9, 4, device=kernels)
+    assert sqnr(compiled(gated, scheme="int8")(*given), gated(*given), -1) > 33
+    assert fusions() == {"mul+quantize": 1}

@@ -33,6 +33,7 @@ TARGETS = [
     ("sm_120", BLACKWELL, "mma.sync"),
     ("gfx942", "flux:fp8 language:fp8 stored:asym_w4a8_int8 conv:fp8 rows:fp8", "v_mfma"),
     ("gfx1100", "flux:int8 conv:int8", "v_wmma"),
+    ("gfx1201", "flux:int8 conv:fp8", "v_wmma"),
 ]
 
 
@@ -52,8 +53,8 @@ def test_kernels_compile(target, jobs, instruction):
     assert {"quantize", "map_rows", "epilogue", "gemm"} <= names
     assert [kernel for kernel in kernels if not kernel["fits"]] == []
     # ptxas may give up a few registers by choice, to fit one more program on an SM.
-    # RDNA3's products spill a few hundred bytes: their tiles have not been tuned on such a card.
-    tuned = [kernel for kernel in kernels if target != "gfx1100" or kernel not in gemms + convolutions]
+    # RDNA's convolutions spill a few hundred bytes: their tiles have not been sized for such a card.
+    tuned = [kernel for kernel in kernels if not target.startswith("gfx1") or kernel not in convolutions]
     assert [kernel for kernel in tuned if kernel["spilled"] > 16] == []
     for product in (gemms[0], convolutions[0]):
         assert instruction in product["instructions"]

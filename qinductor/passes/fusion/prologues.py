@@ -39,6 +39,8 @@ def _absorb_producer(node: Node) -> Node | None:
     (x, *others), text = call["operands"], call["recipe"]
     fed = _adapters_fed_by(node, x)
     producer, absorption = Absorption(node, fed=fed).grow(x, is_producer)
+    if producer is x:
+        producer, absorption = _gated_by_head(x, absorption)
     if not has_static_rows(producer):
         producer, absorption = x, Absorption(node)
     recipe, total = recipes.decode([producer, *others], text), None
@@ -53,6 +55,22 @@ def _absorb_producer(node: Node) -> Node | None:
     node = _keep(node, total) if total else node
     nodes.erase_unused(absorption.taken)
     return node
+
+
+def _gated_by_head(x: Node, absorption: Absorption) -> tuple[Recipe, Absorption]:
+    """``(heads * gates[..., None]).flatten(-2)``, as on the output of LTX-2.3's attention."""
+    at, product = absorption.at, x.all_input_nodes[0] if nodes.is_reshape(x) else x
+    found = nodes.name_of(product) == "mul" and nodes.arguments(product, "input", "other")
+    if not found or not all(map(nodes.is_inference, found)):
+        return x, absorption
+    (heads, gates), rows, grown = found, nodes.value(x).shape[:-1], absorption.taking([x, product])
+    shape = tuple(map(nodes.static_size, nodes.value(product).shape[-2:]))
+    is_merged = min(shape) > 0 and nodes.equal(nodes.value(heads).shape, [*rows, *shape])
+    is_by_head = nodes.equal(nodes.value(gates).shape, [*rows, shape[0], 1])
+    if not (is_merged and is_by_head and grown.frees(product) and effects.same_segment(product, at)):
+        return x, absorption
+    gate = Call(prims.as_row, (gates,), {"shape": shape})
+    return Call(prims.multiply, (nodes.emit(at, "flatten", heads, -2), gate)), grown
 
 
 def _absorb_shared_norm(norm: Node, prologues: list[Node]) -> None:

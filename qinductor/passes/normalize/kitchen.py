@@ -21,9 +21,11 @@ _NORMS = {"adaln": F.layer_norm, "rms_adaln": F.rms_norm}
 
 def decompose_kitchen_ops(graph: Graph, context: Context) -> None:
     ops = {node: _torch.describe_op(node.target) for node in graph.nodes}
-    found = {node: op.name for node, op in ops.items() if op.namespace == "comfy_kitchen"}
+    names = {node: op.name for node, op in ops.items() if op.namespace == "comfy_kitchen"}
+    found = {node: name for node, name in names.items() if name in _NORMS or _ROPE.fullmatch(name)}
     for node, name in found.items():
-        if not all(nodes.is_inference(x) for x in node.all_input_nodes if nodes.tensors(x)):
+        first, *others = filter(nodes.tensors, node.all_input_nodes)
+        if not nodes.is_inference(first) or not all(map(nodes.is_float, others)):
             continue
         if name in _NORMS:
             _modulate(node, _NORMS[name])
