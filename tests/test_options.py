@@ -53,7 +53,7 @@ def test_the_environment_sets_defaults_and_options_win():
         ({"skip": 3}, {}, "skip=3: must be a list of globs"),
         ({"mode": "fast"}, {}, "mode='fast': must be one of default"),
         ({"conv": "2d"}, {}, "must be true or false"),
-        ({"attention": "int8"}, {}, "attention='int8': must be one of exact, fp8"),
+        ({"attention": "int4"}, {}, "attention='int4': must be one of exact, int8, fp8"),
         ({}, {"QINDUCTOR_FAST_ACCUM": "maybe"}, "QINDUCTOR_FAST_ACCUM='maybe': must be true or false"),
         ({}, {"QINDUCTOR_BLOCK_M": "48"}, "QINDUCTOR_BLOCK_M=48: must be a power of two"),
         ({}, {"QINDUCTOR_BLOCK_K": "16"}, "QINDUCTOR_BLOCK_K=16: must be a power of two from 32"),

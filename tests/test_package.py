@@ -85,10 +85,11 @@ def test_exactly_the_packages_that_are_imported_are_declared():
     project = toml.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     required = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
     imported = {found for _, tree in modules() for found in packages_imported(tree)}
-    assert {package for package, on_demand in imported if not on_demand} == required
+    # Triton comes with torch.
+    assert {package for package, on_demand in imported if not on_demand} == required | {"triton"}
     # The rest have an extra of their name, or are the libraries whose own models and nodes are being served.
     optional = {package for package, _ in imported} - required - project["optional-dependencies"].keys()
-    assert optional == {"accelerate", "comfy", "diffusers", "transformers"}
+    assert optional == {"accelerate", "comfy", "diffusers", "transformers", "triton"}
 
 
 def test_each_primitive_has_a_device_function():

@@ -147,7 +147,8 @@ BODIES = {
     "miss: added to itself": (lambda m, x: (h := m.a(x)) + h, {}),
     "miss: broadcast": (lambda m, x: m.a(x[:1]) + x, {}),
     "miss: alpha": (lambda m, x: torch.add(m.a(x), x, alpha=3), {}),
-    "miss: written between": (lambda m, x: m.a(x) + x.mul_(2), {}),
+    "miss: written between": (lambda m, x: m.a(x) + x.mT.mul_(2).mT, {}),
+    "an input that is written whole": (lambda m, x: m.a(x) + x.mul_(2), {"conv+residual": 1}),
 }
 
 

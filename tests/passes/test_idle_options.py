@@ -23,7 +23,7 @@ class Block(nn.Module):
         if self.breaks:
             torch._dynamo.graph_break()
         if self.attention:
-            x = F.scaled_dot_product_attention(x, x, x, is_causal=self.attention == "causal")
+            x = F.scaled_dot_product_attention(x, x, x, scale=-1.0 if self.attention == "inverted" else None)
         return self.down(x)
 
 
@@ -47,7 +47,7 @@ def one_by_one(model, **options):
 
 
 IDLE = [
-    ({"attention": "fp8"}, "attention='fp8' has no effect: .*it is causal"),
+    ({"attention": "fp8"}, "attention='fp8' has no effect: .*not a positive constant"),
     ({"conv": True}, "conv=True has no effect"),
     ({"modulation": True}, "modulation=True has no effect"),
     ({"skip": ["up", "dwon"]}, "^qinductor[ (a-z)]*: 'dwon' in skip has no effect"),
@@ -58,9 +58,9 @@ IDLE = [
     ({"tile": (64, 64, 64, 8, 4, 3)}, "tile=.* has no effect"),
 ]
 WAYS = {
-    "whole": lambda **options: compiled(Block("causal"), **options),
-    "in pieces": lambda **options: compiled(Block("causal", breaks=True), fullgraph=False, **options),
-    "one by one": lambda **options: one_by_one(Blocks(Block(), Block("causal"), Block()), **options),
+    "whole": lambda **options: compiled(Block("inverted"), **options),
+    "in pieces": lambda **options: compiled(Block("inverted", breaks=True), fullgraph=False, **options),
+    "one by one": lambda **options: one_by_one(Blocks(Block(), Block("inverted"), Block()), **options),
 }
 
 
@@ -91,7 +91,7 @@ def test_options_that_have_a_say_draw_no_warning():
 @pytest.mark.parametrize("place", range(3))
 @pytest.mark.parametrize("way", ["in pieces", "one by one"])
 def test_one_graph_that_takes_the_option_is_enough(way, place):
-    model = Blocks(*(Block("full" if at == place else "causal", way == "in pieces") for at in range(3)))
+    model = Blocks(*(Block("full" if at == place else "inverted", way == "in pieces") for at in range(3)))
     options = {"attention": "fp8", "strict": True}
     run = compiled(model, fullgraph=False, **options) if way == "in pieces" else one_by_one(model, **options)
     run(tokens()), run(tokens()), run(torch.randn(1, 2, 30, 32))
@@ -107,7 +107,7 @@ def test_a_model_whose_end_is_in_no_graph_warns_in_its_second_call():
 
 def test_a_model_with_nothing_to_take_has_one_warning_for_all():
     with one_warning("no layer was quantized.*attention='fp8' has no effect"):
-        compiled(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True), attention="fp8")(tokens())
+        compiled(lambda x: F.scaled_dot_product_attention(x, x, x, scale=-1.0), attention="fp8")(tokens())
 
 
 def test_a_warning_about_gradients_does_not_hide_an_idle_option_for_good():
