@@ -120,7 +120,8 @@ def inline_call(node: Node, function: Callable[..., Any]) -> None:
 
 def bound_arguments(node: Node) -> dict[str, Any]:
     """An op's arguments by name, those left at their defaults included."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    op: Any = getattr(node.target, "default", node.target)  # Dynamo's graph may name no overload
+    schema = op._schema.arguments
     given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
     return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
 

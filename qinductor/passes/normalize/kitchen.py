@@ -15,7 +15,7 @@ from qinductor.passes.context import Context
 from qinductor.passes.normalize import rope, writes
 
 # A name tells of a norm that comes first, how columns are paired, a single input, and a write in place.
-_ROPE = re.compile(r"(?P<first>apply|rms)_rope(?P<halves>_split_half)?(?P<single>1)?(?P<in_place>_)?")
+_ROPE = re.compile(r"(?:apply|rms)_rope(?P<halves>_split_half)?(?P<single>1)?(?P<in_place>_)?")
 _NORMS = {"adaln": F.layer_norm, "rms_adaln": F.rms_norm}
 
 
@@ -35,20 +35,12 @@ def decompose_kitchen_ops(graph: Graph, context: Context) -> None:
         effects.number_segments(graph)
 
 
-def _arguments(node: Node) -> list[Any]:
-    """In the schema's order, with its defaults."""
-    op: Any = _torch.overload_of(node.target)
-    parameters = _torch.parameters_of(op)
-    given = dict(zip((p.name for p in parameters), node.args, strict=False)) | dict(node.kwargs)
-    return [given.get(p.name, p.default_value) for p in parameters]
-
-
 def _width(x: Node) -> int:
     return int(nodes.value(x).shape[-1])
 
 
 def _modulate(node: Node, norm: Any) -> None:
-    (x, scale, shift, eps), emit = _arguments(node), partial(nodes.emit, node)
+    (x, scale, shift, eps), emit = _torch.bound_arguments(node).values(), partial(nodes.emit, node)
     scaled = emit(operator.mul, emit(norm, x, (_width(x),), eps=eps), emit(operator.add, 1, scale))
     effects.substitute(node, emit("to", emit(operator.add, scaled, shift), nodes.value(node).dtype))
     node.graph.erase_node(node)
@@ -56,7 +48,7 @@ def _modulate(node: Node, norm: Any) -> None:
 
 def _turn(node: Node, form: re.Match[str]) -> None:
     """A table that is longer than the tokens is left to the op, which trims it."""
-    arguments, count = _arguments(node), 1 if form["single"] else 2
+    arguments, count = [*_torch.bound_arguments(node).values()], 1 if form["single"] else 2
     inputs, (matrices, *rest) = arguments[:count], arguments[count:]
     weights, (eps, turned) = rest[:count], [*rest[count:], 0, 0][:2]
     unpacked = count == 1 or all(nodes.name_of(user) == "getitem" for user in node.users)
