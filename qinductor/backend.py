@@ -93,7 +93,9 @@ def _compile(
         if ticket is not None:
             fetching.fetch_parts(gm, len(kept), rewritten.parts)
         given = [*kept, *_torch.fakes_like([*(rewritten.parts if ticket is None else [ticket]), *more])]
-        compiled, own = lowerings.compile_graph(gm, given, config, settings.pins, settings.cuda_ops)
+        compiled, own = lowerings.compile_graph(
+            gm, given, config, settings.pins, settings.cuda_ops, settings.check_kernels
+        )
         chosen.kernels = own.kernels | chosen.kernels
         chosen.fallbacks += own.fallbacks
         return compiled

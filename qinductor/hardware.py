@@ -37,6 +37,11 @@ class Target:
         return bool(self.sm or self.gfx)
 
     @property
+    def is_untried(self) -> bool:
+        """Whether the kernels have only been compiled for such a card, and never run on one."""
+        return self.is_gpu and self.sm != 90
+
+    @property
     def is_rdna(self) -> bool:
         """Whether it is one of AMD's consumer cards."""
         return 0x1000 <= self.gfx < 0x1250

@@ -50,6 +50,7 @@ class Options:
     modulation: bool = False
     tile: Tile | None = None
     cuda_ops: bool = True
+    check_kernels: bool | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], environ: Mapping[str, str]) -> "Options":
@@ -151,6 +152,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "attention": lambda value: _one_of(value, ("exact", "int8", "fp8")),
     "tile": lambda value: None if value is None else parse_tile(value),
     "cuda_ops": _flag,
+    "check_kernels": lambda value: None if value is None else _flag(value),
     "strict": _flag,
     "mode": lambda value: None if value is None else _one_of(value, _torch.list_mode_options()),
 }

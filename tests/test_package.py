@@ -158,3 +158,11 @@ def test_without_triton_or_a_compiler_import_works_and_doctor_names_them():
     assert result.returncode == 1, result.stderr
     assert "Missing: Triton" in result.stdout, result.stderr
     assert "Missing: a C++ compiler" in result.stdout
+
+
+def test_doctor_checks_a_block_and_fails_on_a_wrong_result(capsys, monkeypatch):
+    assert cli.main(["doctor", "--check"]) == 0
+    assert re.search(r"int8 +[\d.]+ +[\d.]+ +right", capsys.readouterr().out)
+    monkeypatch.setattr("qinductor.cli.trials._LEAST_DECIBELS", 90)
+    assert cli.main(["doctor", "--check"]) == 1
+    assert "differs" in capsys.readouterr().out

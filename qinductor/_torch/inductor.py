@@ -15,7 +15,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.lowering import cat as lower_cat
-from torch._inductor.lowering import empty_strided, register_lowering
+from torch._inductor.lowering import empty_strided, fallback_handler, register_lowering
 from torch._inductor.lowering import to_dtype_bitcast as bitcast
 from torch._inductor.pattern_matcher import CallFunctionVarArgs
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -57,6 +57,7 @@ __all__ = [
     "cxx_compiler",
     "empty_strided",
     "example_tensor",
+    "fallback_handler",
     "inductor_config",
     "inductor_counters",
     "inline_call",
@@ -141,12 +142,18 @@ example_tensor = AlgorithmSelectorCache.benchmark_example_value
 
 
 def autotune(
-    name: str, choices: Sequence[Any], inputs: Sequence[Any], layout: Any, generators: dict[int, Any]
+    name: str,
+    choices: Sequence[Any],
+    inputs: Sequence[Any],
+    layout: Any,
+    generators: dict[int, Any],
+    check: Callable[[int], None],
 ) -> tuple[Any, int]:
-    """The output of the fastest choice, and that choice's position."""
+    """The output of the fastest choice, and that choice's position. ``check`` may refuse it by raising."""
     built = []
 
     def build(position: int, output_node: Callable[[], Any]) -> Any:
+        check(position)
         built.append((output_node(), position))
         return built[-1][0]
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from qinductor import _torch, hardware, lowerings, reporting
-from qinductor.autotune import check, timer
+from qinductor.autotune import timer
 from qinductor.cuda import cudnn  # noqa: F401
 from qinductor.cuda.sm90 import block_ops as _built_in  # noqa: F401  (importing registers them)
 from qinductor.cuda.sm90 import gemm
-from qinductor.ops import block_ops, fused, registry
+from qinductor.ops import block_ops, check, fused, registry
 from qinductor.ops.registry import Arguments, Candidate
 from qinductor.options import Options
 from qinductor.templates.tiles import Pins

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from qinductor import hardware, layouts, reporting
-from qinductor.autotune import check, timer
+from qinductor.autotune import timer
 from qinductor.autotune.selector import compile_calls
 from qinductor.layouts.weight import QuantizedWeight
-from qinductor.ops import fused
+from qinductor.ops import check, fused
 from qinductor.ops.registry import Arguments
 from qinductor.options import Options
 from qinductor.reporting import QinductorError

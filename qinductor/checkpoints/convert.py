@@ -89,7 +89,8 @@ def convert(
     dropped = (comfy.HEADER_KEY, notes.KEY)
     metadata = {key: value for own in checkpoint.metadata for key, value in own.items() if key not in dropped}
     own_notes = replace(checkpoint.notes, float32=sorted(kept))
-    save.write(output, items, own_notes, metadata, lambda name: progress(done[name] / total))
+    foreign_names = checkpoint.path.is_dir() and libraries.is_named_unlike_comfyui(checkpoint.path)
+    save.write(output, items, own_notes, metadata, lambda name: progress(done[name] / total), foreign_names)
     return len(layouts), reasons
 
 

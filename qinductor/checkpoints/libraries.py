@@ -40,13 +40,14 @@ def has_conventions(model: nn.Module) -> bool:
     return bool(models_in(model)) or declares_float32(model)
 
 
-def is_named_unlike_comfyui(model: nn.Module) -> bool:
+def is_named_unlike_comfyui(model: nn.Module | Path) -> bool:
     """Whether it is a denoiser of diffusers. ComfyUI has their makers' names, as diffusers does for Qwen."""
-    own = models_in(model).get("")
-    is_denoiser = re.search("Transformer|UNet", name := type(own).__name__)
-    return (
-        bool(is_denoiser) and library_of(type(own)) == "diffusers" and name != "QwenImageTransformer2DModel"
-    )
+    if isinstance(model, Path):
+        name = str(folders.read_config(model).get("_class_name"))
+    else:
+        kind = type(models_in(model).get(""))
+        name = kind.__name__ * (library_of(kind) == "diffusers")
+    return bool(re.search("Transformer|UNet", name)) and name != "QwenImageTransformer2DModel"
 
 
 def tie_empty_weights(model: nn.Module) -> None:

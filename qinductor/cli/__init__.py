@@ -1,4 +1,4 @@
-"""The ``qinductor`` command. Each module here is one of its subcommands."""
+"""The ``qinductor`` command. Each subcommand is a module here."""
 
 import argparse
 import sys

@@ -10,6 +10,7 @@ from importlib import metadata
 import torch
 
 from qinductor import _torch, hardware
+from qinductor.cli import trials
 from qinductor.cuda.sm90 import gemm
 from qinductor.options import Options
 
@@ -17,11 +18,13 @@ _SUPPORTED_TORCH = ((2, 11), (2, 16))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    parser.add_argument(
+        "--check", action="store_true", help="check the kernels against their definitions, and time them"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Exits with 1 if the backend cannot run on this machine's best device."""
+    """Exits with 1 if the backend cannot run on this machine's best device, or a check fails."""
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for name, fact in _facts([*gpus, torch.device("cpu")]):
         print(f"{name:<12}{fact}")
@@ -29,7 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
     print("\nNothing is missing." if not problems else "")
     for problem, _ in problems:
         print(problem)
-    return int(any(blocks for _, blocks in problems))
+    if any(blocks for _, blocks in problems):
+        return 1
+    if arguments.check and not gpus:
+        print("There is no GPU, so the ops run by their definitions, and no kernel is checked.")
+    devices = (gpus or [torch.device("cpu")]) if arguments.check else []
+    return int(not all([*map(trials.run, devices)]))
 
 
 def _version(package: str) -> str:

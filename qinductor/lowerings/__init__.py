@@ -18,10 +18,15 @@ _QUIET = {"autotune_num_choices_displayed": 0, "max_autotune_report_choices_stat
 
 
 def compile_graph(
-    gm: GraphModule, inputs: Sequence[Any], config: Mapping[str, Any], pins: Pins, cuda_ops: bool = True
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    config: Mapping[str, Any],
+    pins: Pins,
+    cuda_ops: bool = True,
+    check_kernels: bool | None = None,
 ) -> tuple[Callable[..., Any], Chosen]:
     """Compile with Inductor. Also returns each site's choice, even if a cache served the result."""
-    prepare = PrepareOps(pins, _torch.setting("post_grad_custom_pre_pass", config), cuda_ops)
+    prepare = PrepareOps(pins, _torch.setting("post_grad_custom_pre_pass", config), cuda_ops, check_kernels)
     defaults = {**_QUIET, **_torch.REPEATABLE, **_torch.safe_defaults(config)}
     patches = {**defaults, **config, "post_grad_custom_pre_pass": prepare}
     with choices.collect() as chosen:

@@ -1,6 +1,6 @@
 """Lower ``pool``, ``quantize_blocks``, ``weigh_blocks`` and ``attend``."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from qinductor import _torch, hardware
 from qinductor._torch import V, ir
-from qinductor.lowerings import choices, hopper
-from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory, scratch
+from qinductor.lowerings import choices, hopper, verify
+from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory, scratch, view_in
 from qinductor.lowerings.prepare import current
-from qinductor.lowerings.select import Choice, Choices, select, triton_choice
+from qinductor.lowerings.select import Choice, Choices, lowering, select, triton_choice
 from qinductor.ops import attention, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
@@ -21,13 +21,14 @@ from qinductor.templates import rows
 from qinductor.templates.template import Template
 
 
-@_torch.register_lowering(attention.pool, type_promotion_kind=None)
+@lowering(attention.pool)
 def pool(operands: list[Any], recipe: str, site: int, run: int = TOKENS) -> Any:
     layout = contiguous_layout(operands[0].get_device(), torch.float32, _torch.traced_sizes())
-    return _pass_over_blocks("pool", templates.POOL, [], operands, recipe, layout, site, run)
+    definition = partial(attention.pool, site=site, run=run)
+    return _pass_over_blocks("pool", templates.POOL, definition, [], operands, recipe, layout, site, run)
 
 
-@_torch.register_lowering(attention.quantize_blocks, type_promotion_kind=None)
+@lowering(attention.quantize_blocks)
 def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, role: str, site: int) -> Any:
     device, spec = operands[0].get_device(), attention.block_spec(dtype)
     layout = contiguous_layout(device, dtype, _torch.traced_sizes(0))
@@ -41,8 +42,17 @@ def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, role: 
         "EACH_TOKEN": attention.tokens_a_scale(role, dtype) == 1,
         "TRANSPOSED": attention.is_transposed(role, dtype),
     }
+    definition = partial(attention.quantize_blocks, dtype=dtype, role=role, site=site)
     codes = _pass_over_blocks(
-        "quantize_blocks", templates.QUANTIZE_BLOCKS, [scales], operands, recipe, layout, site, **constants
+        "quantize_blocks",
+        templates.QUANTIZE_BLOCKS,
+        definition,
+        [scales],
+        operands,
+        recipe,
+        layout,
+        site,
+        **constants,
     )
     return codes, ir.TensorBox(scales)
 
@@ -50,6 +60,7 @@ def quantize_blocks(operands: list[Any], recipe: str, dtype: torch.dtype, role: 
 def _pass_over_blocks(
     name: str,
     template: Template,
+    definition: Callable[..., Any],
     written: list[Any],
     operands: list[Any],
     recipe: str,
@@ -68,23 +79,31 @@ def _pass_over_blocks(
     if template is templates.POOL or rows.has_sums(decoded):
         tiles = tiles[:1]  # each has its own order of sums
     offered = {str(tile): choice(**constants, **tile.constants()) for tile in tiles}
-    output, winner = select(name, recipe, offered, inputs, layout)
+
+    def compare(value: verify.Values, out: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        of_last_head = verify.Sample(-3, 1).of_call([*map(value, operands)], recipe)
+        return [x[:, -1:] for x in (out, *map(value, written))], _torch.tensors_in(definition(*of_last_head))
+
+    output, winner = select(name, recipe, offered, inputs, layout, verify.Oracle(compare))
     choices.record(site, name, recipe, sizes, winner)
     return output
 
 
-@_torch.register_lowering(attention.weigh_blocks, type_promotion_kind=None)
+@lowering(attention.weigh_blocks)
 def weigh_blocks(q: Any, k: Any, scale: float, site: int, bias: Any = None) -> Any:
     given = {"q": aligned(q), "k": aligned(k)} | ({} if bias is None else {"bias": dense(bias)})
     layout = contiguous_layout(k.get_device(), torch.float32, _torch.traced_sizes())
     constants = templates.weighing_constants(hardware.target_of(layout.device), int(k.get_size()[3]))
     choice = _choice(templates.WEIGH_BLOCKS, given, layout, k.get_size()[2], scale, **constants)
-    output, winner = select("weigh_blocks", "", {"triton": choice}, [*given.values()], layout)
+    oracle = _oracle(partial(attention.weigh_blocks, scale=scale, site=site), given, by_block=True)
+    output, winner = select(
+        "weigh_blocks", "", {"triton": choice}, [*given.values()], layout, oracle, _examples(given)
+    )
     choices.record(site, "weigh_blocks", "", layout.size, winner)
     return output
 
 
-@_torch.register_lowering(attention.attend, type_promotion_kind=None)
+@lowering(attention.attend)
 def attend(*args: Any, **kwargs: Any) -> Any:
     call = dict(zip((p.name for p in _torch.parameters_of(attention.attend)), args, strict=False)) | kwargs
     scale, dtype, site, causal = (call.pop(name, False) for name in ("scale", "dtype", "site", "causal"))
@@ -121,8 +140,6 @@ def attend(*args: Any, **kwargs: Any) -> Any:
     offered = cuda or {
         str(tile): choice(tma=tile.tma, **tile.constants("kept" in given, int(width))) for tile in tiles
     }
-    lists = {"kept": slice(-1) if "bias" in given else slice(0, None, 2), "biased": slice(-1, None)}
-    examples = {at: partial(_example_list, lists[name]) for at, name in enumerate(given) if name in lists}
     traits = {
         "int8" if q.get_dtype() == torch.int8 else "fp8": codes,
         "mask": "bias" in given or "mask" in given,
@@ -130,7 +147,8 @@ def attend(*args: Any, **kwargs: Any) -> Any:
         "spike": "pooled_k" in given,
     }
     labels = "+".join(label for label, applies in traits.items() if applies)
-    output, winner = select("attend", labels, offered, inputs, layout, examples)
+    oracle = _oracle(partial(attention.attend, scale=scale, dtype=dtype, site=site, causal=causal), given)
+    output, winner = select("attend", labels, offered, inputs, layout, oracle, _examples(given))
     choices.record(site, f"attend[{labels}]", "", sizes, winner)
     return output
 
@@ -153,6 +171,40 @@ def _choice(
         LOG2_E=attention.LOG2_E,
         **constants,
     )
+
+
+def _oracle(
+    definition: Callable[..., Tensor], given: Mapping[str, Any], by_block: bool = False
+) -> verify.Oracle:
+    """Its sample is the first block of the queries that share the last head of keys."""
+    by_token = ("q", "mask", *["q_scales"] * (given["q"].get_dtype() == torch.int8))
+    places = dict.fromkeys(("q_scales", "kept", "biased", "pooled_bias"), 1) | dict.fromkeys(by_token, TOKENS)
+
+    def compare(value: verify.Values, out: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        def sample(x: Tensor, queries: int | None) -> Tensor:
+            return x[:, -max(x.shape[1] // hint(given["k"].get_size()[1]), 1) :, :queries]
+
+        expected = definition(**{name: sample(value(x), places.get(name)) for name, x in given.items()})
+        return [sample(out, 1 if by_block else TOKENS)], [expected]
+
+    # The definition does not round the softmax's weights.
+    return verify.Oracle(compare, [x for name, x in given.items() if name.endswith("scales")], decibels=20)
+
+
+def _examples(given: Mapping[str, Any]) -> verify.Examples:
+    makers = {
+        "kept": partial(_example_list, slice(-1) if "bias" in given else slice(0, None, 2)),
+        "biased": partial(_example_list, slice(-1, None)),
+        "bias": partial(_example_bias, hint(given["k"].get_size()[2])),
+    }
+    return {at: makers[name] for at, name in enumerate(given) if name in makers}
+
+
+def _example_bias(keys: int, node: Any) -> Tensor:
+    """It hides what lies beyond the keys in the last block."""
+    buffer = _torch.example_tensor(node)
+    view_in(buffer, node).flatten(-2)[..., keys:] = -torch.inf
+    return buffer
 
 
 def _example_list(chosen: slice, node: Any) -> Tensor:

@@ -73,3 +73,16 @@ def scratch(layout: Any) -> Any:
     """A new buffer, for a kernel to write as a mutated input."""
     box = _torch.empty_strided(layout.size, layout.stride, dtype=layout.dtype, device=layout.device)
     return ir.ExternKernel.realize_input(box)
+
+
+def view_in(buffer: torch.Tensor, node: Any) -> torch.Tensor:
+    """A node's values, in an example of the whole buffer behind it."""
+    layout = node.get_layout()
+    return buffer.as_strided([*map(hint, layout.size)], [*map(hint, layout.stride)], hint(layout.offset))
+
+
+def as_integers(layout: Any) -> Any:
+    """Inductor would make an example in FP8 from one in float16, at three times its memory."""
+    if layout.dtype.itemsize > 1:
+        return layout
+    return ir.FixedLayout(layout.device, torch.int8, layout.size, layout.stride, layout.offset)

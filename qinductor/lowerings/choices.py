@@ -40,6 +40,10 @@ def record(
     _torch.inductor_counters()[_PREFIX + json.dumps([site, kernel, fallback])] += 1
 
 
+def warn(message: str) -> None:
+    _torch.inductor_counters()[_PREFIX + json.dumps([None, None, message])] += 1
+
+
 @contextmanager
 def collect() -> Iterator[Chosen]:
     """The choices made, or replayed, within the block. They are filled in when it ends."""
@@ -51,5 +55,5 @@ def collect() -> Iterator[Chosen]:
         for name in [name for name in counters if name.startswith(_PREFIX)]:
             del counters[name]
             site, kernel, fallback = json.loads(name.removeprefix(_PREFIX))
-            chosen.kernels[site] = Kernel(*kernel)
+            chosen.kernels |= {site: Kernel(*kernel)} if kernel else {}
             chosen.fallbacks += [fallback] if fallback else []

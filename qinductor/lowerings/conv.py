@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import choices
+from qinductor.lowerings import choices, verify
 from qinductor.lowerings.buffers import contiguous_layout, dense, hint
 from qinductor.lowerings.operands import lay_out_operands
-from qinductor.lowerings.select import select, triton_choice
+from qinductor.lowerings.select import lowering, select, triton_choice
 from qinductor.ops import fused
+from qinductor.ops import recipe as recipes
 from qinductor.ops.window import Window
 from qinductor.templates import conv, gemm
 
 
-@_torch.register_lowering(fused.scaled_conv, type_promotion_kind=None)
+@lowering(fused.scaled_conv)
 def scaled_conv(
     x: Any,
     w: Any,
@@ -62,6 +63,15 @@ def scaled_conv(
         )
         for config in conv.candidates(target, problem)
     }
-    output, winner = select("scaled_conv", f"{recipe} {promoted} {window}", offered, inputs, layout)
+
+    def compare(value: verify.Values, out: torch.Tensor) -> tuple[list[Any], list[Any]]:
+        sample = verify.Sample(-out.dim(), 1)
+        (_, *own), text = sample.of_call([fused.PRODUCT, *map(value, operands)], recipe)
+        settings = text, dtype, fast_accum, site, window
+        return [sample(out)], [fused.scaled_conv(sample(value(x)), value(w), own, *settings)]
+
+    scales = recipes.rescale_operands(recipes.decode([fused.PRODUCT, *operands], recipe))[:2]
+    oracle = verify.Oracle(compare, scales)
+    output, winner = select("scaled_conv", f"{recipe} {promoted} {window}", offered, inputs, layout, oracle)
     choices.record(site, "scaled_conv", recipe, layout.size, winner)
     return output

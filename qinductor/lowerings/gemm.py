@@ -11,10 +11,18 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from qinductor import _torch, hardware
-from qinductor.lowerings import choices, hopper, library, prepare, ranges
+from qinductor.lowerings import choices, hopper, library, prepare, ranges, verify
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint
 from qinductor.lowerings.operands import lay_out_operands
-from qinductor.lowerings.select import LIBRARY_LAUNCH, Choice, Choices, remembered, select, triton_choice
+from qinductor.lowerings.select import (
+    LIBRARY_LAUNCH,
+    Choice,
+    Choices,
+    lowering,
+    remembered,
+    select,
+    triton_choice,
+)
 from qinductor.lowerings.stacks import stacked_mm, starts_of
 from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
@@ -27,9 +35,10 @@ _TYPICAL_ROWS = 4096
 # The most memory for the rows of a static proxy. Those of a very wide layer fill the card long before.
 _PROXY_BYTES = 128 << 20
 # The most memory that a library's product may take beside the result, where a template needs none.
-_SPARE_BYTES = 128 << 20
+SPARE_BYTES = 128 << 20
 # The pass after a library GEMM runs neither.
 _MIX_COLUMNS = (prims.glu, prims.low_rank)
+_EXTRAS = ("W_BLOCKS", "X_GROUPS", "W_OFFSETS", "W_TABLE")
 
 
 @dataclass(frozen=True)
@@ -87,7 +96,18 @@ class _Gemm:
         return {"call_sizes": [self.rows, self.problem.n], "PTX": bool(self.target.sm)}
 
     def select(self, offered: Choices, name: str = "scaled_mm") -> tuple[Any, str]:
-        return select(name, self.variant, offered, self.inputs, self.layout)
+        scales = *recipes.rescale_operands(self.rounding_recipe)[:2], *map(self.extras.get, _EXTRAS[:2])
+        oracle = verify.Oracle(self._compare, scales)
+        return select(name, self.variant, offered, self.inputs, self.layout, oracle)
+
+    def _compare(self, value: verify.Values, out: torch.Tensor) -> tuple[list[Any], list[Any]]:
+        actual = out if self.into is None else value(self.into)
+        sample = verify.Sample.of_rows(actual)
+        (_, *operands), recipe = sample.of_call([fused.PRODUCT, *map(value, self.operands)], self.recipe)
+        w_blocks, x_groups, *rest = (value(self.extras.get(name)) for name in _EXTRAS)
+        x, w = sample(value(self.x)), fused.stack([*map(value, self.ws)])
+        settings = recipe, actual.dtype, self.fast_accum, 0, w_blocks, sample(x_groups), self.packing, *rest
+        return [sample(actual)], [fused.scaled_mm(x, w, operands, *settings)]
 
     def proxy(self, rows: int) -> "_Gemm":
         """The same call on a static number of rows, in buffers that only the autotuner fills."""
@@ -106,7 +126,7 @@ class _Gemm:
         )
 
 
-@_torch.register_lowering([fused.scaled_mm, stacked_mm], type_promotion_kind=None)
+@lowering(fused.scaled_mm, stacked_mm)
 def scaled_mm(
     x: Any,
     w: Any,
@@ -122,8 +142,8 @@ def scaled_mm(
     w_table: Any = None,
 ) -> Any:
     x, ws = dense(x), [*map(dense, w if isinstance(w, Sequence) else [w])]
-    named = {"W_BLOCKS": w_blocks, "X_GROUPS": x_groups, "W_OFFSETS": w_offsets, "W_TABLE": w_table}
-    extras = {name: dense(extra) for name, extra in named.items() if extra is not None}
+    named = zip(_EXTRAS, (w_blocks, x_groups, w_offsets, w_table), strict=True)
+    extras = {name: dense(extra) for name, extra in named if extra is not None}
     operands, residual_bytes = lay_out_operands(operands, recipe)
     n, k, codes = sum(int(w.get_size()[0]) for w in ws), int(ws[0].get_size()[1]), ws[0].get_dtype()
     layout = contiguous_layout(x.get_device(), dtype, [*x.get_size()[:-1], fused.output_width(n, recipe)])
@@ -279,7 +299,7 @@ def _library_suits(call: _Gemm, makes_result: bool) -> bool:
     if not makes_result:
         return False  # its product would be allocated for the higher ranges' rows too
     adds_bias_late = not call.is_int8 and any(c.prim is prims.rescale for c in recipes.calls(found.rest))
-    return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= _SPARE_BYTES
+    return not adds_bias_late and call.problem.m * call.problem.n * found.dtype.itemsize <= SPARE_BYTES
 
 
 def _library(call: _Gemm) -> Choices:

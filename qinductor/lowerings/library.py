@@ -11,7 +11,7 @@ from torch import Tensor
 from qinductor import _torch
 from qinductor._torch import ir
 from qinductor.hardware import Target
-from qinductor.lowerings.buffers import hint, scratch
+from qinductor.lowerings.buffers import scratch, view_in
 from qinductor.lowerings.select import sealed
 from qinductor.ops import fused
 
@@ -106,7 +106,7 @@ class LibraryChoice(ir.ChoiceCaller):
 
     def benchmark(self, *buffers: Tensor, out: Tensor) -> float:
         by_name = dict(zip(_buffer_names(self), buffers, strict=True))
-        operands = [_view(by_name[node.get_name()], node) for node in self._gemm.input_nodes]
+        operands = [view_in(by_name[node.get_name()], node) for node in self._gemm.input_nodes]
         gemm, kwargs = self._gemm.to_callable(), self._gemm.kwargs
         product, run_pass = out, None
         if self._pass:
@@ -140,10 +140,3 @@ class LibraryChoice(ir.ChoiceCaller):
 def _buffer_names(choice: Any) -> list[str]:
     """Views of one buffer reach a kernel as one argument."""
     return list(dict.fromkeys(node.get_name() for node in choice.input_nodes))
-
-
-def _view(buffer: Tensor, node: Any) -> Tensor:
-    layout = node.get_layout()
-    return buffer.as_strided(
-        list(map(hint, layout.size)), list(map(hint, layout.stride)), hint(layout.offset)
-    )

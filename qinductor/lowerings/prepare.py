@@ -24,8 +24,10 @@ from qinductor.templates.tiles import Pins
 class PrepareOps(_torch.CustomGraphPass):
     """Inductor's caches know nothing of lowerings, templates or our variables, but they hash ``uuid``."""
 
-    def __init__(self, pins: Pins, theirs: Any = None, cuda_ops: bool = True) -> None:
-        self.pins, self.cuda_ops = pins, cuda_ops
+    def __init__(
+        self, pins: Pins, theirs: Any = None, cuda_ops: bool = True, check_kernels: bool | None = None
+    ) -> None:
+        self.pins, self.cuda_ops, self.check_kernels = pins, cuda_ops, check_kernels
         # The passes that the user had put in this slot.
         self.theirs = [run for run in (theirs if isinstance(theirs, list | tuple) else [theirs]) if run]
 
@@ -33,7 +35,8 @@ class PrepareOps(_torch.CustomGraphPass):
         theirs = [run.uuid() if isinstance(run, _torch.CustomGraphPass) else None for run in self.theirs]
         if not all(theirs):
             return None  # as in stock Inductor, a pass without an identity turns the caches off
-        return hashlib.sha256(repr((source_hash(), self.pins, self.cuda_ops, theirs)).encode()).hexdigest()
+        settings = self.pins, self.cuda_ops, self.check_kernels
+        return hashlib.sha256(repr((source_hash(), *settings, theirs)).encode()).hexdigest()
 
     def __call__(self, graph: Graph) -> None:
         on_cuda = [heads.fuse_into_gemms] if self.cuda_ops and self.pins == Pins() else []

@@ -9,16 +9,17 @@ import torch
 
 from qinductor import _torch, hardware
 from qinductor._torch import ir
-from qinductor.lowerings import choices
+from qinductor.lowerings import choices, verify
 from qinductor.lowerings.buffers import contiguous_layout, hint, in_memory, scratch
-from qinductor.lowerings.select import select, triton_choice
-from qinductor.ops import fused
+from qinductor.lowerings.select import lowering, select, triton_choice
+from qinductor.ops import fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import QuantSpec
+from qinductor.ops.packing import ELEMENTS, Packing
 from qinductor.templates import rows
 
 
-@_torch.register_lowering([fused.quantize, fused.quantize_and_keep], type_promotion_kind=None)
+@lowering(fused.quantize, fused.quantize_and_keep)
 def quantize(
     operands: list[Any],
     recipe: str,
@@ -35,17 +36,32 @@ def quantize(
     written += [scratch(contiguous_layout(device, kept, [*leading, width]))] if kept else []
     layout = contiguous_layout(device, rows.storage_for(target, dtype), [*leading, code_width])
     constants = {"KEEPS": bool(kept), **rows.spec_constants(target, dtype, parsed, width)}
-    codes = _lower(written, operands, recipe, parsed, layout, site, constants)
+
+    def compare(value: verify.Values, out: torch.Tensor) -> Any:
+        sample = verify.Sample.of_rows(out)
+        own = sample.of_call([*map(value, operands)], recipe)
+        op, more = (fused.quantize_and_keep, [kept]) if kept else (fused.quantize, [])
+        results = [*map(sample, (out.view(dtype), *map(value, written)))], op(*own, dtype, site, rule, *more)
+        levels = Packing(width, *ELEMENTS["e2m1"][:3]).levels  # of a pair in a byte, or else the code itself
+        return tuple([levels(codes), *rest] for codes, *rest in results)
+
+    codes = _lower(written, operands, recipe, parsed, layout, site, constants, compare)
     return codes if layout.dtype == dtype else _torch.bitcast(codes, dtype), *map(ir.TensorBox, written)
 
 
-@_torch.register_lowering(fused.map_rows, type_promotion_kind=None)
+@lowering(fused.map_rows)
 def map_rows(operands: list[Any], recipe: str, dtype: torch.dtype, order: list[int], site: int) -> Any:
     operands = [in_memory(x) for x in operands]
     sizes = _sizes(operands, recipe)
     strides = ir.FlexibleLayout.fill_ordered(sizes, order[::-1])
     layout = ir.FixedLayout(operands[0].get_device(), dtype, sizes, strides)
-    return _lower([], operands, recipe, None, layout, site, {"INTEGERS": dtype == torch.int8})
+
+    def compare(value: verify.Values, out: torch.Tensor) -> tuple[list[Any], list[Any]]:
+        sample = verify.Sample.of_rows(out)
+        own = sample.of_call([*map(value, operands)], recipe)
+        return [sample(out)], [fused.map_rows(*own, dtype, order, site)]
+
+    return _lower([], operands, recipe, None, layout, site, {"INTEGERS": dtype == torch.int8}, compare)
 
 
 def _sizes(operands: Sequence[Any], recipe: str) -> list[Any]:
@@ -61,6 +77,7 @@ def _lower(
     layout: Any,
     site: int,
     constants: dict[str, Any],
+    compare: Any,
 ) -> Any:
     name, template = ("quantize", rows.QUANTIZE) if spec else ("map_rows", rows.MAP_ROWS)
     target = hardware.target_of(layout.device)
@@ -71,9 +88,11 @@ def _lower(
     inputs = [*written, *operands]
     choice = partial(triton_choice, template, inputs, layout, len(written), call_sizes=[outer, along])
     constants = {"RECIPE": repr(recipe), "PTX": bool(target.sm), "ROW_DIM": dim, **constants}
-    tiles = rows.candidates(target, recipes.decode(operands, recipe), spec, hint(along), sizes[-1])
+    decoded = recipes.decode(operands, recipe)
+    tiles = rows.candidates(target, decoded, spec, hint(along), sizes[-1])
     offered = {str(tile): choice(**constants, **tile.constants()) for tile in tiles}
-    output, winner = select(name, f"{recipe} {spec}", offered, inputs, layout)
+    scales = [call.args[1] for call in recipes.calls(decoded) if call.prim is prims.unpack]
+    output, winner = select(name, f"{recipe} {spec}", offered, inputs, layout, verify.Oracle(compare, scales))
     choices.record(site, name, recipe, sizes, winner)
     return output
 

@@ -1,15 +1,17 @@
 """Hand an op's choices to Inductor's autotuner."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 
-from qinductor import _torch
+from qinductor import _torch, hardware
 from qinductor._torch import V, ir
-from qinductor.lowerings.buffers import hint
+from qinductor.lowerings import choices as chosen
+from qinductor.lowerings import verify
+from qinductor.lowerings.buffers import as_integers, hint
 from qinductor.reporting import QinductorError
 
 # Roughly the milliseconds that a server's CPU spends on each kind of launch.
@@ -21,6 +23,10 @@ class Choice(NamedTuple):
 
     make: Callable[[], Any]
     launch_ms: float
+
+
+class _WrongResult(Exception):
+    """Of one kernel, or of all that were offered."""
 
 
 Choices = dict[str, Choice]  # by their descriptions in the report
@@ -44,25 +50,69 @@ def select(
     choices: Choices,
     inputs: Sequence[Any],
     layout: Any,
-    examples: Mapping[int, Callable[[Any], torch.Tensor]] | None = None,
+    oracle: verify.Oracle | None = None,
+    examples: verify.Examples | None = None,
 ) -> tuple[Any, str]:
     """The fastest choice's output and description.
 
     ``variant`` tells apart the calls whose operands are alike. ``examples`` make the inputs, by position,
-    that noise cannot stand for.
+    that noise cannot stand for. Only the CUDA kernels, which are Hopper's alone, may lack an ``oracle``.
     """
     if _torch.inductor_config.cpp_wrapper:
         raise QinductorError("qinductor: its kernels are launched from Python. Turn `cpp_wrapper` off.")
-    if not _torch.inductor_config.triton.cudagraphs:
-        name += "_launched"
+    checks = _checks_kernels(layout.device)
     layouts = *(x.get_layout() for x in inputs), layout
-    problem = name, variant, layout.device, *choices, *map(_geometry, layouts)
+    timed_as = f"qinductor_{name}" + "_launched" * (not _torch.inductor_config.triton.cudagraphs)
+    problem = timed_as, variant, layout.device, checks, *choices, *map(_geometry, layouts)
     timed = [_winners[problem]] if problem in _winners else list(choices)
-    made = [_make(choices[description], layout.dtype) for description in timed]
     makers = {**dict.fromkeys(range(len(inputs)), _one_example_a_buffer()), **(examples or {})}
-    output, winner = _torch.autotune(f"qinductor_{name}", made, inputs, _as_integers(layout), makers)
-    _winners[problem] = timed[winner]
-    return sealed(output), timed[winner]
+
+    def check(made: Sequence[Any], at: int) -> None:
+        if not (checks and oracle) or problem in _winners:
+            return
+        try:
+            fault = verify.fault(made[at], inputs, layout, examples or {}, oracle)
+        except torch.OutOfMemoryError:
+            chosen.warn(f"there was no memory to check {name} on {timed[at]}")
+        else:
+            if fault:
+                raise _WrongResult(f"{name} on {timed.pop(at)} is dropped: {fault}")
+
+    while timed:
+        made = [_make(choices[description], layout.dtype) for description in timed]
+        try:
+            output, at = _torch.autotune(
+                timed_as, made, inputs, as_integers(layout), makers, partial(check, made)
+            )
+        except _WrongResult as wrong:
+            chosen.warn(f"{wrong}. Please report this, with the output of `qinductor doctor --check`.")
+        else:
+            _winners[problem] = timed[at]
+            return sealed(output), timed[at]
+    raise _WrongResult
+
+
+def lowering(*ops: Any) -> Callable[[Callable[..., Any]], None]:
+    """Register a function that lowers ops with ``select``. Without a right kernel they run as defined."""
+
+    def register(lower: Callable[..., Any]) -> None:
+        def lower_or_define(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return lower(*args, **kwargs)
+            except _WrongResult:
+                node, choice = V.graph.current_node, "PyTorch definition: no kernel passed its check"
+                site, name = _torch.bound_arguments(node)["site"], lower.__name__
+                chosen.record(site, name, "", _torch.traced_sizes(), choice, inlined=True)
+                return _torch.fallback_handler(node.target, add_to_fallback_set=False)(*args, **kwargs)
+
+        _torch.register_lowering([*ops], type_promotion_kind=None)(lower_or_define)
+
+    return register
+
+
+def _checks_kernels(device: torch.device) -> bool:
+    wanted = getattr(_torch.inductor_config.post_grad_custom_pre_pass, "check_kernels", None)
+    return hardware.target_of(device).is_untried if wanted is None else bool(wanted)
 
 
 def remembered(problem: Hashable, find_winner: Callable[[], str]) -> str:
@@ -79,7 +129,7 @@ def _make(choice: Choice, dtype: torch.dtype) -> Any:
     benchmark = made.benchmark
 
     def with_launch(*inputs: torch.Tensor, out: torch.Tensor) -> float:
-        kernel = benchmark(*inputs, out=out.view(dtype))  # which undoes `_as_integers`
+        kernel = benchmark(*inputs, out=out.view(dtype))  # which undoes `as_integers`
         return kernel + max(launch - kernel, 0) / 2
 
     made.benchmark = with_launch
@@ -95,13 +145,6 @@ def sealed(output: Any) -> Any:
 def _geometry(layout: Any) -> Hashable:
     dims = zip(layout.size, layout.stride, strict=True)
     return layout.dtype, *((hint(size), hint(stride)) for size, stride in dims if size != 1)
-
-
-def _as_integers(layout: Any) -> Any:
-    """Inductor would make an example in FP8 from one in float16, at three times its memory."""
-    if layout.dtype.itemsize > 1:
-        return layout
-    return ir.FixedLayout(layout.device, torch.int8, layout.size, layout.stride, layout.offset)
 
 
 def _one_example_a_buffer() -> Callable[[Any], torch.Tensor]:
@@ -122,7 +165,7 @@ def _example(node: Any) -> torch.Tensor:
     if dtype.itemsize > 1 or dtype == torch.bool:
         return _torch.example_tensor(node)
     buffer = node.unwrap_view() if isinstance(node, ir.BaseView) else node
-    codes = _torch.example_tensor(_as_integers(buffer.get_layout()))
+    codes = _torch.example_tensor(as_integers(buffer.get_layout()))
     codes.random_(-63, 64, generator=torch.Generator(codes.device).manual_seed(0))
     if dtype.is_floating_point:
         codes.bitwise_and_(~0x40).bitwise_or_(0x20)  # finite in every format

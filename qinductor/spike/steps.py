@@ -14,6 +14,8 @@ from torch import Tensor
 from qinductor import _torch
 from qinductor.ops.key_blocks import Selection
 
+USUAL_SHARE = 1 / 4
+
 
 class Outputs(NamedTuple):
     """Those of a graph's attention, and what they are good for."""
@@ -27,14 +29,16 @@ class Outputs(NamedTuple):
 class Budget:
     """What the cache may hold. The card's size, unlike its free memory, is the same in every run."""
 
-    gib: float | None  # None for a quarter of the card
+    gib: float | None  # None for the usual share of the card
     spent: int
     has_refused: bool = False
 
     def admits(self, tensors: Sequence[Tensor]) -> bool:
         device, size = tensors[0].device, sum(x.nbytes for x in tensors)
         usual = (
-            torch.cuda.get_device_properties(device).total_memory / 4 if device.type == "cuda" else math.inf
+            torch.cuda.get_device_properties(device).total_memory * USUAL_SHARE
+            if device.type == "cuda"
+            else math.inf
         )
         fits = self.spent + size <= (usual if self.gib is None else self.gib * 2**30)
         self.spent += size * fits

@@ -12,9 +12,9 @@ from torch import Tensor
 
 import qinductor
 from qinductor import hardware
-from qinductor.autotune import check, timer
+from qinductor.autotune import timer
 from qinductor.cuda import nvrtc
-from qinductor.ops import block_ops, fused, registry
+from qinductor.ops import block_ops, check, fused, registry
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "registered_op.py"))
 NAME = "example::int8_linear"

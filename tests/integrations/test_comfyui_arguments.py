@@ -47,3 +47,25 @@ def test_loras_of_a_whole_layer_and_of_its_parts_become_one_pair_of_factors():
 )
 def test_any_other_patch_leaves_the_whole_layer_to_comfyui(patch):
     assert factors_of((1.0, LoRAAdapter(12, 2), 1.0, None, None), patch) is None
+
+
+def test_blocks_that_cache_their_keys_by_number_share_a_graph():
+    class Cache(dict):
+        put = dict.__setitem__
+
+    def attention(cache, block_index):
+        def attend(k):
+            if cache is not None:
+                cache.put(block_index, 2 * k)
+            return k + 1
+
+        return attend
+
+    graphs, cache = [], Cache()
+    block = torch.compile(
+        lambda x, attend: attend(x), backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True
+    )
+    for index in range(3):
+        with arguments.storing_later(attention(cache, index)) as attend:
+            assert block(torch.tensor(index), attend) == index + 1
+    assert (len(graphs), cache) == (1, {0: 0, 1: 2, 2: 4})

@@ -19,6 +19,7 @@ import qinductor
 from qinductor import _torch, hardware, lowerings
 from qinductor.autotune import tuning
 from qinductor.lowerings.choices import Chosen
+from qinductor.lowerings.gemm import SPARE_BYTES
 from qinductor.templates.tiles import Pins, parse_tile
 from qinductor.weights import store
 
@@ -165,7 +166,6 @@ def test_the_example_workflow_fits_the_nodes():
 def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras():
     plain = loaded(Flux())
     expected, model = sample(plain), compile_node(plain)
-    assert (plain.is_dynamic, model.is_dynamic) == (True, False)
     assert "no model has run" in run_node("Status")["result"][0]
     first = sample(model)
     assert 30 < sqnr(first, expected) < 100
@@ -267,7 +267,9 @@ def test_a_model_that_is_loaded_in_part_applies_its_loras_on_each_step(monkeypat
 def test_comfyui_is_told_of_the_copies(monkeypatch):
     def more_for(patcher):
         sample(patcher)
-        return sampler.memory_asked[-1] - patcher.model.memory_required(())
+        layer = patcher.model.diffusion_model.blocks[0].layer
+        scratch = SPARE_BYTES + 2 * layer.weight.nbytes if patcher is not plain else 0
+        return sampler.memory_asked[-1] - patcher.model.memory_required(()) - scratch
 
     plain, copies = stack(2), 2 * 64 * 64
     for scheme, more in (("int8", copies), ("int8", 0), ("fp8", copies), ("none", 0)):
@@ -278,6 +280,14 @@ def test_comfyui_is_told_of_the_copies(monkeypatch):
         assert more_for(compile_node(from_file(name, case)[0])) == more
     monkeypatch.setattr(model_management, "total_memory", (plain.model_size() + copies) // 2)
     assert more_for(compile_node(stack(2))) == copies // 2
+
+
+def test_comfyui_is_told_of_the_step_cache():
+    model = compile_node(loaded(Flux()), scheme="none")
+    for cache in (False, True):
+        sample(run_node("SpikeAttention", model=model, cache=cache)[0], steps=4)
+    # The stand-in's latent is taken to have 64 places, and each of two blocks keeps 64 floats for one.
+    assert sampler.memory_asked[-1] - sampler.memory_asked[-2] == 64 * 2 * 64 * 4
 
 
 def test_blocks_share_their_graph_and_still_find_their_own_patches():

@@ -30,13 +30,13 @@ class Rigged:
     def __init__(self, monkeypatch, winners):
         self.timed, self.choices = {}, []
 
-        def rigged(name, recipe, candidates, inputs, layout):
+        def rigged(name, recipe, candidates, inputs, layout, oracle):
             if len(candidates) > 1:
                 rows = int(name.rpartition("_")[2])
                 self.timed[rows] = math.prod(layout.size[:-1])
                 winner = next(key for key in candidates if key.startswith(winners[rows]))
                 candidates = {winner: candidates[winner]}
-            return select.select(name, recipe, candidates, inputs, layout)
+            return select.select(name, recipe, candidates, inputs, layout, oracle)
 
         monkeypatch.setattr(gemm, "select", rigged)
         monkeypatch.setattr(templates, "row_limits", row_limits)

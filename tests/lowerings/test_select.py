@@ -52,7 +52,7 @@ def test_inductors_ways_of_tuning_in_another_process_do_no_harm(kernels):
 
 @pytest.mark.parametrize(("spare", "offered"), [(70 * 96 * 4, True), (70 * 96 * 4 - 1, False)])
 def test_a_library_is_not_timed_if_its_product_is_large(gemm_kernels, kernels, monkeypatch, spare, offered):
-    monkeypatch.setattr(gemm, "_SPARE_BYTES", spare)
+    monkeypatch.setattr(gemm, "SPARE_BYTES", spare)
     x, w = (torch.ones(rows, 32, dtype=torch.int8, device=kernels) for rows in (70, 96))
     text = "rescale(t0, None, None, None)"
     gemm_kernels.compile(lambda site, x, w: fused.scaled_mm(x, w, [], text, torch.float16, True, site))(x, w)

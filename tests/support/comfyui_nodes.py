@@ -34,6 +34,7 @@ import comfy.quant_ops  # noqa: E402
 import comfy.sample  # noqa: E402
 import comfy.sd  # noqa: E402
 import comfyui_models  # noqa: E402
+import comfyui_paging  # noqa: E402
 import execution  # noqa: E402
 import nodes  # noqa: E402
 
@@ -258,6 +259,26 @@ def test_a_model_that_is_loaded_in_part_applies_its_loras_on_each_step(
     assert any("on every step" in str(warning.message) for warning in recwarn) == (scheme == "float")
 
 
+@pytest.mark.parametrize("scheme", ["float", "int8_tensorwise"])
+def test_under_dynamic_vram_nothing_is_reloaded_and_no_weight_is_decoded_twice(
+    load, rewriter, monkeypatch, scheme
+):
+    plain = load(scheme)
+    before, expected = sample(plain), sample(with_lora(decoded(plain) if scheme != "float" else plain))
+    comfy.model_management.unload_all_models()
+    model = with_lora(compile_node(plain, scheme="int8"))
+    assert model.model is plain.model
+    pages = comfyui_paging.page(monkeypatch, model, blocks.blocks_of(model.model.diffusion_model))
+    first, patched = sample(model), pages.patched
+    assert sqnr(first, before) < 20 < 27 < sqnr(first, expected)
+    assert 0 < len(pages.placed) < pages.count
+    graphs = len(rewriter.graphs)
+    assert sqnr(sample(model), first) > 100
+    assert (pages.patched == patched) == (scheme != "float")
+    assert (len(rewriter.graphs), pages.pinned) == (graphs, set())
+    assert not any(graph.context.ends_in_break for graph in rewriter.graphs)
+
+
 def test_comfyui_is_told_of_the_copies(load, rewriter, monkeypatch):
     plain, asked, load_models = load(), [], comfy.model_management.load_models_gpu
     monkeypatch.setattr(
@@ -268,7 +289,7 @@ def test_comfyui_is_told_of_the_copies(load, rewriter, monkeypatch):
     named = plain.model.diffusion_model.named_parameters()
     weights = [x for name, x in named if "_blocks" in name and "mod" not in name and x.dim() == 2]
     copies = sum(x.numel() for x in weights)
-    sample(plain)
+    sample(compile_node(plain, scheme="none"))
     for model, options, more in (
         (plain, {"scheme": "int8"}, copies),
         (plain, {"scheme": "int8"}, 0),

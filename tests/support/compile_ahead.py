@@ -63,7 +63,7 @@ def candidates(target, model, arguments, **options):
     """The template choices that the autotuner would be offered, had this machine that card."""
     found = []
 
-    def first_wins(name, choices, inputs, layout, generators):
+    def first_wins(name, choices, inputs, layout, generators, check):
         found.extend(getattr(choice, "_pass", choice) for choice in choices)
         return choices[0].output_node(), 0
 

@@ -1,6 +1,8 @@
 """Hand ComfyUI's blocks their arguments in a form that gives each kind of block one graph."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -29,6 +31,33 @@ def made_alike(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any
         # A first block may get its tokens transposed, as a convolution left them.
         args = x.contiguous(), *(_as_one_segment(arg, x) for arg in args[1:])
     return args, _without_place(kwargs)
+
+
+class _Outbox:
+    stored: Tensor | None = None
+
+    def put(self, _: int, tensor: Tensor) -> None:
+        self.stored = tensor
+
+
+@contextmanager
+def storing_later(argument: Any) -> Iterator[Any]:
+    """Qwen-Image 2.1 hands each block an attention that puts its keys in a cache, under the block's number.
+
+    In its place comes one that knows no number, and the cache gets the keys after the call.
+    """
+    is_closure = type(argument) is FunctionType and argument.__closure__
+    cells = dict(zip(argument.__code__.co_freevars, argument.__closure__, strict=True)) if is_closure else {}
+    if not {"cache", "block_index"} <= cells.keys():
+        yield argument
+        return
+    cache, index, outbox = cells["cache"].cell_contents, cells["block_index"].cell_contents, _Outbox()
+    cells |= {"cache": CellType(None if cache is None else outbox), "block_index": CellType(0)}
+    yield FunctionType(
+        argument.__code__, argument.__globals__, None, argument.__defaults__, (*cells.values(),)
+    )
+    if outbox.stored is not None:
+        cache.put(index, outbox.stored)
 
 
 def _as_one_segment(argument: Any, x: Tensor) -> Any:

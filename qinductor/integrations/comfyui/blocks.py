@@ -4,8 +4,8 @@ Clones of a model share its modules, so nothing here changes one for longer than
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from qinductor import _torch, hardware
 from qinductor.backend import backend
 from qinductor.checkpoints.formats.comfy import FP8_FORMATS
 from qinductor.integrations.comfyui import arguments, linears, memory
+from qinductor.integrations.comfyui.fetching import Fetcher
 from qinductor.options import Options
 
 # In `transformer_options`, which ComfyUI copies to each clone and hands to each call.
@@ -30,6 +31,7 @@ class CompiledBlocks:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = dict(options)
         self._stand_ins = linears.StandIns(strict=bool(options.get("strict")))
+        self._fetcher = Fetcher()
         self._compiled: dict[Any, Callable[..., Any]] = {}
 
     def attach(self, patcher: Any) -> None:
@@ -44,14 +46,13 @@ class CompiledBlocks:
     def _let_go(self, *_: Any) -> None:
         """After a run, so that ComfyUI can unload the model and have its memory back."""
         self._stand_ins.clear()
+        self._fetcher.clear()
         self._compiled.clear()
 
     def _make_room(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI decides how much of the model to load by what it thinks that a step will need."""
-        model = patcher.model
-        more = memory.make_way(patcher, blocks_of(model.diffusion_model), self._options)
-        estimate = model.memory_required
-        with _replacing(vars(model), "memory_required", lambda *a, **k: estimate(*a, **k) + more):
+        more = memory.make_way(patcher, blocks_of(patcher.model.diffusion_model), self._options)
+        with asking_for(patcher.model, lambda shape: more):
             return executor(patcher, *args, **kwargs)
 
     def _apply_model(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -78,15 +79,35 @@ class CompiledBlocks:
         return self._compiled[forward, tile]
 
     def _call(self, block: nn.Module, forward: Any, like: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        from comfy import model_prefetch
+
         with ExitStack() as stack:
+            # After 0.33, ComfyUI replays a block's allocations, which leaves no room for ones that last.
+            stack.enter_context(getattr(model_prefetch, "pause_malloc_graph", nullcontext)())
+            fetched = stack.enter_context(self._fetcher.fetched(block, like))
             for siblings, name, layer in list(linears.find(block)):
-                if stand_in := self._stand_ins.of(layer, like):
+                if stand_in := self._stand_ins.of(layer, fetched.get(layer), like):
                     stack.enter_context(_replacing(siblings, name, stand_in))
+            for module in (module for module in fetched if not hasattr(module, "in_features")):
+                for name, x in zip(("weight", "bias"), fetched[module][:2], strict=True):
+                    stack.enter_context(_replacing(module._parameters, name, linears.as_parameter(x)))
+                    stack.enter_context(_replacing(vars(module), f"{name}_function", []))
             for parameters, name in list(_unreadable(block, like.device)):
                 decoded = nn.Parameter(parameters[name].to(like.dtype), requires_grad=False)
                 stack.enter_context(_replacing(parameters, name, decoded))
             args, kwargs = arguments.made_alike(args, kwargs)
+            args = tuple(stack.enter_context(arguments.storing_later(arg)) for arg in args)
             return forward(*args, **kwargs)
+
+
+def asking_for(model: Any, more: Callable[[Sequence[int]], float]) -> AbstractContextManager[None]:
+    """Add to ComfyUI's estimate of the bytes that a step takes on a latent of some shape."""
+    estimate = model.memory_required
+
+    def memory_required(input_shape: Sequence[int], *args: Any, **kwargs: Any) -> float:
+        return estimate(input_shape, *args, **kwargs) + more(input_shape)
+
+    return _replacing(vars(model), "memory_required", memory_required)
 
 
 def set_wrappers(patcher: Any, key: str, wrappers: Mapping[str, Callable[..., Any]]) -> None:

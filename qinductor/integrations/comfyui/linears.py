@@ -5,7 +5,7 @@ their input with kernels that nothing can be fused into. Here the deciding happe
 """
 
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from qinductor import _torch, reporting
 from qinductor.checkpoints.formats import comfy as comfy_files
 from qinductor.integrations.comfyui import loras
 from qinductor.layouts import UnsupportedLayout
-from qinductor.layouts.serialized import FLOATS, SerializedLayer
+from qinductor.layouts.serialized import SerializedLayer
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules import holder
 from qinductor.weights import watch
@@ -30,8 +30,8 @@ class StandIn(nn.Linear):
     def __init__(self, weight: Tensor | QuantizedWeight, bias: Tensor | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
         self.out_features, self.in_features = weight.shape
-        self.register_parameter("bias", _as_parameter(bias))
-        self.register_parameter("weight", _as_parameter(weight) if isinstance(weight, Tensor) else None)
+        self.register_parameter("bias", as_parameter(bias))
+        self.register_parameter("weight", as_parameter(weight) if isinstance(weight, Tensor) else None)
         if isinstance(weight, QuantizedWeight):
             holder.hold(self, weight, dtype)
 
@@ -44,9 +44,8 @@ class StandIn(nn.Linear):
 class WithLora(StandIn):
     """Its weight stays quantized, and its LoRAs run beside it."""
 
-    def adapted(self, factors: loras.Factors) -> "WithLora":
+    def adapt(self, factors: loras.Factors) -> None:
         self.lora_up, self.lora_down = (StandIn(x, None, x.dtype) for x in factors)
-        return self
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input) + self.lora_up(self.lora_down(input))
@@ -64,58 +63,40 @@ def find(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
             yield from find(child)
 
 
+class Fetched(NamedTuple):
+    """A module's tensors on the device, with the LoRAs that are not in them."""
+
+    weight: Tensor
+    bias: Tensor | None
+    factors: loras.Factors | None = None
+    lasts: bool = False  # whether the values stay until ComfyUI hands out other tensors
+
+
 class StandIns:
     """They are kept while their layer's tensors stay on the device, unchanged."""
 
     def __init__(self, *, strict: bool) -> None:
         self._strict = strict
-        self._kept: dict[nn.Module, tuple[StandIn | None, Hashable]] = {}
-        self._factors: dict[nn.Module, tuple[list[Any], loras.Factors | None]] = {}
+        self._kept: dict[nn.Module, tuple[StandIn | None, Any]] = {}
 
     def clear(self) -> None:
         self._kept.clear()
-        self._factors.clear()
 
-    def of(self, layer: Any, like: Tensor) -> StandIn | None:
+    def of(self, layer: Any, fetched: Fetched | None, like: Tensor) -> StandIn | None:
         """None for a layer whose weight cannot be read, which then runs as ComfyUI runs it."""
-        elsewhere = any(x is not None and x.device != like.device for x in (layer.weight, layer.bias))
-        if elsewhere or layer.weight_function or layer.bias_function:
-            self._kept.pop(layer, None)
-            if factors := self._loras_of(layer, like):
-                weight = layer.weight.to(like.device, non_blocking=True)
-                bias = None if layer.bias is None else layer.bias.to(like.device, non_blocking=True)
-                made = self._make(layer, weight, bias, like, WithLora)
-                return made and made.adapted(factors)
-            return self._make(layer, *self._fetch(layer, like), like)
-        stand_in, state = self._kept.get(layer, (None, None))
-        if state != _state(layer, stand_in, like):
-            stand_in = self._make(layer, layer.weight, layer.bias, like)
-            self._kept[layer] = stand_in, _state(layer, stand_in, like)
+        stand_in, state = self._kept.pop(layer, (None, None))
+        if fetched is None:
+            if isinstance(state, Tensor) or state != _state(layer, stand_in, like):
+                stand_in = self._make(layer, layer.weight, layer.bias, like)
+                state = _state(layer, stand_in, like)
+        elif state is not fetched.weight:
+            state, kind = fetched.weight, WithLora if fetched.factors else StandIn
+            stand_in = self._make(layer, fetched.weight, fetched.bias, like, kind)
+            if isinstance(stand_in, WithLora) and fetched.factors:
+                stand_in.adapt(fetched.factors)
+        if fetched is None or fetched.lasts:
+            self._kept[layer] = stand_in, state
         return stand_in
-
-    def _loras_of(self, layer: Any, like: Tensor) -> loras.Factors | None:
-        """For a quantized weight, which ComfyUI would decode in order to patch it."""
-        is_quantized = is_quantized_tensor(layer.weight) or layer.weight.dtype in comfy_files.FP8_FORMATS
-        if not is_quantized or layer.bias_function or getattr(layer, "pre_quant_scale", None) is not None:
-            return None
-        functions = [*layer.weight_function]
-        if layer not in self._factors or self._factors[layer][0] != functions:
-            self._factors[layer] = functions, loras.factors_of(functions, layer.weight.shape, like)
-        return self._factors[layer][1]
-
-    def _fetch(self, layer: Any, like: Tensor) -> tuple[Tensor, Tensor | None]:
-        """ComfyUI brings the weight to the device and applies its LoRAs, which it does in float."""
-        from comfy.ops import cast_bias_weight
-
-        dtype = like.dtype if layer.weight_function else layer.weight.dtype
-        weight, bias = cast_bias_weight(layer, dtype=dtype, device=like.device, bias_dtype=like.dtype)
-        if layer.weight.dtype in FLOATS and not is_quantized_tensor(layer.weight):
-            reporting.warn(
-                "ComfyUI fetches or patches some float weights on every step, so they are quantized on every "
-                "step too. Load a quantized file, as `qinductor convert` or `quantize_` and `save` write.",
-                strict=False,
-            )
-        return weight, bias
 
     def _make(
         self, layer: Any, weight: Tensor, bias: Tensor | None, like: Tensor, kind: type = StandIn
@@ -173,5 +154,5 @@ def is_quantized_tensor(weight: Tensor) -> bool:
     return type(weight).__name__ == "QuantizedTensor"
 
 
-def _as_parameter(tensor: Tensor | None) -> Any:
+def as_parameter(tensor: Tensor | None) -> Any:
     return tensor if tensor is None or isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)

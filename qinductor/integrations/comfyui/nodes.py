@@ -52,8 +52,7 @@ class Compile:
     def run(self, model: Any, skip: str = "", **options: Any) -> tuple[Any]:
         options["skip"] = parse_globs(skip) or OUTPUT_HEADS
         Options.read(options, os.environ)  # so that this node gets the blame, and not the sampler
-        # Weights under dynamic VRAM have no lasting place on the device.
-        clone = model.clone(disable_dynamic=True)
+        clone = model.clone()
         CompiledBlocks(options).attach(clone)
         return (clone,)
 

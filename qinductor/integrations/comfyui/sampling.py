@@ -1,10 +1,12 @@
 """Tell a spike schedule of the steps of ComfyUI's samplers."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from qinductor.integrations.comfyui.blocks import on_torchs_attention, set_wrappers
+from qinductor.integrations.comfyui import memory
+from qinductor.integrations.comfyui.blocks import asking_for, blocks_of, on_torchs_attention, set_wrappers
 from qinductor.spike.pipelines import text_tokens
 from qinductor.spike.schedule import SpikeSchedule
 
@@ -20,7 +22,12 @@ class Follower:
         from comfy.patcher_extension import WrappersMP
 
         wrappers = {WrappersMP.SAMPLER_SAMPLE: self._sample, WrappersMP.APPLY_MODEL: self._apply}
-        set_wrappers(patcher, _KEY, wrappers)
+        set_wrappers(patcher, _KEY, wrappers | {WrappersMP.PREPARE_SAMPLING: self._make_room})
+
+    def _make_room(self, executor: Any, patcher: Any, *args: Any, **kwargs: Any) -> Any:
+        blocks = blocks_of(patcher.model.diffusion_model) if self._schedule.cache else []
+        with asking_for(patcher.model, partial(memory.of_step_cache, patcher, blocks)):
+            return executor(patcher, *args, **kwargs)
 
     def _sample(self, executor: Any, guider: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._sigmas = sigmas[:-1].tolist()

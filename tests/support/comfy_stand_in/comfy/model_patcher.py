@@ -27,15 +27,18 @@ class Model(nn.Module):
 
 class ModelPatcher:
     def __init__(self, model, load_device):
-        self.model, self.load_device, self.is_dynamic = model, load_device, True
+        self.model, self.load_device = model, load_device
         self.model_options = {}
         self.hooks = []  # the kind, key and function of each wrapper and callback
         self.patches = {}  # what a LoRA adds to a layer's weight, by the layer
 
-    def clone(self, disable_dynamic=False):
+    def is_dynamic(self):
+        return False
+
+    def clone(self):
         clone = copy.copy(self)
         clone.model_options, clone.hooks = copy.deepcopy(self.model_options), list(self.hooks)
-        clone.patches, clone.is_dynamic = dict(self.patches), self.is_dynamic and not disable_dynamic
+        clone.patches = dict(self.patches)
         return clone
 
     def model_size(self):

@@ -22,9 +22,7 @@ def examples(calls: Sequence[Arguments]) -> list[dict[str, Any]]:
     """The calls with noise in their tensors. Products, biases and residuals come out alike in size."""
     generator = torch.Generator(_torch.tensors_in(calls)[0].device).manual_seed(0)
     scales = {id(x): _scale(call) for call in calls for x in _factors(call)}
-    return _torch.tree_map_only(
-        Tensor, lambda x: _noise(x, generator, scales.get(id(x))), [*map(dict, calls)]
-    )
+    return _torch.tree_map_only(Tensor, lambda x: noise(x, generator, scales.get(id(x))), [*map(dict, calls)])
 
 
 def _factors(call: Arguments) -> list[Tensor]:
@@ -42,17 +40,20 @@ def _scale(call: Arguments) -> float:
     return 2.0 ** -round(math.log2(2 * _CODE_DEVIATION * depth**0.25))
 
 
-def _noise(like: Tensor, generator: torch.Generator, scale: float | None) -> Tensor:
+def noise(like: Tensor, generator: torch.Generator, scale: float | None) -> Tensor:
+    """With a ``scale``, positive factors of about that size."""
     sizes, strides = [*map(_torch.hint, like.shape)], [*map(_torch.hint, like.stride())]
     length = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
-    noise = torch.randn(length, generator=generator, device=like.device, dtype=torch.bfloat16)
-    if scale:
-        noise = (1 + noise.abs() / 2) * scale
+    values = torch.randn(length, generator=generator, device=like.device, dtype=torch.bfloat16)
+    if scale:  # as bytes, these are modest numbers in e8m0 and finite ones in e4m3
+        values = 125 + (values > 0) if like.dtype == torch.uint8 else (1 + (values > 0)) * scale
     elif like.dtype.itemsize == 1:
-        noise = (_CODE_DEVIATION * noise).clamp(-127 * like.dtype.is_signed, 127)
+        values = values.mul_(_CODE_DEVIATION).clamp_(-127, 127)
+        if like.dtype in (torch.uint8, torch.bool):  # as FP8, these are finite
+            values = values.to(torch.int8).view(torch.uint8) & 0xBF
     elif not like.dtype.is_floating_point:
-        noise = noise > 0  # an index into a table, which has two rows or more
-    return noise.to(like.dtype).as_strided(sizes, strides)
+        values = values > 0  # an index into a table, which has two rows or more
+    return values.to(like.dtype).as_strided(sizes, strides)
 
 
 def fault(

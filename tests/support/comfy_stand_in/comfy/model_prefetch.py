@@ -1,0 +1,1 @@
+"""Dynamic VRAM, which only the tests in the real ComfyUI turn on."""
