@@ -10,6 +10,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from qinductor import ops
+from qinductor.integrations import pretrained as _pretrained
+from qinductor.integrations.pretrained.config import QinductorConfig
 from qinductor.reporting import CheckpointError, QinductorError, QinductorWarning, report
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ _HOMES = {
 __all__ = [
     "CheckpointError",
     "Layout",
+    "QinductorConfig",
     "QinductorError",
     "QinductorWarning",
     "SpikeSchedule",
@@ -48,6 +51,8 @@ __all__ = [
     "report",
     "save",
 ]
+
+_pretrained.register()
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,7 @@ OUTPUT_HEADS = (
 # They read or write a UNet's residual stream with no norm between, and its outliers swamp INT8's steps.
 UNNORMED_CONVOLUTIONS = ("*.conv_in", "*.conv_out", "*.conv_shortcut", "*.nin_shortcut", "*.skip_connection")
 LORA_FACTOR = Intended("LoRA factor")
+ROUTER = Intended("router: its error would send tokens to other experts")
 CONV_IS_OFF = Intended("the option `conv` is off")
 SCHEME_IS_NONE = Intended("scheme is 'none'")
 _LORA_NAMES = re.compile(r"lora[._]?(a|b|up|down)(\.|$)|lora\w*\.(up|down)(\.|$)", re.IGNORECASE)

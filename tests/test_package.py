@@ -86,7 +86,8 @@ def test_exactly_the_packages_that_are_imported_are_declared():
     required = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
     imported = {found for _, tree in modules() for found in packages_imported(tree)}
     # Triton comes with torch.
-    assert {package for package, on_demand in imported if not on_demand} == required | {"triton"}
+    assert {package for package, on_demand in imported if not on_demand} == required - {"gguf"} | {"triton"}
+    assert ("gguf", True) in imported  # a clone in ComfyUI installs nothing
     # The rest have an extra of their name, or are the libraries whose own models and nodes are being served.
     optional = {package for package, _ in imported} - required - project["optional-dependencies"].keys()
     assert optional == {"accelerate", "comfy", "diffusers", "transformers", "triton"}

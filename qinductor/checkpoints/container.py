@@ -48,7 +48,6 @@ _LOOKALIKES = {
         bytes([0x80, protocol]): "a pickle. Pickles are not opened, since they can run code"
         for protocol in range(2, 6)
     },
-    b"GGUF": "a GGUF file",
     b"<": "a web page",
     b'{"': "a JSON text",
     b"\x1f\x8b": "a gzip archive",
@@ -87,7 +86,7 @@ class Entry:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            if _stamp(file) != self.stamp or file.readinto(_memory(tensor)) != self.nbytes:
+            if stamp_of(file) != self.stamp or file.readinto(_memory(tensor)) != self.nbytes:
                 raise CheckpointError(f"qinductor: {self.path} has changed since it was opened")
         return tensor.to(device)
 
@@ -108,7 +107,7 @@ def _memory(tensor: Tensor) -> Any:
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
 
 
-def _stamp(file: BinaryIO) -> tuple[int, ...]:
+def stamp_of(file: BinaryIO) -> tuple[int, ...]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns, status.st_ino
 
@@ -126,7 +125,7 @@ def parse_object(text: str | bytes, what: str) -> dict[str, Any]:
 def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
     """The tensors and the metadata of a file that is whole."""
     with path.open("rb") as file:
-        stamp, start = _stamp(file), file.read(32)
+        stamp, start = stamp_of(file), file.read(32)
         length = int.from_bytes(start[:8], "little")
         if start[8:].lstrip()[:1] not in (b"{", b"") or length > MAX_HEADER_BYTES:
             for magic, kind in _LOOKALIKES.items():

@@ -1,11 +1,12 @@
 """Quantize a checkpoint into another file, a slice of a tensor at a time."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from qinductor import reporting
 from qinductor.checkpoints import folders, libraries, notes, save
 from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.formats import comfy
-from qinductor.checkpoints.matching import NEIGHBOURS
+from qinductor.checkpoints.gguf import Blocks
+from qinductor.checkpoints.matching import is_neighbour
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.save import Item
 from qinductor.inplace.quantizer import Quantizer, layer_of
@@ -23,12 +25,14 @@ from qinductor.layouts import Layout, UnsupportedLayout
 from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.modules import precision
-from qinductor.options import matches
+from qinductor.options import ROUTER, matches
 from qinductor.reporting import CheckpointError
 
 # A file does not tell a table of embeddings from a linear layer.
 _EMBEDDINGS = ("embed", "embed_*", "*embedding*", "*_emb", "emb", "wte", "wpe", "shared", "*attention_bias")
 _PADDED = ("nvfp4", "mxfp8")
+_EXPERT, _ROUTER = re.compile(r"\.experts\.\d+\."), re.compile(r"\.(?:gate|router)$")
+_DOWN = ("down_proj", "w2")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ def convert(
 ) -> tuple[int, Counter[str]]:
     """Returns how many layers were quantized, and how many stay as they were for each reason."""
     checkpoint = Checkpoint(source)
+    checkpoint.refuse_unknown_blocks()
     folders.check_apart(folders.located(target), checkpoint.path, checkpoint.files)
     output, kept = folders.check_output(target), _kept_in_float32(checkpoint)
     if folders.is_shard(checkpoint.path):
@@ -64,6 +69,11 @@ def convert(
         like = entry if entry.foreign else checkpoint.read(name, device="meta")
         has_scales = len(checkpoint.stored(name)) > 1
         items[name] = Item(like, partial(checkpoint.read, name)) if has_scales else Item(entry)
+        if isinstance(entry, Blocks):  # if it stays as it is, ComfyUI needs it in float
+            items[name] = Item(
+                torch.empty(like.shape, dtype=torch.bfloat16, device="meta"),
+                partial(_in_float, checkpoint, name),
+            )
         if isinstance(like, Entry) or not _is_matrix(name, like):
             continue
         layers.append(layer_of(name))
@@ -94,6 +104,10 @@ def convert(
     return len(layouts), reasons
 
 
+def _in_float(checkpoint: Any, name: str) -> Tensor:
+    return checkpoint.read(name).dequantize(torch.bfloat16)
+
+
 def _is_matrix(name: str, like: Tensor | QuantizedWeight) -> bool:
     if isinstance(like, Tensor) and not like.is_floating_point():
         return False
@@ -108,15 +122,11 @@ def _kept_in_float32(checkpoint: Checkpoint) -> set[str]:
         kept |= precision.names_kept_in_float32(model, matrices)
     sizes = Counter[torch.dtype]()
     for name, entry in matrices.items():
-        if not _is_neighbour(name):
+        if not is_neighbour(name):
             sizes[entry.dtype] += math.prod(entry.shape)
     if sizes[torch.bfloat16] + sizes[torch.float16] > sizes[torch.float32]:
         kept |= {name for name, entry in matrices.items() if entry.dtype == torch.float32}
     return kept
-
-
-def _is_neighbour(name: str) -> bool:
-    return any(matches(glob, name) for glob in NEIGHBOURS)
 
 
 def _layout_for(
@@ -136,11 +146,14 @@ def _layout_for(
     layer, (n, k) = layer_of(name), like.shape
     if any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
         raise UnsupportedLayout("named like an embedding")
-    if _is_neighbour(layer):
+    if is_neighbour(layer):
         raise UnsupportedLayout("part of a VAE or a text encoder")
     if name in kept:
         raise UnsupportedLayout("kept in float32 by the model, or float32 among 16-bit weights")
-    layout = quantizer.layout_for(layer, n, k, device)
+    siblings = _experts_beside(checkpoint, layer)
+    if siblings == n and not _EXPERT.search(layer) and _ROUTER.search(layer):
+        raise UnsupportedLayout(ROUTER)
+    layout = quantizer.layout_for(layer, n, k, device, experts=siblings if _EXPERT.search(layer) else 1)
     if isinstance(like, QuantizedWeight):
         if like.order != (0, 1):
             raise UnsupportedLayout("quantized along its other dimension")
@@ -149,6 +162,14 @@ def _layout_for(
         if like.layout.name in _PADDED and _ends_in_zeros(checkpoint.read(name)):
             raise UnsupportedLayout("it may be padded, and only the model knows its size")
     return layout
+
+
+def _experts_beside(checkpoint: Checkpoint, layer: str) -> int:
+    """How many are in the mixture of which the layer is an expert, or the router."""
+    mixture = (_EXPERT if _EXPERT.search(layer) else _ROUTER).split(layer)[0]
+    return next(
+        n for n in count() if not any(f"{mixture}.experts.{n}.{leaf}.weight" in checkpoint for leaf in _DOWN)
+    )
 
 
 def _ends_in_zeros(weight: Any) -> bool:

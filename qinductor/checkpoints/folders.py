@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from qinductor.checkpoints import container
+from qinductor.checkpoints import container, gguf
 from qinductor.checkpoints.container import Entry
 from qinductor.reporting import CheckpointError
 
 Spelled = str | os.PathLike[str]
+# The files, all their tensors, and each one's metadata.
+Contents = tuple[list[Path], dict[str, Entry], list[dict[str, str]]]
 
 _WEIGHTS = re.compile(r".*\.(safetensors|sft)", re.IGNORECASE | re.DOTALL)
 _INDEX = re.compile(r".*\.(safetensors|sft)(\..*)?\.index(\..*)?\.json", re.IGNORECASE | re.DOTALL)
@@ -42,8 +44,8 @@ def read_config(path: Path) -> dict[str, Any]:
     return read_json(config) if config.is_file() else {}
 
 
-def read(path: Path) -> tuple[list[Path], dict[str, Entry], list[dict[str, str]]]:
-    """The files, all their tensors and each one's metadata. ``path`` is a file, an index or a folder."""
+def read(path: Path) -> Contents:
+    """``path`` is a file, an index or a folder."""
     listing = _listing(path) if path.is_dir() else []
     index = _index_among(listing) if path.is_dir() else path if _is_json(path) else None
     if index:
@@ -55,21 +57,26 @@ def read(path: Path) -> tuple[list[Path], dict[str, Entry], list[dict[str, str]]
             raise _several([index, *rivals])
     else:
         places, files = {}, _unindexed(path, listing) if path.is_dir() else [path]
+    _, entries, metadata = read_files(files)
+    if lost := [name for name in places if name not in entries]:
+        raise CheckpointError(
+            f"qinductor: {index} does not belong to its shards: it lists {some(lost)}, which "
+            f"{places[lost[0]]} and the others lack"
+        )
+    return files, entries, metadata
+
+
+def read_files(files: list[Path]) -> Contents:
     entries: dict[str, Entry] = {}
     metadata = []
     for file in files:
-        own, own_metadata = container.read_header(file)
+        own, own_metadata = (gguf if gguf.is_gguf(file) else container).read_header(file)
         if twice := next((name for name in own if name in entries), None):
             raise CheckpointError(
                 f"qinductor: {twice} is in both {entries[twice].path} and {file}. Give the path of one."
             )
         entries |= own
         metadata.append(own_metadata)
-    if lost := [name for name in places if name not in entries]:
-        raise CheckpointError(
-            f"qinductor: {index} does not belong to its shards: it lists {some(lost)}, which "
-            f"{places[lost[0]]} and the others lack"
-        )
     return files, entries, metadata
 
 
@@ -124,6 +131,7 @@ def is_shard(file: Path) -> bool:
 
 def _unindexed(folder: Path, listing: list[Path]) -> list[Path]:
     files = [file for file in listing if _WEIGHTS.fullmatch(file.name)]
+    files = files or [file for file in listing if file.suffix.lower() == ".gguf"]
     if not files:
         names = [file.name for file in listing]
         hint = f" It has {some(names)}." if names else ""

@@ -28,7 +28,7 @@ _OWN_OPTIONS = ("device", "dtype", "prefix", "ignore", "recalculate_input_scales
 
 def load_(
     model: inplace.Model,
-    path: folders.Spelled,
+    path: folders.Spelled | Checkpoint,
     *,
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
@@ -46,7 +46,8 @@ def load_(
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise ValueError(f"qinductor: dtype={dtype!r}: must be a float type, such as torch.bfloat16")
     inplace.refuse_scattered(model)
-    checkpoint = Checkpoint(path)
+    checkpoint = path if isinstance(path, Checkpoint) else Checkpoint(path)
+    checkpoint.refuse_unknown_blocks()
     libraries.tie_empty_weights(model)
     slots = slots_of(model)
     match = matching.best_match(checkpoint, model, slots, prefix)
@@ -73,17 +74,19 @@ def load_(
 def _check_values(match: Match, *, strict: bool) -> dict[str, Value]:
     """Read everything on the ``meta`` device. Returns what the file has for each of the model's names."""
     values, crosswise = {}, []
-    for source in match.sources:
-        for name, value in match.read(source, "meta"):
-            slot, values[name] = match.slots[name], value
-            if isinstance(value, QuantizedWeight):
-                fits, stored = slot.dtype.is_floating_point, f"in {value.layout.name}"
-                if len(value.shape) == 2 and weight_order(slot.module) not in (None, value.order):
-                    crosswise.append(name)
-            else:
-                fits, stored = _kind(value.dtype) == _kind(slot.dtype), f"{value.dtype} without a scale"
-            if not fits:
-                raise match.checkpoint.error(source, f"it is {stored}, and the model's is {slot.dtype}")
+    for name in match.pieces:
+        slot = match.slots[name]
+        value = values[name] = match.read(name, "meta")
+        if isinstance(value, QuantizedWeight):
+            fits, stored = slot.dtype.is_floating_point, f"in {value.layout.name}"
+            if len(value.shape) == 2 and weight_order(slot.module) not in (None, value.order):
+                crosswise.append(name)
+        else:
+            fits, stored = _kind(value.dtype) == _kind(slot.dtype), f"{value.dtype} without a scale"
+        if not fits:
+            raise match.checkpoint.error(
+                match.source_of(name), f"it is {stored}, and the model's is {slot.dtype}"
+            )
     if crosswise:
         reporting.warn_now(
             f"{some(crosswise)} are quantized along their outputs, and so are decoded on each call. "
@@ -151,15 +154,12 @@ def _values(
     match: Match, plan: Plan, tied: Sequence[Tie], activations: Mapping[str, str]
 ) -> Iterator[tuple[Tie, Value]]:
     """Read each tie's value, and convert it as planned."""
-    by_first = {tie.first: tie for tie in tied}
-    for source, names in match.sources.items():
-        if by_first.keys().isdisjoint(names):
-            continue
-        for name, value in match.read(source, plan.slots[names[0]].device):
-            if isinstance(value, QuantizedWeight):
-                value = replace(value, activations=activations.get(value.activations, value.activations))
-            if name in by_first:
-                yield by_first[name], plan.converted(name, value)
+    first_use = {source: at for at, source in enumerate(dict.fromkeys(map(match.source_of, match.pieces)))}
+    for tie in sorted(tied, key=lambda tie: first_use[match.source_of(tie.first)]):
+        value = match.read(tie.first, plan.slots[tie.first].device)
+        if isinstance(value, QuantizedWeight):
+            value = replace(value, activations=activations.get(value.activations, value.activations))
+        yield tie, plan.converted(tie.first, value)
 
 
 def _fill(model: nn.Module, plan: Plan, tied: Sequence[Tie], values: Iterator[tuple[Tie, Value]]) -> None:

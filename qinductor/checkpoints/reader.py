@@ -9,6 +9,7 @@ from qinductor.checkpoints import folders, grouping, scales
 from qinductor.checkpoints.container import Entry
 from qinductor.checkpoints.formats.base import REGISTRY
 from qinductor.checkpoints.notes import Notes
+from qinductor.layouts import gguf
 from qinductor.layouts.serialized import SerializedLayer, UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight
 from qinductor.reporting import CheckpointError
@@ -20,9 +21,9 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     entries: dict[str, Entry]  # by the model's names. A quantized weight has the entry of its codes
     layers: dict[str, grouping.Layer]  # the quantized weights
 
-    def __init__(self, path: folders.Spelled) -> None:
+    def __init__(self, path: folders.Spelled, contents: folders.Contents | None = None) -> None:
         self.path = folders.located(path)
-        self.files, stored, self.metadata = folders.read(self.path)
+        self.files, stored, self.metadata = contents or folders.read(self.path)
         self.notes = Notes.read(self.metadata)
         self._own = {name: stored.pop(key) for key, name in self.notes.own.items() if key in stored}
         self._by_layer = grouping.by_layer(stored)
@@ -85,6 +86,12 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
             raise self.error(name, error) from None
         return entry.load(device)
 
+    def refuse_unknown_blocks(self) -> None:
+        """Only a safetensors file can pass on bytes that nobody can read."""
+        for name, entry in self.entries.items():
+            if entry.foreign and entry.foreign[0].startswith("GGUF"):
+                raise self.error(name, f"{entry.foreign[0]} is not among the types {', '.join(gguf.TYPES)}")
+
     def error(self, name: str, cause: object) -> CheckpointError:
         return CheckpointError(f"qinductor: {self.entries[name].path}: cannot read {name}: {cause}")
 
@@ -110,6 +117,7 @@ def read_checkpoint(path: folders.Spelled) -> Mapping[str, Tensor | QuantizedWei
     A layer that cannot be read raises ``CheckpointError`` here, unless all it lacks is the model's shapes.
     """
     checkpoint = Checkpoint(path)
+    checkpoint.refuse_unknown_blocks()
     for name, layer in checkpoint.layers.items():
         try:
             layer.format.describe(name, layer.parts)

@@ -15,7 +15,7 @@ from qinductor.checkpoints.formats import comfy
 from qinductor.checkpoints.notes import Notes
 from qinductor.layouts import UnsupportedLayout
 from qinductor.layouts.weight import QuantizedWeight, Value, with_halves_swapped
-from qinductor.modules import precision
+from qinductor.modules import banks, precision
 from qinductor.modules.slots import Slot, slots_of
 
 
@@ -113,7 +113,9 @@ def save(model: nn.Module, path: folders.Spelled) -> None:
     bfl = flux.file_names(slots)
     if bfl and not all(_can_stack([slots[name].value for name in held]) for held in bfl.values()):
         bfl = None
-    names = bfl or {name: [name] for name in slots}
+    names = bfl or {
+        name if slot.is_quantized else banks.float_name(name): [name] for name, slot in slots.items()
+    }
     items = {}
     for name, held in names.items():
         make = partial(_gather, [slots[own] for own in held], names is bfl and flux.has_swapped_halves(name))

@@ -24,7 +24,7 @@ def check(weight: QuantizedWeight) -> None:
         if name == "codes" or part.is_meta or not part.numel():
             continue
         least, most = (bound.item() for bound in _values(weight, name).aminmax())
-        lowest = 0 if name in _MAGNITUDES else -torch.inf
+        lowest = 0 if name in _MAGNITUDES and not weight.layout.has_signed_scales else -torch.inf
         if not (lowest <= least and -torch.inf < least and most < torch.inf):
             kind = "NaN" if least != least else "infinite" if torch.inf in (-least, most) else "negative"
             raise UnsupportedLayout(f"one of its {_NOUNS.get(name, 'low-rank factor')} values is {kind}")
@@ -32,6 +32,8 @@ def check(weight: QuantizedWeight) -> None:
 
 def _values(weight: QuantizedWeight, name: str) -> Tensor:
     part, scales = weight.parts[name], weight.parts["scales"]
+    if part.dtype == torch.int8:
+        return weight.layout.packing(weight.matrix_shape[1]).numbers(part)
     if part.dtype != torch.uint8:
         return part
     if not scales.is_meta and not scales.any():

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from qinductor import reporting
 from qinductor.checkpoints.matching import Match
-from qinductor.layouts.weight import QuantizedWeight, Value
+from qinductor.layouts.weight import QuantizedWeight, Value, as_matrix
 from qinductor.modules.slots import by_tie
 
 # Stochastic rounding errs about 1.5 times as much as the nearest, and other tools' scales may be coarser.
@@ -24,11 +25,7 @@ class Tie:
 
 def resolve(match: Match, in_file: Mapping[str, Value], *, strict: bool) -> list[Tie]:
     """Tied slots stay tied, unless the file has different values for them. A float value goes first."""
-    source_of = {name: source for source, names in match.sources.items() for name in names}
-
-    def read(name: str) -> Value:
-        return dict(match.read(source_of[name], "cpu"))[name]
-
+    read = partial(match.read, device="cpu")
     ties = []
     for tied in by_tie(match.slots):
         given = [name for name in tied if name in in_file]
@@ -70,7 +67,7 @@ def _agree(first: Value, other: Value) -> bool:
 def _is_rounded_from(floats: Tensor, weight: QuantizedWeight) -> bool:
     """``convert`` knows no ties, and so may quantize a linear layer but not the embedding tied to it."""
     exact, given = (
-        x.permute(weight.order).flatten(1) for x in (floats.float(), weight.effective(torch.float32))
+        as_matrix(x, weight.order, weight.bank) for x in (floats.float(), weight.effective(torch.float32))
     )
     rounded = QuantizedWeight.of(exact, weight.layout, exact.device).effective(torch.float32)
     return bool(torch.dist(given, exact) <= _ROUNDING_MARGIN * torch.dist(rounded, exact))

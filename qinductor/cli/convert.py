@@ -21,7 +21,7 @@ _OPTIONS = ("scheme", "rotate", "activations", "skip", "min_features", "stochast
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="IN", help="a safetensors file, or a folder of them")
+    parser.add_argument("source", metavar="IN", help="a safetensors or GGUF file, or a folder of them")
     parser.add_argument("target", metavar="OUT", help="the file to write")
     parser.add_argument(
         "--scheme", required=True, choices=layouts.names(), metavar="SCHEME", help="one of %(choices)s"

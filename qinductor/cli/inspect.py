@@ -11,7 +11,7 @@ from qinductor.reporting import CheckpointError, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a safetensors file, or a folder of them")
+    parser.add_argument("file", help="a safetensors or GGUF file, or a folder of them")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
 
 

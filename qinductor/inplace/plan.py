@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from qinductor import reporting
 from qinductor.inplace.quantizer import Convolution, Quantizer, layer_of, weight_order
 from qinductor.layouts import Layout, UnsupportedLayout
-from qinductor.layouts.weight import QuantizedWeight, Value
-from qinductor.modules import holder, precision
+from qinductor.layouts.weight import QuantizedWeight, Value, as_matrix
+from qinductor.modules import banks, holder, precision
 from qinductor.modules.slots import Slot, by_tie
-from qinductor.options import CONV_IS_OFF, matches, skip_reason
+from qinductor.options import CONV_IS_OFF, ROUTER, matches, skip_reason
 from qinductor.reporting import Intended
 
 # The attribute that tells the passes why a module's weights are to stay in float.
@@ -27,6 +27,7 @@ class Plan:
 
     call: str
     quantizer: Quantizer
+    model: nn.Module
     slots: Mapping[str, Slot]
     layouts: dict[str, Layout] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)  # why the others stay in float
@@ -49,6 +50,8 @@ class Plan:
             setattr(module, _MARK, reason)
         for name in self.layouts:
             vars(self.slots[name].module).pop(_MARK, None)
+        if self.layouts:
+            precision.declare_quantized(self.model)
 
     def converted(self, name: str, value: Value) -> Value:
         """A value as its slot is to hold it: decoded, cast, quantized, or as it is."""
@@ -57,9 +60,9 @@ class Plan:
             return value if layout else value.effective(slot.dtype)
         if layout is None:
             return value.to(slot.dtype)
-        order = weight_order(slot.module) or (0, 1)
-        weight = self.quantizer.quantize(name, value.detach().permute(order).flatten(1), layout, value.device)
-        return replace(weight, shape=tuple(value.shape), order=order)
+        order, bank = slot.bank_order or weight_order(slot.module) or (0, 1), bool(slot.bank_order)
+        weight = self.quantizer.quantize(name, as_matrix(value.detach(), order, bank), layout, value.device)
+        return replace(weight, shape=tuple(value.shape), order=order, bank=bank)
 
     def _row(self, name: str) -> reporting.Layer:
         slot, layout = self.slots[name], self.layouts.get(name)
@@ -78,16 +81,22 @@ class Plan:
 
 
 def plan_for(
-    call: str, quantizer: Quantizer, model: nn.Module, slots: Mapping[str, Slot], values: Mapping[str, Value]
+    call: str,
+    quantizer: Quantizer,
+    model: nn.Module,
+    slots: Mapping[str, Slot],
+    values: Mapping[str, Value],
+    exempt: Mapping[str, str] = {},
 ) -> Plan:
     """Decide on every matrix, and warn of the options that have no effect.
 
     ``values`` are what the slots hold or are about to get, on the ``meta`` device. Others are left alone.
+    ``exempt`` has the caller's own reasons to leave some in float.
     """
-    plan, kept = Plan(call, quantizer, slots), precision.kept_in_float32(model)
+    plan, kept = Plan(call, quantizer, model, slots), precision.kept_in_float32(model)
     has_scheme = quantizer.options.scheme != "none"
-    no_scheme = "left in float by the checkpoint" if call == "load_" else "the scheme is 'none'"
-    floats: list[str] = []
+    no_scheme = "left in float by the checkpoint" if call != "quantize_" else "the scheme is 'none'"
+    floats, routers = list[str](), banks.routers(model)
     for tied in by_tie({name: slot for name, slot in slots.items() if _is_matrix(slot)}):
         given = [values[name] for name in tied if name in values]
         is_float = not given or any(isinstance(value, Tensor) for value in given)
@@ -99,8 +108,11 @@ def plan_for(
                 found[name] = _why_not_held(slot, value.parts) or value.layout
             elif name in kept or not has_scheme:
                 found[name] = Intended(precision.KEPT if name in kept else no_scheme)
+            elif slot.module in routers:
+                found[name] = ROUTER
             else:
-                found[name] = _decide(quantizer, name, slot, name in values)
+                decided = _decide(quantizer, name, slot, name in values)
+                found[name] = decided if isinstance(decided, str) else exempt.get(name, decided)
         if stays := [name for name, choice in found.items() if isinstance(choice, str)]:
             other = Intended(f"tied to {layer_of(stays[0])}, which stays in float")
             plan.reasons |= {name: x if isinstance(x, str) else other for name, x in found.items()}
@@ -130,10 +142,11 @@ def _decide(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Lay
         return _why_no_layer(slot)
     if not has_value:
         return _why_no_value(slot)
-    n, k = slot.shape[order[0]], slot.shape[order[-1]]
+    experts = slot.shape[0] if slot.bank_order else 1
+    n, k = slot.shape[order[bool(slot.bank_order)]], slot.shape[order[-1]]
     conv = slot.module if isinstance(slot.module, Convolution) else None
     try:
-        layout = quantizer.layout_for(layer_of(name), n, k, slot.device, conv)
+        layout = quantizer.layout_for(layer_of(name), n, k, slot.device, conv, experts)
     except UnsupportedLayout as error:
         return error.args[0]
     return _why_not_held(slot, layout.part_types(n, k)) or layout
@@ -146,7 +159,8 @@ def _own_skip(quantizer: Quantizer, layer: str) -> str | None:
 def _mark(quantizer: Quantizer, plan: Plan, tied: Mapping[str, Slot], kept: Collection[str]) -> None:
     """A block that is compiled by itself sees neither the names in ``skip`` nor the model's declarations."""
     for name, slot in tied.items():
-        glob = _own_skip(quantizer, name.rpartition(".")[0]) if quantizer.options.scheme != "none" else None
+        skips = quantizer.options.scheme != "none" or plan.call == "from_pretrained"
+        glob = _own_skip(quantizer, name.rpartition(".")[0]) if skips else None
         if glob or (name in kept and slot.attribute == "weight"):
             reason = f"matches {glob!r} in skip of quantize_ or load_" if glob else precision.KEPT
             plan.marks[slot.module] = reason
@@ -175,7 +189,9 @@ def _kind_and_features(slot: Slot) -> tuple[str, int, int]:
     if isinstance(layer, Convolution):
         return f"conv {'x'.join(map(str, layer.kernel_size))}", layer.in_channels, layer.out_channels
     if math.prod(bank) > 1:
-        return f"bank of {math.prod(bank)}", inputs, outputs
+        return f"bank of {math.prod(bank)}", *(
+            (outputs, inputs) if slot.bank_order == (0, 2, 1) else (inputs, outputs)
+        )
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return "embedding", outputs, inputs
     order = weight_order(layer)
@@ -190,7 +206,7 @@ def _why_no_layer(slot: Slot) -> str:
     if slot.attribute in slot.module._buffers and "weight" not in slot.attribute:
         return Intended("left in float by design: it is a buffer")
     if math.prod(slot.shape[:-2]) > 1:
-        return "a bank of matrices, for which there is no layout"
+        return "a bank of matrices that does not belong to one of transformers' experts"
     return "not the `weight` of a linear layer or a convolution"
 
 
@@ -207,7 +223,7 @@ def _why_not_held(slot: Slot, parts: Iterable[str]) -> str | None:
     if slot.overlaps:
         return _OVERLAPS
     if slot.attribute != "weight":
-        return _why_no_layer(slot)
+        return None if slot.bank_order else _why_no_layer(slot)
     taken = {*slot.module._parameters, *slot.module._buffers, *slot.module._modules}
     needed = {f"weight_{part}" for part in (*parts, "form", "buffers", "dtype", "tie")}
     clash = min(taken & needed, default=None)

@@ -13,6 +13,7 @@ from torch import nn
 from qinductor import hardware, layouts, reporting
 from qinductor.layouts.slices import Matrix
 from qinductor.layouts.weight import QuantizedWeight, filter_order
+from qinductor.modules import banks
 from qinductor.modules.slots import Slot
 from qinductor.options import Options, matches
 
@@ -48,19 +49,36 @@ class Quantizer:
         environ = {name: value for name, value in os.environ.items() if name != "QINDUCTOR_DISABLE"}
         return cls(Options.read(given, environ), seed, names)
 
+    def as_json(self) -> dict[str, Any]:
+        """The options that were given."""
+        values = {"stochastic_rounding": self.seed, **vars(self.options), "skip": [*self.options.skip]}
+        return {name: values[name] for name in sorted(self.given)}
+
     def layout_for(
-        self, layer: str, n: int, k: int, device: torch.device, conv: Convolution | None = None
+        self,
+        layer: str,
+        n: int,
+        k: int,
+        device: torch.device,
+        conv: Convolution | None = None,
+        experts: int = 1,
     ) -> layouts.Layout:
         """For ``n`` outputs of ``k`` inputs a tap. ``UnsupportedLayout`` says why it stays in float."""
         options, target = self.options, hardware.target_of(device)
         scheme = target.resolve(options.scheme, conv=conv is not None)
         if scheme == "none":
             raise layouts.UnsupportedLayout(reporting.Intended(f"the scheme is 'none' on {target.name}"))
-        if why := options.why_float(layer, *(_fans(conv) if conv else (n, k)), conv=bool(conv)):
+        if why := options.why_float(
+            layer, *(_fans(conv) if conv else (n * experts, k * experts)), conv=bool(conv)
+        ):
             raise layouts.UnsupportedLayout(why)
         # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
         rotate = options.rotate and not (conv and conv.transposed)
         layout = layouts.named(scheme).fitted(k, target, rotate=rotate)
+        if experts > 1 and n % layout.rows_together:
+            raise layouts.UnsupportedLayout(
+                f"an expert's {n} outputs do not fill the blocks of {layout.name}"
+            )
         if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
             raise layouts.UnsupportedLayout(reporting.Intended("ComfyUI measures the model by this weight"))
         return layout
@@ -68,7 +86,7 @@ class Quantizer:
     def order_of(self, slot: Slot) -> tuple[int, ...] | None:
         """The ``order`` of a weight of a kind that is to be quantized."""
         wanted = self.options.conv or not isinstance(slot.layer, Convolution)
-        order = weight_order(slot.layer)
+        order = slot.bank_order or weight_order(slot.layer)
         return order if wanted and order and len(order) == len(slot.shape) else None
 
     def check_options(
@@ -116,6 +134,7 @@ class Quantizer:
 
 def layer_of(name: str) -> str:
     """A matrix that is not a layer's ``weight`` goes by its own name."""
+    name = banks.float_name(name)
     layer, _, attribute = name.rpartition(".")
     return layer if attribute == "weight" else name
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from qinductor.layouts import blocks, float8, int8, mxfp4, mxfp8, nvfp4, sdnq, w4a4, w4a8
+from qinductor.layouts import blocks, float8, gguf, int8, mxfp4, mxfp8, nvfp4, sdnq, w4a4, w4a8
 from qinductor.layouts.base import Layout
 from qinductor.layouts.serialized import UnsupportedLayout
 
 __all__ = ["Layout", "UnsupportedLayout", "described", "named", "names", "register_layout"]
 
 _registry: dict[str, Layout] = {}
+_FROM_FILES = {sdnq.PREFIX: sdnq.Sdnq, gguf.PREFIX: gguf.Gguf}
 
 
 def register_layout(layout: Layout) -> Layout:
@@ -18,7 +19,7 @@ def register_layout(layout: Layout) -> Layout:
     if not isinstance(layout, Layout):
         raise TypeError(f"qinductor: register_layout takes a qinductor.Layout, not {layout!r}")
     name = layout.name
-    is_reserved = name in ("auto", "none") or name.startswith(sdnq.PREFIX)
+    is_reserved = name in ("auto", "none") or name.startswith(tuple(_FROM_FILES))
     if is_reserved or not (name.isidentifier() and name.islower()):
         raise ValueError(f"qinductor: {name!r} cannot name a layout. Use a new word in lower case.")
     if layout.rotation not in (1, 4, 16, 64, 256):
@@ -39,7 +40,7 @@ def named(name: str) -> Layout:
 def described(values: Mapping[str, Any]) -> Layout:
     """The layout with these fields. They say how to decode a weight, so it need not be registered."""
     name = str(values["name"])
-    unregistered = sdnq.Sdnq if name.startswith(sdnq.PREFIX) else Layout
+    unregistered = next((kind for prefix, kind in _FROM_FILES.items() if name.startswith(prefix)), Layout)
     kind = type(_registry[name]) if name in _registry else unregistered
     return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 

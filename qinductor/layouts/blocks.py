@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qinductor.layouts.base import Parts
+from qinductor.layouts.base import Layout, Parts
 from qinductor.layouts.float8 import DeviceFloat8
 from qinductor.layouts.rounding import Rounding
-from qinductor.layouts.serialized import UnsupportedLayout
+from qinductor.layouts.serialized import FLOATS, SerializedLayer, UnsupportedLayout
 from qinductor.ops.fused import BLOCK
+
+# In the files of DeepSeek, Qwen and transformers. Despite its name, the codes are multiplied by it.
+SCALES = "weight_scale_inv"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Blocks(DeviceFloat8):
         parts = super().encode(blocks.reshape(-1, BLOCK**2), None, rounding)
         codes = parts["codes"].view(blocks.shape).transpose(1, 2).reshape_as(padded)
         return {"codes": codes[:n, :k], "scales": parts["scales"].view(blocks.shape[:2])}
+
+    def read(self, saved: SerializedLayer) -> tuple[Layout, tuple[int, int], Parts]:
+        n, k = saved.matrix_shape()
+        codes = saved.take("weight", [self.codes.dtype], [n, k])
+        scales = saved.take(SCALES, [*FLOATS, torch.float8_e8m0fnu], self.part_types(n, k)["scales"][0])
+        return self, (n, k), {"codes": codes, "scales": scales.float()}
 
 
 FP8_BLOCK = Blocks("fp8_block", "e4m3")

@@ -42,6 +42,12 @@ class SerializedLayer:
         n, k = self.shape or (stored[0], stored[1] * per_byte)
         return n, k
 
+    def check_shape(self, shape: Sequence[int]) -> None:
+        if self.shape not in (None, tuple(shape)):
+            raise UnsupportedLayout(
+                f"its weight has the shape {list(shape)}, and must have {list(self.shape or ())}"
+            )
+
     def rotation(self, width: int) -> int:
         group = self.setting("convrot_groupsize", 256)
         if group not in [4**power for power in range(8)] or width % group:

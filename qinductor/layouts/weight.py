@@ -35,6 +35,7 @@ class QuantizedWeight:
     # How the layer's input is quantized: "dynamic" (by its rows' own scales), "float" (not at all), or
     # "static" (to the weight's type, with the `input_scale` part or else with a scale of 1).
     activations: str = "dynamic"
+    bank: bool = False  # whether it is a matrix for each expert, and the parts hold them one below the other
 
     @classmethod
     def of(cls, matrix: Matrix, layout: Layout, device: torch.device, seed: int = 0) -> "QuantizedWeight":
@@ -47,19 +48,19 @@ class QuantizedWeight:
 
     @classmethod
     def parse(cls, text: str, parts: Sequence[Any]) -> "QuantizedWeight":
-        layout, shape, names, order, activations = _parse(text)
-        return cls(layout, shape, dict(zip(names, parts, strict=True)), order, activations)
+        layout, shape, names, *rest = _parse(text)
+        return cls(layout, shape, dict(zip(names, parts, strict=True)), *rest)
 
     @property
     def text(self) -> str:
         """All but the tensors, as JSON. It is also the description of a layer in our own file format."""
         form = {"layout": asdict(self.layout), "parts": list(self.parts), "shape": self.shape}
-        rest = {"order": self.order, "activations": self.activations}
+        rest = {"order": self.order, "activations": self.activations} | ({"bank": True} if self.bank else {})
         return json.dumps({"format": OWN_FORMAT, "version": OWN_VERSION, **form, **rest})
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
-        return self.shape[self.order[0]], math.prod(self.shape[dim] for dim in self.order[1:])
+        return matrix_shape(self.shape, self.order, self.bank)
 
     @property
     def device(self) -> torch.device:
@@ -97,7 +98,7 @@ class QuantizedWeight:
     def rewritten(self, weight: Tensor, seed: int) -> "QuantizedWeight":
         """Another effective weight in the same layout. Unchanged rows keep their codes if they can."""
         self.check_shape(weight.shape)
-        matrix = weight.detach().to(self.device).permute(self.order).flatten(1)
+        matrix = as_matrix(weight.detach().to(self.device), self.order, self.bank)
         same = (matrix == self._in_slices(self._decode_smoothed, matrix.dtype)).all(1)
         if same.all():
             return self
@@ -118,9 +119,15 @@ class QuantizedWeight:
 
     def rows(self, *spans: slice) -> "QuantizedWeight":
         """Some rows of a matrix, one span after the other, in memory of their own."""
-        k, rows = self.shape[1], self.layout.rows
-        views = [replace(self, shape=(s.stop - s.start, k), parts=rows(self.parts, s)) for s in spans]
+        k, rows, matrix = self.matrix_shape[1], self.layout.rows, replace(self, order=(0, 1), bank=False)
+        views = [replace(matrix, shape=(s.stop - s.start, k), parts=rows(self.parts, s)) for s in spans]
         return self.stacked(views)
+
+    def experts(self, numbers: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """``effective(dtype)[numbers]`` of a bank."""
+        n, numbers = self.shape[self.order[1]], [range(self.shape[0])[number] for number in numbers]
+        chosen = self.rows(*(slice(number * n, (number + 1) * n) for number in numbers))
+        return replace(self, shape=(len(numbers), *self.shape[1:]), parts=chosen.parts).effective(dtype)
 
     def stacks_with(self, other: "QuantizedWeight", but_for: Collection[str] = ()) -> bool:
         """Whether the two agree in their layout, and in the parts that serve all rows."""
@@ -137,6 +144,22 @@ class QuantizedWeight:
             for name, part in first.parts.items()
         }
         return replace(first, shape=(sum(weight.shape[0] for weight in weights), first.shape[1]), parts=parts)
+
+    @staticmethod
+    def joined(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """``stacked``, for matrices that were quantized apart. Their inputs get scales on each call."""
+        loose = []
+        for weight in weights:
+            parts = {name: part for name, part in weight.parts.items() if name != "input_scale"}
+            activations = "float" if weight.activations == "float" else "dynamic"
+            layout = replace(weight.layout, per_tensor=False)
+            loose.append(replace(weight, layout=layout, parts=parts, activations=activations))
+        unread = loose[0].parts if loose[0].device.type == "meta" else ()
+        if not all(loose[0].stacks_with(other, but_for=unread) for other in loose[1:]):
+            raise layouts.UnsupportedLayout("the matrices that make it up are not stored alike")
+        if any(weight.shape[0] % weight.layout.rows_together for weight in loose):
+            raise layouts.UnsupportedLayout("the matrices that make it up do not fill their blocks")
+        return QuantizedWeight.stacked(loose)
 
     def _decode_smoothed(self, parts: Parts, width: int, dtype: torch.dtype) -> Tensor:
         if "smoothing" not in parts:
@@ -160,10 +183,19 @@ class QuantizedWeight:
         permuted = matrix.view([self.shape[dim] for dim in self.order])
         weight = permuted.permute([self.order.index(dim) for dim in range(len(self.order))])
         # A convolution gives its output its weight's memory format, which even the strides of one tap tell.
-        return weight.clone(memory_format=torch.contiguous_format) if weight.dim() > 2 else weight
+        return weight.clone(memory_format=torch.contiguous_format) if weight.dim() > 2 + self.bank else weight
 
 
 Value = Tensor | QuantizedWeight
+
+
+def as_matrix(weight: Tensor, order: Sequence[int], bank: bool = False) -> Tensor:
+    return weight.permute(*order).flatten(0, int(bank)).flatten(1)
+
+
+def matrix_shape(shape: Sequence[int], order: Sequence[int], bank: bool = False) -> tuple[int, int]:
+    sizes = [shape[dim] for dim in order]
+    return math.prod(sizes[: 1 + bank]), math.prod(sizes[1 + bank :])
 
 
 def filter_order(dims: int, *, transposed: bool = False) -> tuple[int, ...]:
@@ -191,7 +223,14 @@ def text_as_tensor(text: str) -> Tensor:
 def _parse(text: str) -> tuple[Any, ...]:
     form = json.loads(text)
     shape, names, order = (tuple(form[key]) for key in ("shape", "parts", "order"))
-    return layouts.described(form["layout"]), shape, names, order, form["activations"]
+    return (
+        layouts.described(form["layout"]),
+        shape,
+        names,
+        order,
+        form["activations"],
+        form.get("bank") is True,
+    )
 
 
 def _cat(parts: list[Tensor]) -> Tensor:

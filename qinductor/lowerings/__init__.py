@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from qinductor import _torch
-from qinductor.lowerings import attention, choices, conv, fetch, gemm, rows  # noqa: F401  (lowerings)
+from qinductor.lowerings import attention, choices, conv, experts, fetch, gemm, rows  # noqa: F401  (lowerings)
 from qinductor.lowerings.choices import Chosen
 from qinductor.lowerings.prepare import PrepareOps, source_hash
 from qinductor.templates.tiles import Pins

@@ -16,6 +16,7 @@ from qinductor.lowerings import choices, heads, library, stacks, zero_copy
 from qinductor.ops import attention, fused, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, QuantSpec
+from qinductor.ops.experts import grouped_mm
 from qinductor.ops.heads import scaled_mm_heads
 from qinductor.templates import gemm, rows
 from qinductor.templates.tiles import Pins
@@ -83,7 +84,10 @@ def _inline(node: Node, definition: Callable[..., Any], declined: _Declined) -> 
     fallback = f"{name} runs by its slower {choice}" if declined.warns else None
     shape = _torch.tensors_in(node.meta["val"])[0].shape
     choices.record(call["site"], name, call.get("recipe", ""), shape, choice, fallback, inlined=True)
-    _torch.inline_call(node, definition)
+    if node.target is grouped_mm:  # its definition reads the routing, and so cannot be traced
+        node.meta["runs_eagerly"] = True
+    else:
+        _torch.inline_call(node, definition)
 
 
 def _why_no_kernel(node: Node) -> _Declined | None:
@@ -135,5 +139,7 @@ def _why_no_gemm(
 _LIMITS: dict[Any, Callable[..., _Declined | None] | None] = {
     fused.scaled_mm: _why_no_gemm,
     **dict.fromkeys([fused.quantize, fused.quantize_and_keep, fused.map_rows], _why_no_row_kernel),
-    **dict.fromkeys([fused.scaled_conv, fused.scaled_mm_quantize, scaled_mm_heads, *attention.FUSED_OPS]),
+    **dict.fromkeys(
+        [grouped_mm, fused.scaled_conv, fused.scaled_mm_quantize, scaled_mm_heads, *attention.FUSED_OPS]
+    ),
 }

@@ -97,13 +97,17 @@ def lowering(*ops: Any) -> Callable[[Callable[..., Any]], None]:
 
     def register(lower: Callable[..., Any]) -> None:
         def lower_or_define(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return lower(*args, **kwargs)
-            except _WrongResult:
-                node, choice = V.graph.current_node, "PyTorch definition: no kernel passed its check"
-                site, name = _torch.bound_arguments(node)["site"], lower.__name__
-                chosen.record(site, name, "", _torch.traced_sizes(), choice, inlined=True)
-                return _torch.fallback_handler(node.target, add_to_fallback_set=False)(*args, **kwargs)
+            node = V.graph.current_node
+            if not node.meta.get("runs_eagerly"):
+                try:
+                    return lower(*args, **kwargs)
+                except _WrongResult:
+                    site, choice = (
+                        _torch.bound_arguments(node)["site"],
+                        "PyTorch definition: no kernel passed its check",
+                    )
+                    chosen.record(site, lower.__name__, "", _torch.traced_sizes(), choice, inlined=True)
+            return _torch.fallback_handler(node.target, add_to_fallback_set=False)(*args, **kwargs)
 
         _torch.register_lowering([*ops], type_promotion_kind=None)(lower_or_define)
 

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qinductor.layouts.weight import QuantizedWeight
+from qinductor.layouts.weight import QuantizedWeight, as_matrix
 
 _PROJECTIONS = 32
 # The first state is kept, and the latest ones. Each costs the size of the codes, in host memory.
@@ -112,7 +112,7 @@ def _undone(drifts: list[_Drift], old: Tensor, new: Tensor) -> int | None:
 
 def _sketch(values: Tensor, like: QuantizedWeight) -> Tensor:
     """``[rows, _PROJECTIONS]``, on the host. The rows keep their lengths, on average."""
-    matrix = values.permute(like.order).flatten(1)
+    matrix = as_matrix(values, like.order, like.bank)
     uniform = torch.rand(matrix.shape[1], generator=torch.Generator().manual_seed(0), device="cpu") - 0.5
     # Unequal magnitudes, so that equal changes to two columns cannot cancel.
     factors = (uniform + 0.75 * uniform.sign()).to(matrix.device, torch.float32)

@@ -32,6 +32,7 @@ class Placeholder(nn.Parameter):
     tie: Tie | None = None
     weight: Callable[[], WeightView] | None = None
     version: object = None  # of the weight, when this copy was made
+    _is_hf_initialized = True  # as in `WeightView`
     is_blank = False  # whether it was made as parts without values are
     form: Tensor | None = None  # the `weight_form` that its state dict came with
 

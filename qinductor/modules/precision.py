@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -53,6 +54,21 @@ def _float32_patterns(module: nn.Module, dtype: torch.dtype | None) -> list[str]
     globs = plain if dtype in (None, torch.float16) else []
     globs += strict if dtype in (None, torch.float16, torch.bfloat16) else []
     return [glob.replace("*", ".*") for glob in globs]
+
+
+def declare_quantized(model: nn.Module) -> None:
+    """Have ``save_pretrained`` write what ``from_pretrained`` needs to find the quantizer and the tensors."""
+    saved = {"quant_method": "qinductor", "scheme": "none"}
+    own: Any
+    for own in model.modules():
+        library = library_of(type(own))
+        if not library or not any("weight_tie" in vars(layer) for layer in own.modules()):
+            continue
+        if library == "transformers":
+            own._weight_conversions = []  # it would give some tensors the names of its maker's files
+            own.config.quantization_config = getattr(own.config, "quantization_config", None) or saved
+        elif hasattr(own, "_internal_dict") and not own.config.get("quantization_config"):
+            own.register_to_config(quantization_config=saved)
 
 
 def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qinductor.layouts.weight import QuantizedWeight, Value
+from qinductor.modules import banks
 from qinductor.modules.holder import Holder, hold, release
 
 
@@ -26,6 +27,10 @@ class Slot:
     def layer(self) -> nn.Module | None:
         """The module, if this is its ``weight``."""
         return self.module if self.attribute == "weight" else None
+
+    @property
+    def bank_order(self) -> tuple[int, ...] | None:
+        return banks.order_of(self.module, self.attribute, self.shape)
 
     @property
     def is_quantized(self) -> bool:
@@ -50,7 +55,7 @@ def fill(tied: Sequence[Slot], value: Value, *, in_place: bool = False) -> None:
     old: Any = tied[0].value if in_place and not tied[0].is_quantized else None
     if isinstance(value, QuantizedWeight):
         for slot in tied:
-            hold(slot.module, value, slot.dtype)
+            hold(banks.holder_for(slot.module, slot.attribute), value, slot.dtype)
     elif old is not None and _takes(old, value):
         old.copy_(value)  # which the slots that are tied to it, or overlap it, share
     else:

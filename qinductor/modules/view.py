@@ -56,6 +56,7 @@ class WeightView(Tensor):
     origin: Origin
     pick: Callable[[Tensor], Tensor]
     pinned: weakref.ref[Any]
+    _is_hf_initialized = True  # or transformers would fill it with noise after loading
 
     @staticmethod
     def __new__(cls: Any, origin: Origin, pick: Callable[[Tensor], Tensor] = _whole) -> Any:
@@ -95,6 +96,8 @@ class WeightView(Tensor):
             if (stored := args[1].origin.stored).order == (0, 1):
                 bias = args[2] if len(args) > 2 else kwargs.get("bias")
                 return stored.linear(args[0], bias, args[1].origin.dtype)
+        elif func is Tensor.__getitem__ and _picks_experts(*args):
+            return args[0].origin.stored.experts(args[1].tolist(), args[0].dtype)
         elif func in (_GET_DATA, Tensor.detach):
             return args[0].with_memory()
         elif func == SET_DATA:
@@ -171,6 +174,12 @@ class WeightView(Tensor):
         if isinstance(like, Tensor):
             return WeightView(origin, pick)
         return [WeightView(origin, partial(pick_one, index)) for index in range(len(like))]
+
+
+def _picks_experts(view: Any, index: Any) -> bool:
+    """Decoding a token takes a copy of a few experts, for which the others need not be decoded."""
+    is_list = type(index) is Tensor and index.dim() == 1 and index.dtype == torch.int64 and len(index) > 0
+    return is_list and view.is_whole and view.origin.stored.bank
 
 
 def stay_frozen(weight: Tensor, requires_grad: bool = True) -> Tensor:

@@ -5,6 +5,7 @@ first, and a row holds its planes one after the other. Within a byte the first c
 """
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from torch import Tensor
 
 # Packed rows are padded to a multiple of this many codes, so that every plane starts on a 32-bit word.
 ROW_MULTIPLE = 32
+# Group scales and offsets in INT8 count steps, of which there is one for so many columns. A row holds its
+# counts, padded to whole steps, and then the bytes of its steps in float16.
+STEP_COLUMNS = 256
 
 
 class Element(NamedTuple):
@@ -46,7 +50,7 @@ class Packing:
     mantissa: int
     bias: int
     group: int = 0
-    # Group scales are e8m0 bytes (0), e4m3 bytes (3), or floats.
+    # Group scales are e8m0 bytes (0), e4m3 bytes (3), or else floats or INT8.
     scale_mantissa: int = 23
     rounds: bool = False
 
@@ -75,7 +79,7 @@ class Packing:
             values, scales = (values * scales).round().clamp(-127, 127), torch.ones_like(scales[:, :1])
         if offsets is None:
             return values * scales
-        return spread(offsets.float(), self.group, self.width).addcmul(values, scales)
+        return spread(self.numbers(offsets), self.group, self.width).addcmul(values, scales)
 
     def levels(self, codes: Tensor, table: Tensor | None = None) -> Tensor:
         if codes.dtype != torch.uint8:
@@ -92,7 +96,16 @@ class Packing:
             return (stored.int() << 23).view(torch.float32)
         if self.scale_mantissa == 3:
             return _small_floats(*ELEMENTS["e4m3"][:3], stored.device)[stored.int()]
-        return stored.float()
+        return self.numbers(stored)
+
+    def numbers(self, stored: Tensor) -> Tensor:
+        """Scales or offsets that are stored as floats, or as counts of steps."""
+        if stored.dtype != torch.int8:
+            return stored.float()
+        groups, counts = -(-self.width // self.group), round_up(self.width, STEP_COLUMNS) // self.group
+        low, high = stored[:, counts::2].short(), stored[:, counts + 1 :: 2].short()
+        steps = (low & 0xFF | high << 8).view(torch.float16).float()
+        return stored[:, :groups] * spread(steps, STEP_COLUMNS // self.group, groups)
 
 
 def _small_floats(bits: int, mantissa: int, bias: int, device: torch.device) -> Tensor:
@@ -122,6 +135,16 @@ def round_up(size: int, multiple: int) -> int:
 
 def row_bytes(width: int, bits: int) -> int:
     return width if bits == 8 else -(-width // ROW_MULTIPLE) * ROW_MULTIPLE * bits // 8
+
+
+def in_steps(numbers: Tensor, group: int, rounded: Callable[[Tensor], Tensor]) -> Tensor:
+    """A number for each group, as counts of steps."""
+    share = STEP_COLUMNS // group
+    numbers = F.pad(numbers, (0, -numbers.shape[1] % share)).unflatten(1, (-1, share))
+    # Even the least steps of float16 must reach the largest number.
+    steps = (numbers.abs().amax(2, keepdim=True) / 126 + 2.0**-24).half()
+    counts = rounded(numbers / steps).to(torch.int8)
+    return torch.cat([counts.flatten(1), steps.flatten(1).view(torch.int8)], 1)
 
 
 def _planes(bits: int) -> list[tuple[int, int]]:

@@ -33,6 +33,7 @@ from qinductor.passes.normalize.kitchen import decompose_kitchen_ops
 from qinductor.passes.normalize.rope import normalize_rope
 from qinductor.passes.normalize.shards import open_sharded_linears
 from qinductor.passes.prequantized.gemm import recognise_products
+from qinductor.passes.prequantized.gguf import open_gguf_weights
 from qinductor.passes.prequantized.quantize import recognise_quantizing
 from qinductor.passes.prequantized.subclasses import open_subclasses
 from qinductor.passes.products.adapters import absorb_adapters
@@ -40,6 +41,7 @@ from qinductor.passes.products.glu import absorb_gated_activations
 from qinductor.passes.products.heads import absorb_heads
 from qinductor.passes.quantize.convolutions import quantize_convolutions
 from qinductor.passes.quantize.exemptions import find_exemptions
+from qinductor.passes.quantize.experts import quantize_experts
 from qinductor.passes.quantize.linears import quantize_linears
 from qinductor.passes.quantize.operands import drop_float_weights
 from qinductor.weights.inputs import Inputs
@@ -53,6 +55,7 @@ PASSES = (
     # Leave the patterns fewer forms of the same math.
     open_sharded_linears,
     open_subclasses,
+    open_gguf_weights,
     drop_idle_autocasts,
     canonicalize,
     decompose_kitchen_ops,
@@ -62,6 +65,7 @@ PASSES = (
     fuse_head_norm_and_rope,
     recognise_quantizing,
     recognise_products,
+    quantize_experts,
     quantize_linears,
     absorb_adapters,
     absorb_consumers,
@@ -135,7 +139,14 @@ def rewrite(
 def _pack(weights: Sequence[Weight], layout: Layout, positions: Mapping[Node, int]) -> Pack:
     traced = [nodes.value(weight.placeholder) for weight in weights]
     sources = (
-        Source(weight.name, positions[weight.placeholder], weight.order, (*map(int, x.shape),), x.dtype)
+        Source(
+            weight.name,
+            positions[weight.placeholder],
+            weight.order,
+            (*map(int, x.shape),),
+            x.dtype,
+            weight.bank,
+        )
         for weight, x in zip(weights, traced, strict=True)
     )
     return Pack(tuple(sources), layout, traced[0].device)

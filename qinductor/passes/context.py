@@ -25,6 +25,7 @@ class Weight:
     name: str
     placeholder: Node
     order: tuple[int, ...]  # as in `QuantizedWeight`
+    bank: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Context:
     # The new graph inputs, in their order, that stand for each stack of quantized weights.
     parts: dict[tuple[tuple[Weight, ...], Layout], dict[str, Node]] = field(default_factory=dict)
     was_quantized: bool = False  # whether the model has quantizing code of its own, or calls a public op
+    has_stored_banks: bool = False
     ends_in_break: bool = False
     has_self_attention: bool = False
     variants: GraphVariants | None = None  # with these, the graph itself is the dense variant

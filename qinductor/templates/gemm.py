@@ -33,6 +33,12 @@ def resident_programs(m: Any, n: Any, meta: dict[str, Any], *, cdiv: Any, min: A
     return min(a_program_a_tile(m, n, meta, cdiv=cdiv)[0], meta["PROGRAMS"]), 1, 1
 
 
+def a_program_a_tile_of_a_group(m: Any, groups: Any, meta: dict[str, Any], *, cdiv: Any, min: Any) -> Any:
+    """Each group may end in a short tile, and no tile is empty."""
+    return min(cdiv(m, meta["BLOCK_M"]) + groups, m) * cdiv(meta["N"], meta["BLOCK_N"]), 1, 1
+
+
+GROUPED = Template("gemm_grouped", a_program_a_tile_of_a_group, "grouped")
 PORTABLE = Template("gemm", a_program_a_tile, "portable")
 PERSISTENT = Template("gemm_tma", resident_programs, "tma")
 UNPACKING = Template("gemm_unpack", a_program_a_tile, "unpacking")
@@ -172,6 +178,17 @@ def candidates(target: Target, problem: Problem, pin: Pin) -> list[Config]:
     if not found:
         raise QinductorError(f"qinductor: the tile pinned by {pin} is impossible on {target.name}: {why}")
     return found
+
+
+def grouped_candidates(target: Target, problem: Problem) -> list[Config]:
+    """For a problem whose ``m`` is the mean number of rows that an expert gets."""
+    if problem.packed:
+        tiles = [tile for tile in _UNPACKING if _unpacking_bytes(problem, tile) <= target.shared_memory]
+    else:
+        # Gathered rows cannot go by TMA, but Hopper's deep tiles suit its matrix instructions anyway.
+        usual = _tiles_for(target, problem, target.has_tma, Pin())
+        tiles = [tile for tile in usual if not why_impossible(target, problem, tile)]
+    return [Config(GROUPED, tile, _parts(target, tile)) for tile in tiles]
 
 
 def row_limits(target: Target, problem: Problem) -> list[int]:

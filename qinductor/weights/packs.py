@@ -1,6 +1,5 @@
 """Which weights are quantized together, and quantizing them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from qinductor import hardware, reporting
 from qinductor.layouts import Layout
+from qinductor.layouts.weight import as_matrix, matrix_shape
 from qinductor.templates import weights as kernel
 
 Parts = Mapping[str, Tensor]
@@ -26,6 +26,7 @@ class Source:
     order: tuple[int, ...]  # as in `QuantizedWeight`
     shape: tuple[int, ...]
     dtype: torch.dtype
+    bank: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,8 @@ class Pack:
 
     @cached_property
     def shape(self) -> tuple[int, int]:
-        first = self.sources[0]
-        rows = sum(source.shape[source.order[0]] for source in self.sources)
-        return rows, math.prod(first.shape[dim] for dim in first.order[1:])
+        shapes = [matrix_shape(source.shape, source.order, source.bank) for source in self.sources]
+        return sum(rows for rows, _ in shapes), shapes[0][1]
 
     def quantized(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         """The parts, in new memory."""
@@ -52,7 +52,7 @@ class Pack:
         """Kept copies and passing ones both come from here, and so have the same bits."""
         layout, device = self.layout, self.device
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            matrices = [inputs[source.position].permute(source.order).flatten(1) for source in self.sources]
+            matrices = [as_matrix(inputs[x.position], x.order, x.bank) for x in self.sources]
             by_rows = layout.is_plain and not (layout.per_tensor or layout.blocks)
             if by_rows and kernel.accepts(hardware.target_of(device), parts["codes"], layout.rotation):
                 kernel.quantize(matrices, parts["codes"], parts["scales"], layout.rotation)

@@ -170,7 +170,7 @@ BAD_LAYERS = {
         "weight_scale": codes(128, 4),
         "weight_scale_2": ONE,
     },
-    "no use for its weight_scale_inv": {"weight": codes(128, 64), "weight_scale_inv": torch.ones(1, 1)},
+    "its weight_scale_inv has the shape": {"weight": codes(128, 64), "weight_scale_inv": torch.ones(2, 1)},
     "no use for its scales": {"weight": codes(128, 64), "scales": ONE},
     "no use for its weight.scale": {"weight": codes(128, 64), "weight.scale": ONE},
     "no use for its scale_weight": {"weight": codes(128, 64), "weight_scale": ONE, "scale_weight": ONE},

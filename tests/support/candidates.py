@@ -6,7 +6,7 @@ import itertools
 import torch
 
 from qinductor import lowerings
-from qinductor.lowerings import attention, conv, gemm, hopper, rows, select
+from qinductor.lowerings import attention, conv, experts, gemm, hopper, rows, select
 from qinductor.templates.tiles import Pins
 
 
@@ -23,7 +23,7 @@ class EachCandidate:
             self.taken.add(description)
             return select.select(name, recipe, {description: candidates[description]}, *rest)
 
-        for module in (attention, conv, gemm, hopper, rows):
+        for module in (attention, conv, experts, gemm, hopper, rows):
             monkeypatch.setattr(module, "select", take_turns)
         monkeypatch.setattr(gemm, "remembered", lambda problem, find_winner: find_winner())
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from qinductor import layouts
 from qinductor.checkpoints.container import Entry, parse_object
 from qinductor.checkpoints.formats.base import Format, Tensors, is_like_a_part, register
-from qinductor.layouts import UnsupportedLayout
+from qinductor.layouts import UnsupportedLayout, blocks
 from qinductor.layouts.base import Written
 from qinductor.layouts.serialized import FLOATS, SerializedLayer, swizzled_shape
 from qinductor.layouts.weight import OWN_FORMAT, OWN_VERSION, QuantizedWeight, text_as_tensor
@@ -52,7 +52,7 @@ _WRITTEN_KEYS = {
 class Comfy(Format):
     """A layer's description is in the header, or else in its marker, or else implied by its tensors."""
 
-    signs = (MARKER, *_SCALES, "weight_scale_inv", "scale_weight")
+    signs = (MARKER, *_SCALES, blocks.SCALES, "scale_weight")
     others = ("input_scale", "scale_input")
     is_fallback = True
 
@@ -195,6 +195,8 @@ def _implied_description(entries: Tensors, legacy_flag: Entry | None) -> dict[st
     weight, scale = entries["weight"], entries.get("weight_scale")
     # ComfyUI runs such a layer in float, unless the file is a legacy one.
     recalculated = legacy_flag is None and "input_scale" not in entries
+    if weight.dtype == torch.float8_e4m3fn and blocks.SCALES in entries:
+        return {"format": blocks.FP8_BLOCK.name}
     if weight.dtype in FP8_FORMATS and scale is None:
         return unscaled_description(weight.dtype, has_input_scale="input_scale" in entries)
     if scale is not None and scale.dtype in FLOATS:
@@ -226,16 +228,35 @@ def read(saved: SerializedLayer) -> QuantizedWeight:
     name = saved.description.get("format")
     if name == OWN_FORMAT:
         return _read_own(saved)
-    if name not in FORMATS:
+    if name not in FORMATS and not (name == blocks.FP8_BLOCK.name and blocks.SCALES in saved.tensors):
         raise UnsupportedLayout(f"its format {name!r} is unknown. The formats are {', '.join(FORMATS)}")
     if name in FP8_FORMATS.values():  # ComfyUI calls every legacy layer e4m3, and may have saved it so
         name = FP8_FORMATS.get(saved.tensors["weight"].dtype, name)
     if "num_experts" in saved.description:
-        raise UnsupportedLayout("banks of experts are not supported")
+        return _read_bank(saved)
     layout, shape, parts = layouts.named(name).read(saved)
     is_static = name in FP8_FORMATS.values() and not saved.setting(_RECALCULATED, False)
     activations = "float" if saved.setting(WEIGHT_ONLY, False) else "static" if is_static else "dynamic"
     return QuantizedWeight(layout, shape, parts, activations=activations)
+
+
+def _read_bank(saved: SerializedLayer) -> QuantizedWeight:
+    """Each tensor has a dimension for the experts in front, unless it is one number or table for all."""
+    count, tensors = saved.setting("num_experts", 0), dict(saved.tensors)
+    if tensors["weight"].dim() != 3 or len(tensors["weight"]) != count:
+        raise UnsupportedLayout(f"its weight is {list(tensors['weight'].shape)}, and not for {count} experts")
+    description = {key: value for key, value in saved.description.items() if key != "num_experts"}
+    experts = []
+    for at in range(count):
+        own = {name: x[at] if x.shape[:1] == (count,) else x for name, x in tensors.items()}
+        experts.append(read(SerializedLayer(description, own, saved.shape and saved.shape[-2:])))
+    for name in tensors.keys() - own.keys():
+        del saved.tensors[name]
+    bank = replace(
+        QuantizedWeight.joined(experts), shape=(count, *experts[0].shape), order=(0, 1, 2), bank=True
+    )
+    saved.check_shape(bank.shape)
+    return bank
 
 
 def _read_own(saved: SerializedLayer) -> QuantizedWeight:
@@ -250,10 +271,7 @@ def _read_own(saved: SerializedLayer) -> QuantizedWeight:
     if fault:
         raise UnsupportedLayout(f"its description is damaged ({fault})")
     n, k = weight.matrix_shape
-    if saved.shape not in (None, weight.shape):
-        raise UnsupportedLayout(
-            f"its weight has the shape {list(weight.shape)}, and must have {list(saved.shape or ())}"
-        )
+    saved.check_shape(weight.shape)
     rank = saved.tensors["weight_up"].numel() // n if "weight_up" in saved.tensors else 0
     optional = {"input_scale": [1], "smoothing": [k], "up": [n, rank], "down": [rank, k]}
     types: dict[str, Any] = {
@@ -270,6 +288,8 @@ def _fault_of(weight: QuantizedWeight) -> str | None:
         return f"the shape is {list(shape)}"
     if any(type(dim) is not int for dim in order) or sorted(order) != [*range(len(shape))]:
         return f"the order is {list(order)}"
+    if weight.bank and len(shape) != 3:
+        return f"a bank has the shape {list(shape)}"
     if weight.matrix_shape[1] % layout.rotation:
         return f"a rotation of {layout.rotation} does not divide a row"
     is_fp8 = layout.codes.bits == 8 and layout.codes.mantissa > 0

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from qinductor import _torch
 from qinductor.layouts.weight import EFFECTIVE_WEIGHT, QuantizedWeight
+from qinductor.modules import banks
 from qinductor.ops import codes
 from qinductor.passes.analysis import matcher, nodes
 from qinductor.passes.analysis.names import layer_name
@@ -50,6 +51,14 @@ class Linear:
     def row_length(self) -> Any:
         """How many inputs lie side by side, and may be rotated together."""
         return self.in_features
+
+    @property
+    def sum_length(self) -> Any:
+        return self.fans[0]
+
+    @property
+    def weight_rows(self) -> int:
+        return int(self.out_features)
 
     @property
     def fans(self) -> tuple[Any, Any]:
@@ -114,9 +123,11 @@ def find_linears(graph: Graph) -> Iterator[Linear]:
 
 def stored_weight(node: Node) -> QuantizedWeight | None:
     """What a node decodes, if it is the weight of a module that ``quantize_`` or ``load_`` has been at."""
-    if node.target is not EFFECTIVE_WEIGHT or any(part.op != "placeholder" for part in node.all_input_nodes):
+    if node.target is not EFFECTIVE_WEIGHT:
         return None
     parts: Any = node.args[0]
+    if not all(part.op == "placeholder" or part.meta.get("is_part") for part in parts):
+        return None
     return QuantizedWeight.parse(str(node.args[1]), parts)
 
 
@@ -180,7 +191,7 @@ def _stored_codes(weight: Node) -> Node | None:
 def name_for(weight: Node, call: Node) -> str:
     """The name of the layer that a weight, or what is computed from one, belongs to."""
     held = _stored_codes(weight) or _first_held_ancestor(weight)
-    return layer_name(held, call) if held else weight.name
+    return banks.float_name(layer_name(held, call)) if held else weight.name
 
 
 def is_quantized(linear: Linear) -> bool:

@@ -8,10 +8,11 @@ from qinductor import _torch, hardware, layouts
 from qinductor.layouts.weight import filter_order
 from qinductor.ops import fused
 from qinductor.ops.window import Window
-from qinductor.options import SCHEME_IS_NONE
+from qinductor.options import ROUTER, SCHEME_IS_NONE
 from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.analysis.conditioning import find_conditioning
 from qinductor.passes.analysis.convolutions import Convolution
+from qinductor.passes.analysis.experts import find_routers
 from qinductor.passes.analysis.linears import Linear, is_quantized
 from qinductor.passes.context import Context
 from qinductor.passes.quantize import plans
@@ -33,6 +34,7 @@ class GraphFacts:
 
     def __init__(self, graph: Graph, *, has_stored_weights: bool) -> None:
         self.conditioning = find_conditioning(graph)
+        self.routers = find_routers(graph)
         self.has_stored_weights = has_stored_weights
 
 
@@ -40,8 +42,7 @@ def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts
     """Raises ``Declined`` for a layer that is left as it is."""
     options, stored, result = context.options, linear.stored, nodes.value(linear.node)
     target = hardware.target_of(result.device)
-    layout = stored.layout if stored else _choose_layout(linear, context, facts)
-    _check_operands(linear, context)
+    layout = choose_layout(linear, context, facts)
     if layout.blocks and not target.multiplies(layout.codes.dtype):
         raise Declined(f"{layout.name} is decoded on each call, since {target.name} lacks its type")
 
@@ -63,6 +64,12 @@ def choose(linear: Linear, context: Context, facts: GraphFacts) -> tuple[layouts
     if conditions and not stored:
         context.heeded.add("modulation")
     return layout, plan
+
+
+def choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layouts.Layout:
+    layout = linear.stored.layout if linear.stored else _choose_layout(linear, context, facts)
+    _check_operands(linear, context)
+    return layout
 
 
 def _note_heeded(linear: Linear, plan: plans.OperandPlan, context: Context) -> None:
@@ -157,7 +164,7 @@ def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layou
         layout = layouts.named(scheme).fitted(int(linear.row_length), target, rotate=options.rotate)
     except layouts.UnsupportedLayout as error:
         raise Declined(str(error)) from None
-    if layout.element == "int8" and int(linear.fans[0]) > plans.MAX_INT8_SUM:
+    if layout.element == "int8" and int(linear.sum_length) > plans.MAX_INT8_SUM:
         raise Declined(_OVERFLOW)
     return layout
 
@@ -171,6 +178,8 @@ def _exemption(linear: Linear, context: Context) -> str | None:
 def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
     if why := context.why_float(linear.name, conv=isinstance(linear, Convolution)):
         raise Declined(why)
+    if linear.node in facts.routers:
+        raise Declined(ROUTER)
     if linear.node in facts.conditioning and not context.options.modulation:
         raise Declined(Intended("modulation layer: its error would reach every token alike"))
     if not all(map(is_concrete_int, linear.fans)):

@@ -42,7 +42,8 @@ class _Chosen:
 def quantize_linears(graph: Graph, context: Context) -> None:
     others = find_other_matrices(graph, context)
     linears = list(find_linears(graph))
-    facts = eligibility.GraphFacts(graph, has_stored_weights=any(map(stored_weight, graph.nodes)))
+    has_stored = context.has_stored_banks or any(map(stored_weight, graph.nodes))
+    facts = eligibility.GraphFacts(graph, has_stored_weights=has_stored)
     context.was_quantized |= facts.has_stored_weights
     for node in filter(effects.is_surely_written, filter(stored_weight, graph.nodes)):
         raise QinductorError(

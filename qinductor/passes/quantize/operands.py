@@ -68,7 +68,7 @@ def new_parts(stack: Sequence[Linear], layout: Layout, width: int, context: Cont
     if key not in context.parts:
         graph, traced = stack[0].node.graph, nodes.value(weights[0].placeholder)
         with _torch.tracing(traced):
-            fakes = layout.empty(sum(int(layer.out_features) for layer in stack), width, traced.device)
+            fakes = layout.empty(sum(layer.weight_rows for layer in stack), width, traced.device)
         context.parts[key] = {}
         for name, fake in fakes.items():
             with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):

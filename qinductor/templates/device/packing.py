@@ -73,6 +73,10 @@ def load_for_groups(
         values = (values.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif MANTISSA == 3:
         values = from_small_floats(values, 8, 3, 7)
+    elif rows.dtype.element_ty == tl.int8:
+        steps = (rows + (WIDTH + 255) // 256 * (256 // GROUP)).to(tl.pointer_type(tl.float16))
+        places = tl.minimum(start + tl.arange(0, values.shape[1])[None, :] * GROUP, WIDTH - 1) // 256
+        values = values.to(tl.float32) * tl.load(steps + places).to(tl.float32)
     groups = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], BLOCK // values.shape[1]))
     return tl.reshape(groups, (values.shape[0], BLOCK)).to(tl.float32)
 

@@ -1,0 +1,114 @@
+"""Banks of experts, in float models and in quantized ones."""
+
+import copy
+import pickle
+from dataclasses import replace
+
+import accelerate
+import pytest
+import torch
+from helpers import SQNR, Rewriter, assert_ran_on_kernels, assert_rows_close, compiled, fusions, sqnr
+from mixtures import block_of, first, gpt_oss, qwen3
+
+import qinductor
+from qinductor import layouts
+from qinductor.layouts.weight import QuantizedWeight
+from qinductor.ops.experts import grouped_mm
+from qinductor.options import ROUTER
+
+BANKS = ("experts.gate_up_proj", "experts.down_proj")
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize("make", [qwen3, gpt_oss])
+def test_both_products_are_quantized_and_the_router_is_not(make, implementation, stored):
+    block, x = block_of(make(implementation)), torch.randn(2, 9, 64)
+    expected = first(block(x))
+    if stored:
+        qinductor.quantize_(block, min_features=0)
+        assert 30 < sqnr(first(block(x)), expected) < 100
+    run = Rewriter(block, scheme="int8")
+    assert 28 < sqnr(first(run(x)), expected) < 100
+    assert run.layers == dict.fromkeys(BANKS, "int8") | {"gate" if make is qwen3 else "router": ROUTER}
+    assert [op for op, _ in run.ops] == ["quantize", "grouped_mm"] * 2
+    assert make is gpt_oss or run.fusions == {"silu+mul+quantize": 1}
+
+
+def test_tokens_are_quantized_before_they_are_sent_to_their_experts():
+    run = Rewriter(block_of(qwen3()).bfloat16())
+    run(torch.randn(1, 9, 64).bfloat16())
+    product = run.graphs[0].gm.graph.find_nodes(op="call_function", target=grouped_mm)[0]
+    assert [len(node.meta["example_value"]) for node in (product.args[0], product)] == [9, 18]
+
+
+def test_a_change_to_a_float_bank_reaches_the_next_call_and_new_lengths_compile_once():
+    block = block_of(qwen3())
+    run = compiled(block, dynamic=True)
+    for tokens in (9, 30):
+        x = torch.randn(1, tokens, 64)
+        block.experts.down_proj.data[1:] *= -1
+        assert sqnr(run(x), block(x)) > 28
+    assert qinductor.report().graphs == 1
+
+
+@pytest.mark.parametrize(
+    ("scheme", "implementation", "tokens"),
+    [("int8", "grouped_mm", 200), ("fp8_block", "batched_mm", 1), ("asym_w4a8_int8", "grouped_mm", 3)],
+)
+def test_the_kernel_runs_a_block(kernels, scheme, implementation, tokens):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128} if scheme == "fp8_block" else {}
+    block = block_of(qwen3(implementation, **sizes)).to(kernels)
+    qinductor.quantize_(block, scheme=scheme, min_features=0)
+    x = torch.randn(1, tokens, block.experts.hidden_dim, device=kernels)
+    assert sqnr(compiled(block, check_kernels=True)(x), block(x)) > 22
+    assert_ran_on_kernels()
+    assert fusions() == {"silu+mul+quantize": 1}
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8"])
+def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, gemm_kernels, scheme):
+    layout = replace(layouts.named(scheme), rotation=1)
+    x, w = (QuantizedWeight.of(torch.randn(rows, 80), layout, kernels).parts for rows in (50, 6 * 40))
+    rows, ends = torch.randint(50, (500,)), torch.tensor([0, 1, 300, 300, 440, 490], dtype=torch.int32)
+
+    def multiply(site, x, w, x_scales, w_scales, rows, ends):
+        rest = rows, ends, None, x_scales, w_scales, None, None, None
+        return grouped_mm(x, w, 6, torch.bfloat16, True, site, "", *rest)[:490]
+
+    arguments = x["codes"], w["codes"], x["scales"][:, None], w["scales"], rows.to(kernels), ends.to(kernels)
+    for actual in gemm_kernels.compile(multiply)(*arguments):
+        assert_rows_close(actual, multiply(0, *arguments), SQNR["int8"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_block_replays_in_a_cuda_graph(tokens):
+    block = qinductor.quantize_(block_of(qwen3()).to("cuda", torch.bfloat16), min_features=0)
+    run = compiled(block, mode="reduce-overhead")
+    for x in torch.randn(4, 1, tokens, 64, device="cuda").bfloat16():
+        assert sqnr(run(x), block(x)) > 25
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("make", [qwen3, gpt_oss])
+def test_a_quantized_bank_is_written_saved_pickled_and_offloaded(make, tmp_path):
+    plain, tokens = make(), torch.randint(50, (1, 7))
+    model = qinductor.quantize_(copy.deepcopy(plain), min_features=0)
+    expected = model(tokens).logits
+    assert sum(x.nbytes for x in block_of(model).state_dict().values()) < 0.4 * sum(
+        x.nbytes for x in block_of(plain).parameters()
+    )
+    qinductor.quantize_(twin := make(), min_features=0).load_state_dict(plain.state_dict())
+    with pytest.warns(qinductor.QinductorWarning, match="ComfyUI will not load"):
+        qinductor.save(model, tmp_path / "m.safetensors")
+    for other in (
+        twin,
+        qinductor.load_(make(), tmp_path / "m.safetensors"),
+        pickle.loads(pickle.dumps(model)),
+    ):
+        assert torch.equal(other(tokens).logits, expected)
+    assert torch.equal(accelerate.cpu_offload(twin, "cpu")(tokens).logits, expected)
+    for each in (plain, model):
+        block_of(each).experts.down_proj[1:].mul_(-2)
+    assert sqnr(model(tokens).logits, expected) < 15 < 25 < sqnr(model(tokens).logits, plain(tokens).logits)
