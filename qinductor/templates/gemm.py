@@ -64,6 +64,7 @@ _RDNA = (
     Tile(128, 128, 64, num_warps=8, num_stages=2),
     Tile(128, 64, 64, num_warps=4, num_stages=2),
 )
+_RDNA_FEW_ROWS = (Tile(16, 64, 64, num_warps=4, num_stages=2), Tile(16, 32, 64, num_warps=2, num_stages=2))
 _RDNA_UNALIGNED = (Tile(32, 64, 32, num_warps=8, num_stages=2),)
 _PROMOTED = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
@@ -187,7 +188,8 @@ def grouped_candidates(target: Target, problem: Problem) -> list[Config]:
     else:
         # Gathered rows cannot go by TMA, but Hopper's deep tiles suit its matrix instructions anyway.
         usual = _tiles_for(target, problem, target.has_tma, Pin())
-        tiles = [tile for tile in usual if not why_impossible(target, problem, tile)]
+        fitting = (tile for tile in usual if not why_impossible(target, problem, tile))
+        tiles = [tile for tile in fitting if tile.block_n <= 128 or target.has_tma]  # elsewhere they spill
     return [Config(GROUPED, tile, _parts(target, tile)) for tile in tiles]
 
 
@@ -199,7 +201,7 @@ def row_limits(target: Target, problem: Problem) -> list[int]:
 
 def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
     """The two smallest that are not mostly empty, and of which no processor gets more than two."""
-    if not problem.aligned or problem.k < _SHORTEST_DEEP_SUM:
+    if not problem.aligned or problem.k < _SHORTEST_DEEP_SUM or target.is_rdna:
         return []
     most_rows = FEW_ROWS if problem.x_bytes > 1 else max(2 * problem.m - 1, FEW_ROWS)
     # Promoted sums are as precise as their tile is shallow.
@@ -216,6 +218,8 @@ def _small_tiles(target: Target, problem: Problem) -> list[Tile]:
 def _tiles_for(target: Target, problem: Problem, tma: bool, pin: Pin) -> Sequence[Tile]:
     if not problem.aligned:
         return _RDNA_UNALIGNED if target.is_rdna else _UNALIGNED
+    if target.is_rdna and problem.m <= SMALL_M and not pin:
+        return _RDNA_FEW_ROWS
     # The small-M tiles have so long a K that they would not fit once a pin has widened them.
     if (problem.m <= FEW_ROWS and not pin) or problem.x_bytes > 1:
         return _FEW_ROWS

@@ -6,6 +6,7 @@ Prints a line of JSON for each kernel. It is a script because Triton cannot both
 one process.
 """
 
+import copy
 import json
 import re
 import subprocess
@@ -26,6 +27,9 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from qinductor import SpikeSchedule, _torch, backend, hardware, lowerings, ops, quantize_  # noqa: E402
+from qinductor.layouts.gguf import TYPES  # noqa: E402
+from qinductor.layouts.weight import QuantizedWeight  # noqa: E402
+from qinductor.modules.holder import hold  # noqa: E402
 
 # Processors, and the bytes of shared memory that a program may use.
 CARDS = {
@@ -268,6 +272,26 @@ def stored_candidates(target, schemes):
     ]
 
 
+def experts_candidates(target, schemes):
+    """Four of Qwen3-30B-A3B's experts, on a prompt and on a token."""
+    import mixtures
+
+    block = mixtures.block_of(mixtures.qwen3(hidden_size=2048, moe_intermediate_size=768, num_experts=4))
+    blocks = [quantize_(copy.deepcopy(block).bfloat16(), scheme=scheme) for scheme in schemes.split(",")]
+    arguments = [torch.empty(1, tokens, 2048, dtype=torch.bfloat16) for tokens in (1, 512)]
+    found = candidates(target, lambda *xs: [block(x) for block in blocks for x in xs], arguments)
+    return [choice for choice in found if "grouped" in choice.name]
+
+
+def gguf_candidates(target, kinds):
+    layers = [torch.nn.Linear(3072, 256, dtype=torch.bfloat16) for _ in kinds.split(",")]
+    for layer, kind in zip(layers, kinds.split(","), strict=True):
+        hold(layer, QuantizedWeight.of(layer.weight, TYPES[kind].layout, layer.weight.device), torch.bfloat16)
+    arguments = [torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (2, 4096)]
+    found = candidates(target, lambda *xs: [layer(x) for layer in layers for x in xs], arguments)
+    return [choice for choice in found if "unpack" in choice.name + choice.description]
+
+
 def conv_candidates(target, scheme):
     """A VAE's ResNet block, a downsampler of SDXL's width, and sizes that divide nothing."""
     nn = torch.nn
@@ -356,6 +380,8 @@ def main(name, *jobs):
     makers = {"flux": flux_candidates, "language": language_candidates, "stored": stored_candidates}
     makers |= {"lora": lora_candidates, "conv": conv_candidates, "attention": attention_candidates}
     makers |= {
+        "experts": experts_candidates,
+        "gguf": gguf_candidates,
         "rows": rows_candidates,
         "video": video_candidates,
         "gated": gated_candidates,

@@ -72,6 +72,21 @@ def test_kernels_compile(target, jobs, instruction):
 
 @pytest.mark.targets
 @pytest.mark.parametrize(
+    ("target", "jobs"),
+    [
+        ("sm_90", "experts:int8,fp8_block"),
+        ("sm_86", "experts:asym_w4a8_int8 gguf:Q4_K"),
+        ("gfx1100", "experts:int8"),
+    ],
+)
+def test_the_kernels_for_experts_and_gguf_compile(target, jobs):
+    kernels = compile_ahead(target, *jobs.split())
+    assert {kernel["model"] for kernel in kernels} == {job.partition(":")[0] for job in jobs.split()}
+    assert [kernel for kernel in kernels if not kernel["fits"] or kernel["spilled"] > 16] == []
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize(
     ("target", "jobs", "instruction"),
     [
         ("sm_80", "attention:exact", "mma.sync"),
