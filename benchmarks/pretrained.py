@@ -47,7 +47,7 @@ def load(library: str, folder: Path) -> tuple[float, int]:
         while not is_done.wait(0.002):
             samples.append(private_bytes())
 
-    threading.Thread(target=watch).start()
+    threading.Thread(target=watch, daemon=True).start()
     start = time.perf_counter()
     model: Any = MODELS[library][0].from_pretrained(folder, dtype=torch.bfloat16, quantization_config=config)
     is_done.set()

@@ -21,13 +21,19 @@ if TYPE_CHECKING:
     from qinductor.inplace import quantize_
     from qinductor.layouts import Layout, register_layout
     from qinductor.ops.registry import register_candidate
+    from qinductor.plans import Plan
+    from qinductor.quality.comparison import compare
+    from qinductor.quality.planning import plan
     from qinductor.spike.schedule import SpikeSchedule
 
 # These import Inductor, which takes seconds, and so are looked up at their first use.
 _HOMES = {
     "Layout": "layouts",
+    "Plan": "plans",
     "SpikeSchedule": "spike.schedule",
+    "compare": "quality.comparison",
     "load_": "checkpoints.load",
+    "plan": "quality.planning",
     "quantize_": "inplace",
     "read_checkpoint": "checkpoints.reader",
     "register_candidate": "ops.registry",
@@ -38,12 +44,15 @@ _HOMES = {
 __all__ = [
     "CheckpointError",
     "Layout",
+    "Plan",
     "QinductorConfig",
     "QinductorError",
     "QinductorWarning",
     "SpikeSchedule",
+    "compare",
     "load_",
     "ops",
+    "plan",
     "quantize_",
     "read_checkpoint",
     "register_candidate",

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from qinductor import _torch, layouts
+from qinductor.plans import FLOAT, Plan
 from qinductor.reporting import Intended
 from qinductor.templates.tiles import Pins, Tile, parse_tile
 
@@ -52,6 +53,7 @@ class Options:
     tile: Tile | None = None
     cuda_ops: bool = True
     check_kernels: bool | None = None
+    plan: Plan | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], environ: Mapping[str, str]) -> "Options":
@@ -75,19 +77,28 @@ class Options:
         """The globs that the user gave, which are expected to match something."""
         return () if self.skip == OUTPUT_HEADS else self.skip
 
+    def planned(self, layer: str) -> str | None:
+        """The scheme that the plan gives a layer. A ``scheme`` takes those that it does not name."""
+        if self.plan is None:
+            return None
+        return self.plan.scheme_of(layer) or (FLOAT if self.scheme in ("auto", FLOAT) else None)
+
     def skipped_by(self, layer: str, *, conv: bool = False) -> str | None:
         globs = self.skip + UNNORMED_CONVOLUTIONS if conv and self.skip == OUTPUT_HEADS else self.skip
         return next((glob for glob in globs if matches(glob, layer)), None)
 
-    def why_float(self, layer: str, *sizes: int, conv: bool = False) -> str | None:
-        """Why a layer of this name, with these fans in and out, is not to be quantized."""
+    def why_float(self, layer: str, *sizes: int, conv: bool = False, planned: bool = False) -> str | None:
+        """Why a layer of this name, with these fans in and out, is not to be quantized.
+
+        A plan overrides the default ``skip``, and ``min_features``.
+        """
         if _LORA_NAMES.search(layer):
             return LORA_FACTOR
-        if glob := self.skipped_by(layer, conv=conv):
+        if (self.own_skips or not planned) and (glob := self.skipped_by(layer, conv=conv)):
             return skip_reason(glob)
         if 0 in sizes:
             return "the weight is empty"
-        if any(size < self.min_features for size in sizes):
+        if not planned and any(size < self.min_features for size in sizes):
             return Intended(f"narrower than min_features={self.min_features}")
         return None
 
@@ -110,7 +121,7 @@ def _parse(parser: Callable[[Any], Any], key: str, source: Mapping[str, Any], de
     try:
         return parser(source[key])
     except ValueError as error:
-        raise ValueError(f"qinductor: {key}={source[key]!r}: {error}") from None
+        raise ValueError(f"qinductor: {key}={source[key]!r:.200}: {error}") from None
 
 
 def _flag(value: Any) -> bool:
@@ -143,6 +154,7 @@ def _one_of(value: Any, allowed: Iterable[str]) -> str:
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "scheme": lambda value: _one_of(value, ("auto", "none", *layouts.names())),
+    "plan": lambda value: None if value is None else Plan.read(value),
     "rotate": _flag,
     "activations": lambda value: _one_of(value, ("dynamic", "float")),
     "skip": parse_globs,

@@ -18,6 +18,8 @@ from qinductor.options import Options
 
 # Where peft's layers note which adapters are active, fused or switched off.
 _SWITCHES = ("_active_adapter", "merged_adapters", "_disable_adapters")
+# Where ours note their layout, or that they stay in float. Blocks that differ in these cannot share a graph.
+_FORMS = ("weight_form", "kept_in_float")
 # A function keeps so many times `recompile_limit` graphs for adapters that may come back.
 _SPARE = 4
 
@@ -30,6 +32,7 @@ class _Origin:
 
     modules: _Modules
     state: int
+    block: int | None  # under a plan, any block may need graphs of its own
     is_dropped: bool = False
 
 
@@ -50,16 +53,23 @@ class Recompiles:
         if not (is_ours or graphs):
             return
         modules = attempt.modules()
-        origin = _Origin(tuple(map(weakref.ref, modules)), _state_of(modules))
+        has_plan = (attempt.backend_arguments.get("options") or {}).get("plan") or os.environ.get(
+            "QINDUCTOR_PLAN"
+        )
+        origin = _Origin(
+            tuple(map(weakref.ref, modules)),
+            _state_of(modules),
+            id(modules[0]) if has_plan and modules else None,
+        )
         # Also for another backend, or our graphs for other adapters would use up its room.
-        _make_room(attempt, graphs, origin.state)
+        _make_room(attempt, graphs, origin)
         if is_ours:
             _torch.call_on_reset(self._backend)
             _warn_at_limit(attempt)
             self._origins[attempt.id] = origin
 
 
-def _make_room(attempt: _torch.Attempt, graphs: dict[Hashable, _Origin], state: int) -> None:
+def _make_room(attempt: _torch.Attempt, graphs: dict[Hashable, _Origin], new: _Origin) -> None:
     """Another model's graphs are in use, so they are kept, and the accumulated limit bounds them."""
 
     states = cache(_state_of)
@@ -67,7 +77,11 @@ def _make_room(attempt: _torch.Attempt, graphs: dict[Hashable, _Origin], state: 
     def state_now(modules: _Modules) -> int:
         return states(tuple(module for reference in modules if (module := reference()) is not None))
 
-    others = {graph: x for graph, x in graphs.items() if x.is_dropped or x.state != state}
+    others = {
+        graph: x
+        for graph, x in graphs.items()
+        if x.is_dropped or (x.state, x.block) != (new.state, new.block)
+    }
     stale = {graph: x for graph, x in others.items() if x.is_dropped or x.state != state_now(x.modules)}
     attempt.leave_out_of_limit(others)
     attempt.leave_out_of_accumulated_limit(stale)
@@ -86,7 +100,9 @@ def _facts(model: nn.Module) -> Iterator[Hashable]:
     for name, parameter in model.named_parameters():
         yield name, None if nn.parameter.is_lazy(parameter) else parameter.shape
     for name, module in model.named_modules():
-        yield from ((name, repr(vars(module)[switch])) for switch in _SWITCHES if switch in vars(module))
+        yield from (
+            (name, repr(vars(module)[switch])) for switch in (*_SWITCHES, *_FORMS) if switch in vars(module)
+        )
 
 
 def _warn_at_limit(attempt: _torch.Attempt) -> None:

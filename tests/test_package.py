@@ -19,12 +19,13 @@ PACKAGE = Path(qinductor.__file__).parent
 # A module imports from its own part of the package and from the rows below its own.
 LAYERS = [
     {"__main__"},
-    {"cli", "integrations"},
+    {"cli", "integrations", "quality"},
     {"backend", "functional"},
     {"autotune", "recompiles"},
     {"passes", "lowerings", "checkpoints"},
     {"inplace"},
     {"options", "weights", "modules", "spike"},
+    {"plans"},
     {"templates", "layouts", "cuda"},
     {"ops", "hardware"},
     {"reporting", "logs"},
@@ -90,7 +91,7 @@ def test_exactly_the_packages_that_are_imported_are_declared():
     assert ("gguf", True) in imported  # a clone in ComfyUI installs nothing
     # The rest have an extra of their name, or are the libraries whose own models and nodes are being served.
     optional = {package for package, _ in imported} - required - project["optional-dependencies"].keys()
-    assert optional == {"accelerate", "comfy", "diffusers", "transformers", "triton"}
+    assert optional == {"accelerate", "comfy", "diffusers", "matplotlib", "transformers", "triton"}
 
 
 def test_each_primitive_has_a_device_function():

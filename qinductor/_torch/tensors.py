@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "as_subclass",
@@ -26,6 +26,7 @@ __all__ = [
     "scaled_mm",
     "tensor_without_memory",
     "tensors_in",
+    "tree_map",
     "tree_map_only",
     "version",
     "with_parts",

@@ -64,6 +64,7 @@ def convert(
         reporting.warn_now(
             f"{source} is one shard, so the output is part of a model. Give the folder for all."
         )
+    quantizer = _with_prefix(quantizer, checkpoint)
     items, layers, layouts, reasons = {}, [], [], Counter[str]()
     for name, entry in checkpoint.entries.items():
         like = entry if entry.foreign else checkpoint.read(name, device="meta")
@@ -102,6 +103,18 @@ def convert(
     foreign_names = checkpoint.path.is_dir() and libraries.is_named_unlike_comfyui(checkpoint.path)
     save.write(output, items, own_notes, metadata, lambda name: progress(done[name] / total), foreign_names)
     return len(layouts), reasons
+
+
+def _with_prefix(quantizer: Quantizer, checkpoint: Checkpoint) -> Quantizer:
+    """A plan has the model's names, before which the file may have more."""
+    plan, layers = quantizer.options.plan, [*map(layer_of, checkpoint)]
+    if plan is None:
+        return quantizer
+    prefixes = Counter(
+        p for layer in layers for p in precision.prefixes_of(layer) if layer[len(p) :] in plan.layers
+    )
+    prefix = max(prefixes, key=lambda p: (prefixes[p], -len(p)), default="")
+    return replace(quantizer, options=replace(quantizer.options, plan=plan.below(prefix)))
 
 
 def _in_float(checkpoint: Any, name: str) -> Tensor:
@@ -144,7 +157,8 @@ def _layout_for(
     if len(like.shape) > 2:
         raise UnsupportedLayout("not a matrix: for convolutions, use load_ or quantize_ with conv=True")
     layer, (n, k) = layer_of(name), like.shape
-    if any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
+    is_planned = quantizer.options.plan and layer in quantizer.options.plan.layers
+    if not is_planned and any(matches(glob, layer.rpartition(".")[2]) for glob in _EMBEDDINGS):
         raise UnsupportedLayout("named like an embedding")
     if is_neighbour(layer):
         raise UnsupportedLayout("part of a VAE or a text encoder")

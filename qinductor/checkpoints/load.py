@@ -1,6 +1,6 @@
-"""``load_``, in three stages: match names and check values, plan each matrix, and fill one tensor at a time.
+"""``load_``, in three stages: match names and check values, decide on each matrix, and fill one at a time.
 
-In the last, this module reads the values, the plan converts them, and the slots take them.
+In the last, this module reads the values, the decisions convert them, and the slots take them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from qinductor.checkpoints.folders import some
 from qinductor.checkpoints.matching import Match
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.checkpoints.ties import Tie
-from qinductor.inplace.plan import Plan, plan_for
+from qinductor.inplace.decisions import Decisions, decide
 from qinductor.inplace.quantizer import Quantizer, weight_order
 from qinductor.layouts.weight import QuantizedWeight, Value
 from qinductor.modules.slots import Slot, fill, slots_of
@@ -62,9 +62,9 @@ def load_(
         targets = _targets(slots, tied, types, device)
         rest = _rest(checkpoint, slots, tied, computed)
         values = {name: in_file.get(name, in_file[tie.first]) for tie in tied for name in tie.names}
-        plan = plan_for("load_", quantizer, model, targets, values)
-        with plan.carried_out():
-            _fill(model, plan, tied, _values(match, plan, tied, activations))
+        decisions = decide("load_", quantizer, model, targets, values)
+        with decisions.carried_out():
+            _fill(model, decisions, tied, _values(match, decisions, tied, activations))
             for name, value in rest.items():
                 if (moved := value.to(targets[name].device, targets[name].dtype)) is not slots[name].value:
                     slots[name].put(moved)
@@ -151,25 +151,27 @@ def _rest(
 
 
 def _values(
-    match: Match, plan: Plan, tied: Sequence[Tie], activations: Mapping[str, str]
+    match: Match, decisions: Decisions, tied: Sequence[Tie], activations: Mapping[str, str]
 ) -> Iterator[tuple[Tie, Value]]:
-    """Read each tie's value, and convert it as planned."""
+    """Read each tie's value, and convert it as decided."""
     first_use = {source: at for at, source in enumerate(dict.fromkeys(map(match.source_of, match.pieces)))}
     for tie in sorted(tied, key=lambda tie: first_use[match.source_of(tie.first)]):
-        value = match.read(tie.first, plan.slots[tie.first].device)
+        value = match.read(tie.first, decisions.slots[tie.first].device)
         if isinstance(value, QuantizedWeight):
             value = replace(value, activations=activations.get(value.activations, value.activations))
-        yield tie, plan.converted(tie.first, value)
+        yield tie, decisions.converted(tie.first, value)
 
 
-def _fill(model: nn.Module, plan: Plan, tied: Sequence[Tie], values: Iterator[tuple[Tie, Value]]) -> None:
+def _fill(
+    model: nn.Module, decisions: Decisions, tied: Sequence[Tie], values: Iterator[tuple[Tie, Value]]
+) -> None:
     """An empty model is filled once all is read. For any other, that would take twice the memory."""
-    has_codes = any(slot.is_quantized for slot in plan.slots.values())
+    has_codes = any(slot.is_quantized for slot in decisions.slots.values())
     is_empty = not has_codes and all(parameter.is_meta for parameter in model.parameters())
     loaded: dict[str, None] = {}
     try:
         for tie, value in list(values) if is_empty else values:
-            fill([plan.slots[name] for name in tie.names], value, in_place=not tie.is_split_off)
+            fill([decisions.slots[name] for name in tie.names], value, in_place=not tie.is_split_off)
             loaded |= dict.fromkeys(tie.names)
     except (CheckpointError, OSError) as error:
         left = [name for tie in tied for name in tie.names if name not in loaded]

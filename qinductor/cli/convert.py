@@ -17,15 +17,23 @@ from qinductor.cli.inspect import size
 from qinductor.inplace.quantizer import Quantizer
 from qinductor.reporting import QinductorWarning
 
-_OPTIONS = ("scheme", "rotate", "activations", "skip", "min_features", "stochastic_rounding", "strict")
+_OPTIONS = (
+    "scheme",
+    "plan",
+    "rotate",
+    "activations",
+    "skip",
+    "min_features",
+    "stochastic_rounding",
+    "strict",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="IN", help="a safetensors or GGUF file, or a folder of them")
     parser.add_argument("target", metavar="OUT", help="the file to write")
-    parser.add_argument(
-        "--scheme", required=True, choices=layouts.names(), metavar="SCHEME", help="one of %(choices)s"
-    )
+    parser.add_argument("--scheme", choices=layouts.names(), metavar="SCHEME", help="one of %(choices)s")
+    parser.add_argument("--plan", metavar="FILE", help="a scheme for each layer, as `qinductor.plan` gives")
     parser.add_argument(
         "--skip", action="append", metavar="GLOB", help="layers to leave as they are; may be repeated"
     )
@@ -49,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = {name: value for name in _OPTIONS if (value := getattr(arguments, name)) is not None}
+    if not options.keys() & {"scheme", "plan"}:
+        raise ValueError("convert needs --scheme or --plan")
     if "skip" in options:
         options["skip"] = ",".join(options["skip"])
     if arguments.device == "cuda" and not torch.cuda.is_available():
@@ -58,8 +68,9 @@ def run(arguments: argparse.Namespace) -> int:
         warnings.simplefilter("always", QinductorWarning)
         warnings.showwarning = lambda message, *_, **__: print(message, file=sys.stderr)
         quantized, reasons = convert(arguments.source, arguments.target, quantizer, device, _Progress())
+    schemes = "the plan's schemes" if arguments.plan else arguments.scheme
     written = size(folders.located(arguments.target).stat().st_size)
-    print(f"{arguments.target}: {quantized} layers in {arguments.scheme}, {written}")
+    print(f"{arguments.target}: {quantized} layers in {schemes}, {written}")
     for reason, count in reasons.most_common():
         print(f"{count} left as they were: {reason}")
     return 0

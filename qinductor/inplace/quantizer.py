@@ -16,10 +16,11 @@ from qinductor.layouts.weight import QuantizedWeight, filter_order
 from qinductor.modules import banks
 from qinductor.modules.slots import Slot
 from qinductor.options import Options, matches
+from qinductor.plans import FLOAT, IN_FLOAT, unmatched_warning
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 
-_OPTIONS = ("scheme", "rotate", "activations", "skip", "min_features", "conv", "strict")
+_OPTIONS = ("scheme", "plan", "rotate", "activations", "skip", "min_features", "conv", "strict")
 # ComfyUI tells a model's sizes from the shapes of these, which a packed or padded layout would change.
 _MEASURED = ("*.img_in", "*.txt_in", "*.vector_in", "*.x_embedder", "*.context_embedder", "*.text_embedder")
 
@@ -49,9 +50,14 @@ class Quantizer:
         environ = {name: value for name, value in os.environ.items() if name != "QINDUCTOR_DISABLE"}
         return cls(Options.read(given, environ), seed, names)
 
+    @property
+    def has_scheme(self) -> bool:
+        return self.options.scheme != "none" or self.options.plan is not None
+
     def as_json(self) -> dict[str, Any]:
         """The options that were given."""
         values = {"stochastic_rounding": self.seed, **vars(self.options), "skip": [*self.options.skip]}
+        values["plan"] = self.options.plan and self.options.plan.to_dict()
         return {name: values[name] for name in sorted(self.given)}
 
     def layout_for(
@@ -65,11 +71,16 @@ class Quantizer:
     ) -> layouts.Layout:
         """For ``n`` outputs of ``k`` inputs a tap. ``UnsupportedLayout`` says why it stays in float."""
         options, target = self.options, hardware.target_of(device)
-        scheme = target.resolve(options.scheme, conv=conv is not None)
+        if (planned := options.planned(layer)) == FLOAT:
+            raise layouts.UnsupportedLayout(IN_FLOAT)
+        scheme = planned or target.resolve(options.scheme, conv=conv is not None)
         if scheme == "none":
             raise layouts.UnsupportedLayout(reporting.Intended(f"the scheme is 'none' on {target.name}"))
         if why := options.why_float(
-            layer, *(_fans(conv) if conv else (n * experts, k * experts)), conv=bool(conv)
+            layer,
+            *(_fans(conv) if conv else (n * experts, k * experts)),
+            conv=bool(conv),
+            planned=bool(planned),
         ):
             raise layouts.UnsupportedLayout(why)
         # The input of a transposed convolution stays in float, so rotating would only slow its decoding.
@@ -79,7 +90,7 @@ class Quantizer:
             raise layouts.UnsupportedLayout(
                 f"an expert's {n} outputs do not fill the blocks of {layout.name}"
             )
-        if not layout.is_plain and any(matches(glob, layer) for glob in _MEASURED):
+        if not (layout.is_plain or planned) and any(matches(glob, layer) for glob in _MEASURED):
             raise layouts.UnsupportedLayout(reporting.Intended("ComfyUI measures the model by this weight"))
         return layout
 
@@ -99,7 +110,7 @@ class Quantizer:
     ) -> None:
         """Warn of each option without effect, given the float ``layers`` and their ``new`` layouts."""
         options, default = self.options, Options()
-        if options.scheme == "none":
+        if not self.has_scheme:
             for name in ("rotate", "min_features", "conv", "skip"):
                 if name in self.given and getattr(options, name) not in (getattr(default, name), ()):
                     self.warn_unused(name, "there is no `scheme` to quantize with")
@@ -108,6 +119,8 @@ class Quantizer:
             if "activations" in self.given and options.activations == "float" and not has_stored:
                 self.warn_unused("activations", "no layer is quantized")
             return
+        if options.plan and (entries := options.plan.unmatched(layers)):
+            reporting.warn_now(unmatched_warning(entries), strict=options.strict)
         for glob in options.own_skips:
             if not any(matches(glob, layer) for layer in layers):
                 reporting.warn_now(

@@ -60,6 +60,7 @@ class Context:
     has_self_attention: bool = False
     variants: GraphVariants | None = None  # with these, the graph itself is the dense variant
     exemptions: dict[str, str] = field(default_factory=dict)  # why a layer stays in float, by its name
+    planned: dict[str, str] = field(default_factory=dict)  # the scheme that the plan gives a layer
     heeded: set[str] = field(default_factory=set)  # the options that had a say in how some layer or call runs
     exact_attention: list[str] = field(default_factory=list)  # why calls of attention were not taken
     explained: set[str] = field(default_factory=set)  # the idle options that a warning has accounted for
@@ -76,7 +77,9 @@ class Context:
 
     def why_float(self, layer: str, *sizes: int, conv: bool = False) -> str | None:
         """Why a layer of this name, with these fans in and out, is not to be quantized."""
-        return self.exemptions.get(layer) or self.options.why_float(layer, *sizes, conv=conv)
+        return self.exemptions.get(layer) or self.options.why_float(
+            layer, *sizes, conv=conv, planned=layer in self.planned
+        )
 
     def matches(self) -> Counter[str]:
         """The layers, fusions and notes so far, for the log."""

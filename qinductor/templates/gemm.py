@@ -64,7 +64,7 @@ _RDNA = (
     Tile(128, 128, 64, num_warps=8, num_stages=2),
     Tile(128, 64, 64, num_warps=4, num_stages=2),
 )
-_RDNA_FEW_ROWS = (Tile(16, 64, 64, num_warps=4, num_stages=2), Tile(16, 32, 64, num_warps=2, num_stages=2))
+_RDNA_FEW_ROWS = (Tile(16, 64, 32, num_warps=4, num_stages=2), Tile(32, 64, 32, num_warps=8, num_stages=2))
 _RDNA_UNALIGNED = (Tile(32, 64, 32, num_warps=8, num_stages=2),)
 _PROMOTED = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),

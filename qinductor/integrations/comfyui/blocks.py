@@ -17,6 +17,7 @@ from qinductor.backend import backend
 from qinductor.checkpoints.formats.comfy import FP8_FORMATS
 from qinductor.integrations.comfyui import arguments, linears, memory
 from qinductor.integrations.comfyui.fetching import Fetcher
+from qinductor.modules.blocks import blocks_of
 from qinductor.options import Options
 
 # In `transformer_options`, which ComfyUI copies to each clone and hands to each call.
@@ -24,7 +25,6 @@ TILE_KEY = "qinductor_tile"
 # The key of ComfyUI's own compile node, so that the later of the two nodes replaces the earlier.
 _KEY = "torch.compile"
 _ENTRIES = ("forward", "forward_gen", "forward_pose")  # Wan Animate 2 calls only the last two
-_CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 class CompiledBlocks:
@@ -136,20 +136,6 @@ def _unreadable(block: nn.Module, device: torch.device) -> Iterator[tuple[dict[s
         for name, parameter in module._parameters.items():
             if parameter is not None and parameter.dtype in lacking:
                 yield module._parameters, name
-
-
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    """The outermost members of module lists that have linear layers, or else the model itself."""
-
-    def search(parent: nn.Module) -> Iterator[nn.Module]:
-        for child in parent.children():
-            is_member = isinstance(parent, nn.ModuleList) and not isinstance(child, _CONTAINERS)
-            if is_member and any(hasattr(inner, "in_features") for inner in [*child.modules()][1:]):
-                yield child
-            else:
-                yield from search(child)
-
-    return list(dict.fromkeys(search(model))) or [model]
 
 
 @contextmanager

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from qinductor.integrations.comfyui import memory
-from qinductor.integrations.comfyui.blocks import asking_for, blocks_of, on_torchs_attention, set_wrappers
+from qinductor.integrations.comfyui.blocks import asking_for, on_torchs_attention, set_wrappers
+from qinductor.modules.blocks import blocks_of
 from qinductor.spike.pipelines import text_tokens
 from qinductor.spike.schedule import SpikeSchedule
 

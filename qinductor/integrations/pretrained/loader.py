@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from qinductor.checkpoints import folders, matching
 from qinductor.checkpoints.reader import Checkpoint
-from qinductor.inplace.plan import plan_for
+from qinductor.inplace.decisions import decide
 from qinductor.inplace.quantizer import Quantizer
 from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import Value, matrix_shape
 from qinductor.modules import holder
 from qinductor.modules.precision import prefixes_of
 from qinductor.modules.slots import fill, slots_of
+from qinductor.plans import FLOAT, Plan
 from qinductor.reporting import CheckpointError, Intended
 
 DeviceMap = Mapping[str, Any] | str | None
@@ -44,7 +45,8 @@ class Loader:
         if paths := [Path(file) for file in files if str(file).endswith(".safetensors")]:
             self._read_headers(folders.read_files(paths), model)
         if was_saved or self.stored:
-            quantizer = Quantizer(replace(quantizer.options, scheme="none"))
+            floats = quantizer.options.plan and Plan(dict.fromkeys(quantizer.options.plan.layers, FLOAT))
+            quantizer = Quantizer(replace(quantizer.options, scheme="none", plan=floats))
         places = device_map.values() if isinstance(device_map, Mapping) else [device_map or "cpu"]
         on_gpu = torch.cuda.is_available() and any(str(place) not in ("cpu", "disk") for place in places)
         targets = {
@@ -54,7 +56,7 @@ class Loader:
         exempt = dict.fromkeys(
             set(tied) - self.stored.keys(), Intended("tied to another layer when it is loaded")
         )
-        self._plan = plan_for("from_pretrained", quantizer, model, targets, values | self.stored, exempt)
+        self._decisions = decide("from_pretrained", quantizer, model, targets, values | self.stored, exempt)
         self._device_map: Mapping[str, Any] = {}
         self._done: set[str] = set()
         holder.adapt_libraries()
@@ -78,14 +80,14 @@ class Loader:
 
     @property
     def names(self) -> set[str]:
-        return self._plan.layouts.keys() | self.stored.keys()
+        return self._decisions.layouts.keys() | self.stored.keys()
 
     def takes(self, name: str) -> bool:
-        return name in self._plan.layouts or name in self.stored
+        return name in self._decisions.layouts or name in self.stored
 
     def bytes_a_weight(self, name: str) -> float:
-        slot, layout = self._plan.slots[name], self._plan.layouts.get(name)
-        order = self._plan.quantizer.order_of(slot)
+        slot, layout = self._decisions.slots[name], self._decisions.layouts.get(name)
+        order = self._decisions.quantizer.order_of(slot)
         if layout is None or order is None:
             return slot.dtype.itemsize
         n, k = matrix_shape(slot.shape, order, bool(slot.bank_order))
@@ -100,8 +102,8 @@ class Loader:
                     f"qinductor: the device map puts the quantized {name} on disk. Load the model without "
                     "one, and then call `accelerate.dispatch_model` or `enable_group_offload`."
                 )
-            del self._plan.layouts[name]
-            self._plan.reasons[name] = Intended("the device map puts it on disk")
+            del self._decisions.layouts[name]
+            self._decisions.reasons[name] = Intended("the device map puts it on disk")
 
     def _place_of(self, name: str) -> Any:
         modules = (name, *(prefix.rstrip(".") for prefix in reversed(prefixes_of(name))))
@@ -109,7 +111,7 @@ class Loader:
 
     def put(self, name: str, given: Tensor | None = None) -> None:
         """Give the model one of the ``names``. Unless it is among the ``stored``, it must be ``given``."""
-        slot, device = self._plan.slots[name], torch.device(self._place_of(name))
+        slot, device = self._decisions.slots[name], torch.device(self._place_of(name))
         with torch.inference_mode(False), torch.no_grad():
             if name in self.stored or given is None:
                 value = self._match.read(name, device)
@@ -118,16 +120,16 @@ class Loader:
             else:
                 shapes = f"{list(given.shape)}, and the model's has {list(slot.shape)}"
                 raise CheckpointError(f"qinductor: {name} has the shape {shapes}")
-            fill([slot], self._plan.converted(name, value))
-        if name not in self._plan.layouts:
+            fill([slot], self._decisions.converted(name, value))
+        if name not in self._decisions.layouts:
             slot.value._is_hf_initialized = True  # type: ignore[union-attr]
         self._done.add(name)
 
     def finish(self) -> None:
         """Also takes the matrices that the library has loaded or made up without asking."""
-        with self._plan.carried_out():
+        with self._decisions.carried_out():
             for name in sorted(self.names - self._done):
-                self.put(name, cast(Tensor, self._plan.slots[name].value))
+                self.put(name, cast(Tensor, self._decisions.slots[name].value))
 
 
 def dequantize_(model: nn.Module) -> nn.Module:

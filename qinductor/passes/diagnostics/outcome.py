@@ -57,7 +57,11 @@ def _why_nothing_is_quantized(context: Context) -> str | None:
     """None if the graph is a piece of a model whose other pieces may well have layers to quantize."""
     layers = [layer for layer, _ in context.layers]
     reasons = "; ".join(dict.fromkeys(str(x.reason) for x in layers if x.reason != CONV_IS_OFF))
-    if layers and context.call.callers and all(layer.name in context.exemptions for layer in layers):
+    if (
+        layers
+        and (context.call.callers or context.options.plan)
+        and all(layer.name in context.exemptions for layer in layers)
+    ):
         return None  # a block that was singled out
     model = context.call.model
     if context.is_whole_call:

@@ -144,14 +144,15 @@ def _check_window(conv: Convolution, context: Context) -> Window:
 
 def _choose_layout(linear: Linear, context: Context, facts: GraphFacts) -> layouts.Layout:
     options, target = context.options, hardware.target_of(nodes.value(linear.node).device)
-    scheme = target.resolve(options.scheme, conv=isinstance(linear, Convolution))
+    planned = context.planned.get(linear.name)
+    scheme = planned or target.resolve(options.scheme, conv=isinstance(linear, Convolution))
     if is_quantized(linear):
         raise Declined(Intended("quantized by the model, and left as written: its format is not recognised"))
-    if options.scheme == "none":
+    if options.scheme == "none" and not planned:
         raise Declined(SCHEME_IS_NONE)
     if why := _exemption(linear, context):
         raise Declined(why)
-    if options.scheme == "auto" and facts.has_stored_weights:
+    if options.scheme == "auto" and facts.has_stored_weights and not planned:
         raise Declined(Intended("left in float by quantize_ or by the checkpoint"))
     if scheme == "none":
         why = target.why_no_templates or f"{target.name} has no fast 8-bit GEMM"
@@ -180,11 +181,12 @@ def _check_wanted(linear: Linear, context: Context, facts: GraphFacts) -> None:
         raise Declined(why)
     if linear.node in facts.routers:
         raise Declined(ROUTER)
-    if linear.node in facts.conditioning and not context.options.modulation:
+    is_planned = linear.name in context.planned
+    if linear.node in facts.conditioning and not (context.options.modulation or is_planned):
         raise Declined(Intended("modulation layer: its error would reach every token alike"))
     if not all(map(is_concrete_int, linear.fans)):
         raise Declined("the weight's size is dynamic")
-    if why := context.options.why_float(linear.name, *map(int, linear.fans)):
+    if why := context.options.why_float(linear.name, *map(int, linear.fans), planned=is_planned):
         raise Declined(why)
 
 

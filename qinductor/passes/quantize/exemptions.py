@@ -1,7 +1,7 @@
-"""The weights that stay in float for a reason that lies in the model around the graph.
+"""What depends on a weight's place in the model around the graph: that it stays in float, or its plan.
 
 Dynamo runs one graph for all blocks of a class, and tells them apart by nothing that decides this. So each
-layer gets a guard, and a block whose layers are exempt in another way gets a graph of its own.
+layer gets a guard, and a block whose layers are treated in another way gets a graph of its own.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from qinductor import _torch
-from qinductor.modules import precision
+from qinductor import _torch, plans, reporting
+from qinductor.modules import banks, precision
 from qinductor.modules.slots import plain_name
 from qinductor.options import Options, matches, skip_reason
 from qinductor.passes.analysis.linears import is_held
@@ -30,9 +30,14 @@ def find_exemptions(graph: Graph, context: Context) -> None:
         (module, source), name = behind[0], placeholder.meta["layer_name"]
         attribute = next((key for key, x in _matrices(module) if x is value), "")
         reasons.learn(module, behind[-1][0])
-        if reason := reasons.of(module, attribute):
-            context.exemptions[name] = Intended(reason)
-        description = f"qinductor: {name} {f'stays in float ({reason})' if reason else 'is not exempt'}"
+        reason, description = reasons.of(module, attribute), f"qinductor: {name} is not exempt"
+        if isinstance(reason, _Scheme):
+            context.planned[name], description = str(reason), f"qinductor: the plan has {name} in {reason}"
+        elif reason:
+            context.exemptions[name], description = (
+                Intended(reason),
+                f"qinductor: {name} stays in float ({reason})",
+            )
         _torch.guard_module(source, partial(reasons.gives, reason, attribute), description)
 
 
@@ -42,11 +47,15 @@ def unmatched_globs(globs: Sequence[str], models: Sequence[nn.Module]) -> list[s
     return [glob for glob in globs if not any(matches(glob, name) for name in names)]
 
 
+class _Scheme(str):
+    """Stands among the reasons for a layer that the plan quantizes."""
+
+
 class _Reasons:
     """What follows from a module's place is worked out once, since the guards ask on every call."""
 
     def __init__(self, options: Options) -> None:
-        self._globs = options.own_skips
+        self._options, self._globs = options, options.own_skips
         self._by_place: WeakKeyDictionary[nn.Module, dict[str, str]] = WeakKeyDictionary()
 
     def of(self, module: nn.Module, attribute: str) -> str | None:
@@ -93,6 +102,15 @@ class _Reasons:
         if any(x.dtype == torch.float32 for *_, x in own):
             for root in (model, *callers):
                 yield from _kept_in_float32(root)
+        if plan := self._options.plan:
+            # Its names are those of the module in which the most of them match.
+            candidates = [list(named_matrices(root)) for root in (*callers[::-1], model)]
+            named = min(candidates, key=lambda own: len(plan.unmatched(name for name, *_ in own)))
+            if entries := plan.unmatched(name for name, *_ in named):
+                reporting.warn(plans.unmatched_warning(entries), strict=self._options.strict)
+            for name, owner, attribute, _ in named:
+                if (scheme := self._options.planned(name)) and not attribute.startswith("weight_"):
+                    yield owner, attribute, plans.IN_FLOAT if scheme == plans.FLOAT else _Scheme(scheme)
 
 
 def _kept_in_float32(model: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
@@ -117,7 +135,7 @@ def named_matrices(model: nn.Module, *, whole: bool = False) -> Iterator[tuple[s
         for attribute, tensor in _matrices(module):
             name = plain_name(f"{prefix}.{attribute}".lstrip("."))
             yield (
-                name if whole else name.removesuffix("_codes").removesuffix(".weight"),
+                name if whole else banks.float_name(name.removesuffix("_codes")).removesuffix(".weight"),
                 module,
                 attribute,
                 tensor,

@@ -5,15 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor, nn
 
 from qinductor import reporting
+from qinductor.inplace.calibration import Moments
 from qinductor.inplace.quantizer import Convolution, Quantizer, layer_of, weight_order
-from qinductor.layouts import Layout, UnsupportedLayout
+from qinductor.layouts import Layout, UnsupportedLayout, feedback
 from qinductor.layouts.weight import QuantizedWeight, Value, as_matrix
 from qinductor.modules import banks, holder, precision
 from qinductor.modules.slots import Slot, by_tie
 from qinductor.options import CONV_IS_OFF, ROUTER, matches, skip_reason
+from qinductor.plans import FLOAT, IN_FLOAT
 from qinductor.reporting import Intended
 
 # The attribute that tells the passes why a module's weights are to stay in float.
@@ -22,7 +25,7 @@ _OVERLAPS = Intended("tied to part of another tensor, whose memory it overlaps")
 
 
 @dataclass
-class Plan:
+class Decisions:
     """What one call of ``quantize_`` or ``load_`` leaves of each matrix."""
 
     call: str
@@ -35,7 +38,7 @@ class Plan:
 
     @contextmanager
     def carried_out(self) -> Iterator[None]:
-        """Report the plan, around the code that changes the model. Under ``strict`` this may raise first."""
+        """Report them, around the code that changes the model. Under ``strict`` this may raise first."""
         rows = [self._row(name) for name in self.slots if name in self.layouts or name in self.reasons]
         earlier = len(reporting.current().stored)
         reporting.record_stored(self.call, rows, strict=self.quantizer.options.strict)
@@ -53,7 +56,7 @@ class Plan:
         if self.layouts:
             precision.declare_quantized(self.model)
 
-    def converted(self, name: str, value: Value) -> Value:
+    def converted(self, name: str, value: Value, inputs: Moments | None = None) -> Value:
         """A value as its slot is to hold it: decoded, cast, quantized, or as it is."""
         slot, layout = self.slots[name], self.layouts.get(name)
         if isinstance(value, QuantizedWeight):
@@ -61,8 +64,25 @@ class Plan:
         if layout is None:
             return value.to(slot.dtype)
         order, bank = slot.bank_order or weight_order(slot.module) or (0, 1), bool(slot.bank_order)
-        weight = self.quantizer.quantize(name, as_matrix(value.detach(), order, bank), layout, value.device)
-        return replace(weight, shape=tuple(value.shape), order=order, bank=bank)
+        matrix = as_matrix(value.detach(), order, bank)
+        if inputs and inputs.count and inputs.sums is not None:
+            with (
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch.autocast(value.device.type, enabled=False),
+            ):
+                weight = feedback.quantize(matrix, layout, inputs.sums.to(value.device), inputs.count)
+        else:
+            weight = self.quantizer.quantize(name, matrix, layout, value.device)
+            if inputs:
+                reporting.note(f"`run` gave {layer_of(name)} no input, so it is rounded to the nearest")
+        return replace(
+            weight,
+            activations=self.quantizer.options.activations,
+            shape=tuple(value.shape),
+            order=order,
+            bank=bank,
+        )
 
     def _row(self, name: str) -> reporting.Layer:
         slot, layout = self.slots[name], self.layouts.get(name)
@@ -80,21 +100,21 @@ class Plan:
         )
 
 
-def plan_for(
+def decide(
     call: str,
     quantizer: Quantizer,
     model: nn.Module,
     slots: Mapping[str, Slot],
     values: Mapping[str, Value],
     exempt: Mapping[str, str] = {},
-) -> Plan:
+) -> Decisions:
     """Decide on every matrix, and warn of the options that have no effect.
 
     ``values`` are what the slots hold or are about to get, on the ``meta`` device. Others are left alone.
     ``exempt`` has the caller's own reasons to leave some in float.
     """
-    plan, kept = Plan(call, quantizer, model, slots), precision.kept_in_float32(model)
-    has_scheme = quantizer.options.scheme != "none"
+    decisions, kept = Decisions(call, quantizer, model, slots), precision.kept_in_float32(model)
+    has_scheme = quantizer.has_scheme
     no_scheme = "left in float by the checkpoint" if call != "quantize_" else "the scheme is 'none'"
     floats, routers = list[str](), banks.routers(model)
     for tied in by_tie({name: slot for name, slot in slots.items() if _is_matrix(slot)}):
@@ -111,30 +131,33 @@ def plan_for(
             elif slot.module in routers:
                 found[name] = ROUTER
             else:
-                decided = _decide(quantizer, name, slot, name in values)
+                decided = _layout_or_reason(quantizer, name, slot, name in values)
                 found[name] = decided if isinstance(decided, str) else exempt.get(name, decided)
         if stays := [name for name, choice in found.items() if isinstance(choice, str)]:
             other = Intended(f"tied to {layer_of(stays[0])}, which stays in float")
-            plan.reasons |= {name: x if isinstance(x, str) else other for name, x in found.items()}
-            _mark(quantizer, plan, tied, kept)
+            decisions.reasons |= {name: x if isinstance(x, str) else other for name, x in found.items()}
+            _mark(quantizer, decisions, tied, kept)
         elif is_float and len({quantizer.order_of(slot) for slot in tied.values()}) > 1:
-            plan.reasons |= dict.fromkeys(tied, Intended("tied to a layer of another kind"))
+            decisions.reasons |= dict.fromkeys(tied, Intended("tied to a layer of another kind"))
         else:
-            plan.layouts |= {name: x for name, x in found.items() if not isinstance(x, str)}
-    new = [name for name in floats if name in plan.layouts]
-    if not new and has_scheme:
-        _warn_of_nothing(quantizer, plan)
+            decisions.layouts |= {name: x for name, x in found.items() if not isinstance(x, str)}
+    new = [name for name in floats if name in decisions.layouts]
+    is_all_float = quantizer.options.plan and set(quantizer.options.plan.layers.values()) == {FLOAT}
+    if not new and has_scheme and not is_all_float:
+        _warn_of_nothing(quantizer, decisions)
     has_convolutions = any(
-        name in plan.layouts or quantizer.options.skipped_by(layer_of(name), conv=True)
+        name in decisions.layouts or quantizer.options.skipped_by(layer_of(name), conv=True)
         for name in floats
         if isinstance(slots[name].module, Convolution)
     )
-    layers, layouts = [*map(layer_of, floats)], [plan.layouts[name] for name in new]
-    quantizer.check_options(layers, layouts, has_convolutions=has_convolutions, has_stored=bool(plan.layouts))
-    return plan
+    layers, layouts = [*map(layer_of, floats)], [decisions.layouts[name] for name in new]
+    quantizer.check_options(
+        layers, layouts, has_convolutions=has_convolutions, has_stored=bool(decisions.layouts)
+    )
+    return decisions
 
 
-def _decide(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Layout | str:
+def _layout_or_reason(quantizer: Quantizer, name: str, slot: Slot, has_value: bool) -> Layout | str:
     """The layout for a float matrix, or why it gets none."""
     if glob := _own_skip(quantizer, layer_of(name)):
         return skip_reason(glob)
@@ -156,21 +179,29 @@ def _own_skip(quantizer: Quantizer, layer: str) -> str | None:
     return next((glob for glob in quantizer.options.own_skips if matches(glob, layer)), None)
 
 
-def _mark(quantizer: Quantizer, plan: Plan, tied: Mapping[str, Slot], kept: Collection[str]) -> None:
+def _mark(
+    quantizer: Quantizer, decisions: Decisions, tied: Mapping[str, Slot], kept: Collection[str]
+) -> None:
     """A block that is compiled by itself sees neither the names in ``skip`` nor the model's declarations."""
     for name, slot in tied.items():
-        skips = quantizer.options.scheme != "none" or plan.call == "from_pretrained"
+        if slot.layer and decisions.reasons[name] is IN_FLOAT:
+            decisions.marks[slot.module] = IN_FLOAT
+        skips = quantizer.has_scheme or decisions.call == "from_pretrained"
         glob = _own_skip(quantizer, name.rpartition(".")[0]) if skips else None
         if glob or (name in kept and slot.attribute == "weight"):
             reason = f"matches {glob!r} in skip of quantize_ or load_" if glob else precision.KEPT
-            plan.marks[slot.module] = reason
-            plan.marks |= {x.module: reason for x in tied.values() if glob and x.attribute == "weight"}
+            decisions.marks[slot.module] = reason
+            decisions.marks |= {x.module: reason for x in tied.values() if glob and x.attribute == "weight"}
 
 
-def _warn_of_nothing(quantizer: Quantizer, plan: Plan) -> None:
-    reasons = [reason for name, reason in plan.reasons.items() if quantizer.order_of(plan.slots[name])]
+def _warn_of_nothing(quantizer: Quantizer, decisions: Decisions) -> None:
+    reasons = [
+        reason for name, reason in decisions.reasons.items() if quantizer.order_of(decisions.slots[name])
+    ]
     why = "; ".join(list(dict.fromkeys(reasons))[:8]) or "there is no float linear layer"
-    if not quantizer.options.conv and any(isinstance(x.module, Convolution) for x in plan.slots.values()):
+    if not quantizer.options.conv and any(
+        isinstance(x.module, Convolution) for x in decisions.slots.values()
+    ):
         why += "; the option `conv` would take convolutions"
     reporting.warn_now(f"no layer is quantized ({why})", strict=quantizer.options.strict)
 

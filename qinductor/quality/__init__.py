@@ -1,0 +1,1 @@
+"""What quantizing costs a model in accuracy, found by running the user's own calls in eager mode."""
