@@ -1,6 +1,6 @@
 """``compare``, ``plan`` and rounding with ``run``. Calibration and test data are always apart.
 
-python benchmarks/quality.py rounding   # SmolLM2-135M-Instruct and DINOv2-S in four bits, with and without `run`
+python benchmarks/quality.py rounding   # SmolLM2-135M and DINOv2-S in four bits, with and without `run`
 python benchmarks/quality.py budgets    # three models: what plans for three budgets give on other inputs
 python benchmarks/quality.py time       # `compare` on two steps of FLUX.1, with random weights. Needs a GPU
 """

@@ -7,6 +7,7 @@ graph runs eagerly in place of the code that Inductor would make of it.
 import copy
 import dataclasses
 import inspect
+import json
 import re
 import shlex
 from functools import partialmethod
@@ -254,6 +255,37 @@ def test_the_fused_activations_give_the_shapes_of_the_formats_page(run):
     made = run()
     results = (made.y, made.fp8, made.fp8_scales, made.fp4, made.fp4_scales)
     assert [x.shape for x in results] == [(64, width) for width in (1024, 1024, 8, 512, 32)]
+
+
+@example("checkpoints.md#quantize-while-loading")
+def test_a_model_is_quantized_as_it_loads_and_loads_again(run):
+    tiny_flux(0, 1).save_pretrained("black-forest-labs/FLUX.1-dev/transformer")
+    run().model(**tiny_flux_inputs(20, device=DEVICE, dtype=torch.bfloat16))
+    assert (qinductor.report().quantizations, schemes()) == (0, ["int8"] * 6)
+
+
+@example("quality.md#see-the-error")
+def test_a_pipelines_error_is_printed_and_plotted(run, pipe, capsys):
+    assert 20 < run(pipe=pipe).result.sqnr < 50
+    assert "single_transformer_blocks.0.proj_out" in capsys.readouterr().out
+    assert Path("errors.png").exists()
+
+
+@example("quality.md#set-a-budget")
+def test_a_pipeline_gets_a_plan(run, pipe):
+    plan = run(pipe=pipe, run=lambda: generate(pipe, steps=1)).plan
+    assert plan.sqnr >= 30
+    assert {
+        row.name: row.scheme for row in qinductor.report().stored if row.scheme
+    }.items() <= plan.layers.items()
+    assert qinductor.Plan.read(json.loads(blocks("json")["quality.md#set-a-budget"])).scheme_of("a.ff.b")
+
+
+@example("quality.md#round-four-bits-better")
+def test_a_pipeline_is_rounded_to_suit_its_inputs(run, pipe):
+    plain = qinductor.quantize_(copy.deepcopy(pipe.transformer), scheme="asym_w4a8_int8")
+    run(pipe=pipe, run=lambda: generate(pipe, steps=1))
+    assert not torch.equal(*(x.proj_out.weight_codes for x in (plain, pipe.transformer)))
 
 
 @example("checkpoints.md#quantize-a-model-in-place")

@@ -86,8 +86,12 @@ def test_exactly_the_packages_that_are_imported_are_declared():
     project = toml.loads((PACKAGE.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     required = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
     imported = {found for _, tree in modules() for found in packages_imported(tree)}
-    # Triton comes with torch.
-    assert {package for package, on_demand in imported if not on_demand} == required - {"gguf"} | {"triton"}
+    # Triton comes with torch, and each library's quantizer is imported only after that library.
+    libraries = {"diffusers", "transformers"}
+    assert {package for package, on_demand in imported if not on_demand} == required - {"gguf"} | {
+        "triton",
+        *libraries,
+    }
     assert ("gguf", True) in imported  # a clone in ComfyUI installs nothing
     # The rest have an extra of their name, or are the libraries whose own models and nodes are being served.
     optional = {package for package, _ in imported} - required - project["optional-dependencies"].keys()
