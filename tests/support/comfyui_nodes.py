@@ -33,10 +33,11 @@ import comfy.model_management  # noqa: E402
 import comfy.quant_ops  # noqa: E402
 import comfy.sample  # noqa: E402
 import comfy.sd  # noqa: E402
-import comfyui_models  # noqa: E402
 import comfyui_paging  # noqa: E402
 import execution  # noqa: E402
 import nodes  # noqa: E402
+
+from benchmarks import comfyui_models  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 assert asyncio.run(nodes.load_custom_node(str(ROOT)))
