@@ -72,7 +72,7 @@ def rounding(args: argparse.Namespace) -> None:
         for given in (False, True):
             run = in_four_bits(language, scheme, seen if given else None)
             cells = [divergence(run(ids).logits, right) for ids, right in zip(texts, logits, strict=True)]
-            run = in_four_bits(vision, scheme, pictures(SEEN, 336) if given else None)
+            run = in_four_bits(vision, scheme, pictures(SEEN, 504) if given else None)
             rows.append(
                 [f"`{scheme}`" + ", with `run`" * given, *cells, f"{sqnr(run(unseen)[0], features):.1f}"]
             )

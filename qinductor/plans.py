@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from qinductor.reporting import Intended
 
 VERSION = 1
 FLOAT = "none"
+PEFT = "base_model.model."  # what peft puts before a model's names
 IN_FLOAT = Intended("the plan leaves it in float")
 
 
@@ -28,6 +30,8 @@ class Plan:
     def __post_init__(self) -> None:
         if not isinstance(self.layers, Mapping) or not self.layers:
             raise ValueError('a plan needs "layers", with a scheme for each name')
+        if not all(isinstance(figure, int | float | None) for figure in (self.sqnr, self.bits)):
+            raise ValueError('the "sqnr" and "bits" of a plan must be numbers')
         for name, scheme in self.layers.items():
             if not isinstance(name, str) or scheme not in (FLOAT, *layouts.names()):
                 raise ValueError(
@@ -65,23 +69,24 @@ class Plan:
 
     def entry_for(self, layer: str) -> str | None:
         """The layer's name, or else that of the nearest module above it, or else the first glob that fits."""
-        words = layer.split(".")
-        names = [".".join(words[:end]) for end in range(len(words), 0, -1)]
+        spellings = (own.split(".") for own in dict.fromkeys((layer.removeprefix(PEFT), layer)))
+        names = [".".join(words[:end]) for words in spellings for end in range(len(words), 0, -1)]
         globs = (
             glob
             for glob in self._globs
             for name in names
             if fnmatchcase(name, glob) or fnmatchcase(f".{name}", glob)
         )
-        return next((name for name in names if name in self.layers), None) or next(globs, None)
+        return next(chain((name for name in names if name in self.layers), globs), None)
 
     def scheme_of(self, layer: str) -> str | None:
-        return self.layers.get(self.entry_for(layer) or layer)
+        return None if (entry := self.entry_for(layer)) is None else self.layers[entry]
 
     def unmatched(self, layers: Iterable[str]) -> list[str]:
-        """The entries with a scheme that none of these layers gets."""
+        """The entries that none of these layers gets. A measured plan lists all that stay in float too."""
         used = set(map(self.entry_for, layers))
-        return [entry for entry, scheme in self.layers.items() if scheme != FLOAT and entry not in used]
+        meant = (entry for entry, scheme in self.layers.items() if scheme != FLOAT or self.bits is None)
+        return [entry for entry in meant if entry not in used]
 
     def below(self, prefix: str) -> "Plan":
         """For a model whose names all start so."""

@@ -1,4 +1,4 @@
-"""A file that diffusers has read already, as a checkpoint."""
+"""Tensors that are read already, as the contents of a checkpoint."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qinductor.checkpoints import gguf
 from qinductor.checkpoints.container import Entry
-from qinductor.checkpoints.reader import Checkpoint
+from qinductor.checkpoints.folders import Contents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class _Held(Entry):
         )
 
 
-def checkpoint_of(tensors: Mapping[str, Any], path: Path) -> Checkpoint:
+def contents_of(tensors: Mapping[str, Any], path: Path) -> Contents:
     entries: dict[str, Entry] = {}
     for name, tensor in tensors.items():
         memory = tensor.as_subclass(Tensor).detach().reshape(-1).view(torch.uint8)
@@ -34,4 +34,4 @@ def checkpoint_of(tensors: Mapping[str, Any], path: Path) -> Checkpoint:
         if kind := getattr(tensor, "quant_type", None):
             entries[name] = gguf.entry(name, kind.name, tuple(tensor.quant_shape), entries[name])
     metadata = {key: text for key, text in getattr(tensors, "metadata", {}).items() if isinstance(text, str)}
-    return Checkpoint(path, ([path], entries, [metadata]))
+    return [path], entries, [metadata]

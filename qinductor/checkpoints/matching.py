@@ -185,33 +185,37 @@ def _prefixes(keys: Collection[str], names: list[str]) -> list[str]:
     return sorted({""} | {_dotted(key.removesuffix(e)) for key in keys for e in endings if key.endswith(e)})
 
 
-def check(match: Match, model: nn.Module, ignore: Sequence[str], *, strict: bool) -> None:
-    """Raise unless the file fills the model, and the model takes all that lies under the prefix."""
-    checkpoint, slots = match.checkpoint, match.slots
-    is_expected, used = libraries.may_be_unused(model, slots), match.sources
-    spare = {key: plain_name(key).removeprefix(match.prefix) for key in checkpoint if key not in used}
-
-    def is_ignored(key: str, globs: Sequence[str]) -> bool:
-        return any(matches(glob, own) for glob in globs for own in (spare[key], key))
-
-    unused = [
+def unused(match: Match, model: nn.Module, ignore: Sequence[str] = ()) -> list[str]:
+    """The tensors under the prefix that the model neither takes nor is known to do without."""
+    is_expected, slots = libraries.may_be_unused(model, match.slots), match.slots
+    return [
         key
-        for key, name in spare.items()
+        for key, name in _spare(match).items()
         if plain_name(key).startswith(match.prefix)
         and not any(
             own is None or own in slots or is_expected(own) for own in (name, match.naming.spare(name))
         )
-        and not is_ignored(key, (*_NEIGHBOURS, _ATTENTION_SETTINGS, *ignore))
+        and not any(
+            matches(glob, own) for glob in (*_NEIGHBOURS, _ATTENTION_SETTINGS, *ignore) for own in (name, key)
+        )
     ]
+
+
+def _spare(match: Match) -> dict[str, str]:
+    used = match.sources
+    return {key: plain_name(key).removeprefix(match.prefix) for key in match.checkpoint if key not in used}
+
+
+def check(match: Match, model: nn.Module, ignore: Sequence[str], *, strict: bool) -> None:
+    """Raise unless the file fills the model, and the model takes all that lies under the prefix."""
+    checkpoint = match.checkpoint
     problems = [f"It lacks {some(match.missing)}."] if match.missing else []
     if match.missing and folders.is_shard(checkpoint.path):
         problems.append("It is named as one shard of several: give the folder or the index.")
-    if unused:
-        problems.append(
-            f"The model has no place for {some(unused)}; `ignore` takes globs of tensors to omit."
-        )
+    if extra := unused(match, model, ignore):
+        problems.append(f"The model has no place for {some(extra)}; `ignore` takes globs of tensors to omit.")
     if problems:
         raise CheckpointError(f"qinductor: {checkpoint.path} does not fit the model. {' '.join(problems)}")
     for glob in ignore:
-        if not any(is_ignored(key, [glob]) for key in spare):
+        if not any(matches(glob, own) for names in _spare(match).items() for own in names):
             reporting.warn_now(f"{glob!r} in ignore matches no tensor that the model lacks", strict=strict)

@@ -1,6 +1,8 @@
 """A checkpoint as a lazy mapping, in which all the tensors of a quantized layer are one value."""
 
+import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -22,7 +24,7 @@ class Checkpoint(Mapping[str, Tensor | QuantizedWeight]):
     layers: dict[str, grouping.Layer]  # the quantized weights
 
     def __init__(self, path: folders.Spelled, contents: folders.Contents | None = None) -> None:
-        self.path = folders.located(path)
+        self.path = Path(os.fsdecode(path)) if contents else folders.located(path)
         self.files, stored, self.metadata = contents or folders.read(self.path)
         self.notes = Notes.read(self.metadata)
         self._own = {name: stored.pop(key) for key, name in self.notes.own.items() if key in stored}

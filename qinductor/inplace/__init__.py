@@ -77,5 +77,6 @@ def _measured(
     if not layers:
         decisions.quantizer.warn_unused("run", "no linear layer gets fewer than eight bits")
         return ()
-    measured = calibration.measured(calls.record(model, run), layers, widths)
+    with calls.statistics_kept(model):
+        measured = calibration.measured(model, calls.record(model, run), layers, widths)
     return tqdm(measured, "qinductor: rounding", len(layers), unit="layer", leave=False)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qinductor.modules.calls import Call
+from qinductor.modules.calls import Call, statistics_kept
 
 # The moments of as many layers as fit in this are gathered in one pass over the calls.
 _MOST_BYTES = 2 << 30
@@ -30,7 +30,7 @@ class Moments:
 
 
 def measured(
-    calls: Sequence[Call], layers: Mapping[str, nn.Module], widths: Mapping[str, int]
+    model: nn.Module, calls: Sequence[Call], layers: Mapping[str, nn.Module], widths: Mapping[str, int]
 ) -> Iterator[tuple[str, Moments]]:
     """Each layer's moments, in order. A pass sees what the caller has made of the layers before."""
     waiting = [*layers]
@@ -39,7 +39,7 @@ def measured(
         while waiting and (not batch or size + 4 * widths[waiting[0]] ** 2 <= _MOST_BYTES):
             size += 4 * widths[waiting[0]] ** 2
             batch[waiting.pop(0)] = Moments()
-        with ExitStack() as stack:
+        with statistics_kept(model), ExitStack() as stack:
             for name, moments in batch.items():
                 stack.enter_context(layers[name].register_forward_pre_hook(moments.add, with_kwargs=True))
             for call in calls:

@@ -48,6 +48,7 @@ class Decisions:
             del reporting.current().stored[earlier:]
             raise
         finally:
+            banks.restore_floats(self.model)
             holder.adapt_libraries()
         for module, reason in self.marks.items():
             setattr(module, _MARK, reason)
@@ -107,13 +108,15 @@ def decide(
     slots: Mapping[str, Slot],
     values: Mapping[str, Value],
     exempt: Mapping[str, str] = {},
+    kept: Collection[str] | None = None,
 ) -> Decisions:
     """Decide on every matrix, and warn of the options that have no effect.
 
     ``values`` are what the slots hold or are about to get, on the ``meta`` device. Others are left alone.
-    ``exempt`` has the caller's own reasons to leave some in float.
+    ``exempt`` has the caller's own reasons to leave some in float, and ``kept`` overrides the model's list.
     """
-    decisions, kept = Decisions(call, quantizer, model, slots), precision.kept_in_float32(model)
+    decisions = Decisions(call, quantizer, model, slots)
+    kept = precision.kept_in_float32(model) if kept is None else kept
     has_scheme = quantizer.has_scheme
     no_scheme = "left in float by the checkpoint" if call != "quantize_" else "the scheme is 'none'"
     floats, routers = list[str](), banks.routers(model)

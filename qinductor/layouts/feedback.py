@@ -12,10 +12,11 @@ from qinductor.layouts.weight import QuantizedWeight
 from qinductor.ops import packing, prims
 
 # Of the scale that plain rounding would give a group.
-_FACTORS = (1.0, 0.86, 0.93, 1.07, 1.15)
+_FACTORS = (1.0, 0.8, 0.86, 0.93, 1.07, 1.15, 1.25)
 _ROW_FACTORS = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 # Added to the moments' diagonal, as a share of its mean. Few inputs tell less about others, and need more.
-_DAMPING, _DAMPING_OF_FEW = 0.01, 0.1
+# GPTQ's 0.01 fits the given inputs too closely: DINOv2 then loses 1 dB on other pictures.
+_DAMPING, _DAMPING_OF_FEW = 0.3, 0.1
 _COLUMNS = 16  # that are rounded together where there are no groups
 
 

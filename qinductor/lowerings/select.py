@@ -32,7 +32,7 @@ class _WrongResult(Exception):
 Choices = dict[str, Choice]  # by their descriptions in the report
 
 # The winner for each problem. A model poses each one dozens of times, and even a choice whose timing
-# Inductor has cached must be rendered and imported.
+# Inductor has cached must be rendered and imported. An empty name says that all failed their check.
 _winners: dict[Hashable, str] = {}
 
 
@@ -78,7 +78,7 @@ def select(
             if fault:
                 raise _WrongResult(f"{name} on {timed.pop(at)} is dropped: {fault}")
 
-    while timed:
+    while any(timed):
         made = [_make(choices[description], layout.dtype) for description in timed]
         try:
             output, at = _torch.autotune(
@@ -89,6 +89,7 @@ def select(
         else:
             _winners[problem] = timed[at]
             return sealed(output), timed[at]
+    _winners[problem] = ""
     raise _WrongResult
 
 

@@ -4,6 +4,8 @@ A quantized bank is the ``weight`` of a module of its own, and the experts' attr
 each of transformers' implementations of experts reads it as it would the float tensor.
 """
 
+import importlib
+import importlib.util
 from functools import cache
 from typing import Any
 
@@ -53,6 +55,7 @@ def _experts_class(float_class: type, banks: tuple[str, ...]) -> type:
 
         return property(read)
 
+    _refuse_adapters()
     members = {"float_class": float_class, "banks": banks} | {name: weight_of(name) for name in banks}
     return type(f"Quantized{float_class.__name__}", (_Experts, float_class), members)
 
@@ -77,10 +80,42 @@ def holder_for(experts: Any, attribute: str) -> nn.Module:
     if attribute in experts._parameters:
         del experts._parameters[attribute]
         experts.add_module(attribute + _SUFFIX, Bank(experts.is_transposed))
-        held = tuple(name for name in _NAMES if name + _SUFFIX in experts._modules)
-        float_class: Any = getattr(experts, "float_class", type(experts))
-        experts.__class__ = _experts_class(float_class, held)
+        _set_class(experts)
     return experts.get_submodule(attribute + _SUFFIX)
+
+
+def restore_floats(model: nn.Module) -> None:
+    """Undo ``holder_for`` where a float tensor has taken a quantized one's place."""
+    for experts in [module for module in model.modules() if isinstance(module, _Experts)]:
+        for name in [name for name in experts.banks if type(experts.get_submodule(name + _SUFFIX)) is Bank]:
+            experts._parameters[name] = experts._modules.pop(name + _SUFFIX).weight  # type: ignore[union-attr,assignment]
+        _set_class(experts)
+
+
+def _set_class(experts: Any) -> None:
+    held = tuple(name for name in _NAMES if name + _SUFFIX in experts._modules)
+    float_class: Any = getattr(experts, "float_class", type(experts))
+    experts.__class__ = _experts_class(float_class, held) if held else float_class
+
+
+@cache
+def _refuse_adapters() -> None:
+    """peft adapts a bank by finding its parameter, and would leave out one that it does not find."""
+    if importlib.util.find_spec("peft") is None:
+        return
+    tuner: Any = importlib.import_module("peft.tuners.tuners_utils").BaseTuner
+    inject = getattr(tuner, "_inject_parameters", None)
+
+    def inject_or_raise(self: Any, peft_config: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for name in (float_name(name) for name, x in model.named_modules() if isinstance(x, Bank)):
+            if any(f".{name}".endswith(f".{target}") for target in peft_config.target_parameters):
+                raise ValueError(
+                    f"qinductor: this adapter changes {name}, which is quantized. Merge it into the float "
+                    "model and quantize then, or leave the experts in float with `skip`."
+                )
+        return inject(self, peft_config, model, *args, **kwargs)  # type: ignore[misc]
+
+    tuner._inject_parameters = inject_or_raise
 
 
 def routers(model: nn.Module) -> set[nn.Module]:

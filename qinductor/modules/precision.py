@@ -25,6 +25,15 @@ def kept_in_float32(model: nn.Module, dtype: torch.dtype | None = None) -> set[s
     return names_kept_in_float32(model, floats, dtype)
 
 
+def widened(model: nn.Module) -> set[str]:
+    """Those of ``kept_in_float32`` that do stand out as float32 in a 16-bit model."""
+    types = {x.dtype for x in model.parameters()} | {vars(x).get("weight_dtype") for x in model.modules()}
+    if not types & {torch.float16, torch.bfloat16}:
+        return set()
+    held = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return names_kept_in_float32(model, [plain_name(name) for name, x in held if x.dtype == torch.float32])
+
+
 def declares_float32(model: nn.Module) -> bool:
     return any(_float32_patterns(module, None) for module in model.modules())
 
@@ -66,8 +75,12 @@ def declare_quantized(model: nn.Module) -> None:
             continue
         if library == "transformers":
             own._weight_conversions = []  # it would give some tensors the names of its maker's files
-            own.config.quantization_config = getattr(own.config, "quantization_config", None) or saved
-        elif hasattr(own, "_internal_dict") and not own.config.get("quantization_config"):
+        present = getattr(getattr(own, "config", None), "quantization_config", None)
+        if getattr(own, "hf_quantizer", None) or "qinductor" in str(present).lower():
+            continue  # any other config describes the files that the model came from
+        if library == "transformers":
+            own.config.quantization_config = saved
+        elif hasattr(own, "_internal_dict"):
             own.register_to_config(quantization_config=saved)
 
 

@@ -90,14 +90,14 @@ def compare(model: nn.Module, run: Callable[[], Any], **options: Any) -> Compari
     with probing(model, run, chosen) as probe:
         settings: dict[str, Layout | str] = {
             name: layout
-            for name, layout in probe.layouts(quantizer).items()
+            for name, layout in probe.layouts(quantizer, compiled=True).items()
             if name not in probe.modulations or chosen.modulation or chosen.planned(name)
         }
         if chosen.attention != "exact":
             settings |= {name: chosen.attention for name, kind in probe.kinds.items() if kind == "attention"}
         own = {name: energy for name, energy in probe.own_noises(settings).items() if energy.signal}
         settings = {name: settings[name] for name in own}
-        noise, gains = probe.noise(settings), probe.gains(settings, own)
+        noise, gains = probe.noise(settings).mean, probe.gains(settings, own)
     layers = [
         LayerError(
             name,

@@ -14,8 +14,8 @@ from torch import nn
 from qinductor.inplace.quantizer import Quantizer
 from qinductor.layouts import Layout
 from qinductor.layouts.weight import matrix_shape
-from qinductor.plans import FLOAT, Plan
-from qinductor.quality.probe import Probe, decibels, probing
+from qinductor.plans import FLOAT, PEFT, Plan
+from qinductor.quality.probe import Noise, Probe, decibels, probing
 from qinductor.reporting import QinductorWarning
 
 _OPTIONS = ("rotate", "activations", "skip", "min_features")
@@ -54,6 +54,7 @@ def plan(
         raise ValueError("qinductor: plan needs at least one of `schemes`")
     quantizers = [Quantizer.read({"min_features": 0, **options, "scheme": scheme}) for scheme in schemes]
     with probing(model, run, quantizers[0].options) as probe:
+        probe.expect_many_tokens()
         ladders = _ladders(probe, quantizers)
         weights = sum(math.prod(probe.slots[name].shape) for name in ladders)
         least = {name: ladder[0] for name, ladder in ladders.items()}
@@ -63,11 +64,11 @@ def plan(
             chosen, noise = _meet_error(probe, least, steps, sqnr)
         else:
             chosen = _meet_size(least, steps, float(budget) * weights, weights)
-            noise = _noise_of(probe, chosen)
+            noise = _noise_of(probe, chosen).mean
     layers = {name: FLOAT for name, kind in probe.kinds.items() if kind != "attention" and "lora" not in name}
     layers |= {name: choice.layout.name for name, choice in chosen.items() if choice.layout}
     return Plan(
-        {name.removesuffix(".base_layer"): scheme for name, scheme in layers.items()},
+        {name.removeprefix(PEFT).removesuffix(".base_layer"): scheme for name, scheme in layers.items()},
         round(decibels(noise), 2) if 0 < noise < math.inf else None,
         sum(choice.bits for choice in chosen.values()) / weights,
     )
@@ -139,18 +140,18 @@ def _meet_error(
     # By the number of steps that are not taken.
     expected = [0.0, *accumulate(before.noise - choice.noise for _, before, choice in reversed(steps))]
     allowed, ratio = 10 ** (-sqnr / 10), 1.0
-    fails, meets, noise = -1, len(steps), 0.0
+    fails, meets, noise = -1, len(steps), Noise(0, 0)
     for _ in range(_TRIES):
-        if meets - fails == 1 or decibels(noise) < sqnr + _NEAR:
+        if meets - fails == 1 or decibels(noise.bound) < sqnr + _NEAR:
             break
         aim = allowed * 10 ** (-_NEAR / 20) / ratio
         count = min(max(len(steps) + 1 - bisect.bisect(expected, aim), fails + 1), meets - 1)
         measured = _noise_of(probe, after(count))
-        fails, meets, noise = (fails, count, measured) if measured <= allowed else (count, meets, noise)
-        if 0 < measured < math.inf and 0 < expected[len(steps) - count] < math.inf:
-            ratio = measured / expected[len(steps) - count]
-    return after(meets), noise
+        fails, meets, noise = (fails, count, measured) if measured.bound <= allowed else (count, meets, noise)
+        if 0 < measured.bound < math.inf and 0 < expected[len(steps) - count] < math.inf:
+            ratio = measured.bound / expected[len(steps) - count]
+    return after(meets), noise.mean
 
 
-def _noise_of(probe: Probe, chosen: Mapping[str, _Choice]) -> float:
+def _noise_of(probe: Probe, chosen: Mapping[str, _Choice]) -> Noise:
     return probe.noise({name: choice.layout for name, choice in chosen.items() if choice.layout})

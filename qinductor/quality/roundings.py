@@ -1,6 +1,5 @@
 """The values that the kernels would see in place of a layer's or an attention call's own."""
 
-import math
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ def layouts_for(layout: Layout, x: Tensor, options: Options) -> tuple[Layout | N
     plan = plans.with_codes(
         layout, hardware.target_of(x.device), x.shape[-1], static=False, rotate=options.rotate
     )
-    if plan is None or options.activations == "float" or math.prod(x.shape[:-1]) <= fused.FEW_ROWS:
+    if plan is None or options.activations == "float":
         return None, None
     if plan.weights is plans.Weights.PACKED:
         return layout, None

@@ -1,7 +1,8 @@
 """Add to a float model's results the errors that quantizing some of its layers would give."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from qinductor.inplace.quantizer import layer_of, weight_order
 from qinductor.layouts import Layout
 from qinductor.layouts.weight import as_matrix
 from qinductor.modules.slots import plain_name, slots_of
+from qinductor.ops import fused
 from qinductor.options import Options
 from qinductor.quality import roundings
 
@@ -39,11 +41,18 @@ class Simulation(TorchFunctionMode):
         super().__init__()
         self.model, self.options = model, options
         self.seen: list[tuple[str, str, torch.Size]] = []  # the name, kind and input shape of each call
+        self.device: torch.device | None = None  # on which the layers run
+        self.unrounded: Collection[str] | None = None  # layers whose input stays in float. None: of few rows
         self._names = {module: plain_name(name) for name, module in model.named_modules()}
         banks = {
             name: slot for name, slot in slots_of(model).items() if slot.bank_order and not slot.is_quantized
         }
         self._banks = {id(slot.value): (layer_of(name), slot.bank_order) for name, slot in banks.items()}
+        self._owners = {  # of the weights, which another module may multiply by
+            id(module._parameters["weight"]): module
+            for module in self._names
+            if isinstance(module, nn.Linear) and module._parameters.get("weight") is not None
+        }
         self._stack: list[nn.Module] = []
         self._settings: Settings = {}
         self._gain: float | None = 1.0
@@ -83,13 +92,13 @@ class Simulation(TorchFunctionMode):
             if isinstance(kind := self._settings.get(name), str):
                 rounded = roundings.attention(kind, self.options, *args, **kwargs)
                 return result if rounded is None else self._with(name, result, rounded - result)
-        elif (
-            func in (F.linear, torch.addmm)
-            and len(weight_order(module) or ()) == 2
-            and len(args) > 1 + (func is torch.addmm)
-        ):
+        elif func in (F.linear, torch.addmm) and len(args) > 1 + (func is torch.addmm):
             x, weight = args[:2] if func is F.linear else (args[1], args[2].T)
-            self.seen.append((name := self._names[module], "linear", x.shape))
+            layer = module if weight_order(module) else self._owners.get(id(weight))
+            if layer is None or len(weight_order(layer) or ()) != 2:
+                return result
+            self.seen.append((name := self._names[layer], "linear", x.shape))
+            self.device = x.device
             if isinstance(layout := self._settings.get(name), Layout) and result.numel():
                 return self._with(name, result, self._error(name, layout, x, weight))
         return result
@@ -98,7 +107,9 @@ class Simulation(TorchFunctionMode):
         """As a sum of two small products, so that it keeps its precision in 16 bits."""
         dtype = torch.float32 if x.dtype.itemsize > 2 else torch.bfloat16
         with torch.autocast(x.device.type, enabled=False):
-            of_inputs, of_weights = roundings.layouts_for(layout, x, self.options)
+            is_few = math.prod(x.shape[:-1]) <= fused.FEW_ROWS
+            stays = is_few if self.unrounded is None else name in self.unrounded
+            of_inputs, of_weights = (None, None) if stays else roundings.layouts_for(layout, x, self.options)
             error = F.linear(x.to(dtype), self._weight_error(name, weight, layout, of_weights).to(dtype))
             if of_inputs:
                 rows = x.reshape(-1, x.shape[-1])

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import qinductor
 from benchmarks import denoisers
@@ -78,6 +78,9 @@ def test_from_single_file_takes_float_and_quantized_files(tmp_path):
         assert_holds(
             loaded, {key: x for key, x in expected.items() if "embed" not in key and "final" not in key}
         )
+    save_file(load_file(path) | {"ema.decay[0]": torch.ones(1)}, more := tmp_path / "more.safetensors")
+    with pytest.warns(qinductor.QinductorWarning, match="no place for ema.decay"):
+        type(model).from_single_file(str(more), config=str(tmp_path), quantization_config=config)
     loaded.save_pretrained(tmp_path / "saved")
     assert "layout=int8" in repr(type(model).from_pretrained(tmp_path / "saved"))
 

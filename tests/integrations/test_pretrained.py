@@ -1,5 +1,6 @@
 """``QinductorConfig`` in diffusers and transformers."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import transformers
 from helpers import sqnr
 from mixtures import block_of, qwen3
 from models import tiny_flux, tiny_flux_inputs
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import qinductor
@@ -194,3 +195,38 @@ def test_a_mixture_in_fine_grained_fp8_is_stacked_without_new_codes(tmp_path):
     assert torch.equal(block_of(model).experts.gate_up_proj, torch.stack([*map(torch.cat, own)]))
     assert {row.scheme for row in qinductor.report().stored if "proj" in row.name} == {"fp8_block"}
     assert 15 < sqnr(model(TOKENS).logits, plain(TOKENS).logits) < 40
+
+
+def test_banks_return_to_float_and_refuse_an_adapter(tmp_path):
+    plain, call = mixture()
+    plain.save_pretrained(tmp_path)
+    model = type(plain).from_pretrained(tmp_path, quantization_config=QinductorConfig(min_features=0))
+    adapter = LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"], r=2)
+    with pytest.raises(ValueError, match=r"experts\.down_proj, which is quantized"):
+        get_peft_model(copy.deepcopy(model), adapter)
+    before, loaded = call(model), qinductor.load_(copy.deepcopy(model), tmp_path)
+    for each, expected in ((model.dequantize(), before), (loaded, call(plain))):
+        assert each.state_dict().keys() == plain.state_dict().keys()
+        assert type(block_of(each).experts) is type(block_of(plain).experts)
+        assert sqnr(call(each), expected) > 100
+    assert "experts.lora_A" in str([*get_peft_model(model, adapter).state_dict()])
+
+
+def test_the_files_decide_what_is_quantized_and_not_an_older_config(tmp_path):
+    plain, _ = llama()
+    plain.config.quantization_config = {"quant_method": "qinductor", "min_features": 0}
+    plain.save_pretrained(tmp_path / "float")
+    model = type(plain).from_pretrained(tmp_path / "float")
+    plain.config.quantization_config = {"quant_method": "fp8"}
+    qinductor.quantize_(plain, min_features=0).save_pretrained(tmp_path / "int8")
+    assert_same(type(plain).from_pretrained(tmp_path / "int8"), model)
+    body = transformers.LlamaModel.from_pretrained(tmp_path / "int8", num_hidden_layers=1)
+    assert_same(body.layers[0], model.model.layers[0])
+
+
+def test_diffusers_reads_a_pickled_file_and_forgets_the_config_with_the_codes(tmp_path):
+    model = qinductor.quantize_(flux()[0], min_features=0)
+    model.save_pretrained(tmp_path, safe_serialization=False)
+    again = type(model).from_pretrained(tmp_path, use_safetensors=False)
+    assert_same(again, model)
+    assert "quantization_config" not in again.dequantize().config

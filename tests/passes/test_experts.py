@@ -8,7 +8,7 @@ import accelerate
 import pytest
 import torch
 from helpers import SQNR, Rewriter, assert_ran_on_kernels, assert_rows_close, compiled, fusions, sqnr
-from mixtures import block_of, first, gpt_oss, qwen3
+from mixtures import block_of, first, gpt_oss, phi, qwen3
 
 import qinductor
 from qinductor import layouts
@@ -33,6 +33,12 @@ def test_both_products_are_quantized_and_the_router_is_not(make, implementation,
     assert run.layers == dict.fromkeys(BANKS, "int8") | {"gate" if make is qwen3 else "router": ROUTER}
     assert [op for op, _ in run.ops] == ["quantize", "grouped_mm"] * 2
     assert make is gpt_oss or run.fusions == {"silu+mul+quantize": 1}
+
+
+def test_a_router_that_picks_by_max_stays_in_float():
+    run = Rewriter(block_of(phi()), scheme="int8")
+    run(torch.randn(2, 9, 64))
+    assert run.layers == dict.fromkeys(BANKS, "int8") | {"router": ROUTER}
 
 
 def test_tokens_are_quantized_before_they_are_sent_to_their_experts():

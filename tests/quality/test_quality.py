@@ -138,6 +138,45 @@ def test_run_may_use_another_method_and_must_use_the_model():
         assert qinductor.compare(model, lambda: model(x)).to_dict() == {"sqnr": None, "layers": []}
 
 
+def test_generate_has_its_encoder_measured_and_its_decoder_is_no_modulation():
+    sizes = {"d_model": 64, "d_ff": 64, "d_kv": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 50}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    result = qinductor.compare(
+        model.eval(), lambda: model.generate(TOKENS[0], max_new_tokens=2), min_features=0
+    )
+    linears = {name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    assert {layer.name for layer in result.layers} == linears - {"lm_head"}
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(64, 64), nn.BatchNorm1d(64)
+
+    def forward(self, x, generator):
+        return self.norm(nn.functional.linear(x, self.layer.weight)) + torch.randn(64, generator=generator)
+
+
+def test_state_is_kept_out_of_the_figures_or_refused():
+    model, x, generator = Noisy(), torch.randn(32, 64), torch.Generator()
+    result = qinductor.compare(model, lambda: model(x, generator), min_features=0)
+    assert (35 < result.sqnr < 55, len(result.layers), model.norm.num_batches_tracked) == (True, 1, 0)
+    with pytest.raises(ValueError, match="gives other results"):
+        qinductor.compare(model, lambda: model.forward(x, generator), min_features=0)
+    model.is_cache_enabled = True
+    with pytest.raises(ValueError, match="disable_cache"):
+        qinductor.compare(model, lambda: model(x, generator))
+    stack = qinductor.quantize_(Stack(), min_features=0, skip="*.up")
+    with pytest.warns(QinductorWarning, match="3 layers are quantized already"):
+        qinductor.compare(stack, lambda: stack(x), min_features=0)
+
+
+def test_a_plan_from_a_few_tokens_holds_for_many():
+    layer, x = nn.Linear(256, 256, bias=False), torch.randn(64, 256)
+    plan = qinductor.plan(layer, lambda: layer(x[:8]), bits=9)
+    assert sqnr(Rewriter(layer, plan=plan)(x), layer(x)) == pytest.approx(plan.sqnr, abs=0.5)
+
+
 @pytest.mark.parametrize("budget", [15, 22, 30])
 def test_a_plan_meets_its_error_on_other_inputs_and_no_more(budget):
     model = llama()
@@ -220,6 +259,7 @@ def test_from_pretrained_and_convert_follow_a_plan(tmp_path):
         ("{}", 'needs "layers"'),
         ('{"layers": {"a": "int9"}}', "int9"),
         ('{"version": 2}', "version 2"),
+        ('{"layers": {"a": "int8"}, "bits": "many"}', "must be numbers"),
     ],
 )
 def test_a_bad_plan_is_named(text, cause, tmp_path):
@@ -228,8 +268,9 @@ def test_a_bad_plan_is_named(text, cause, tmp_path):
         qinductor.quantize_(Stack(), plan=tmp_path / "plan.json")
 
 
-def test_an_entry_for_another_model_warns():
-    plan = {"layers": {"blocks.0": "int8", "blocks.7.up": "int8"}}
+@pytest.mark.parametrize("scheme", ["int8", "none"])
+def test_an_entry_for_another_model_warns(scheme):
+    plan = {"layers": {"blocks.0": "int8", "blocks.7.up": scheme}}
     with pytest.warns(QinductorWarning, match=r"'blocks.7.up' in the plan matches no layer"):
         qinductor.quantize_(Stack(), plan=plan)
     with pytest.warns(QinductorWarning, match=r"'blocks.7.up' in the plan matches no layer"):

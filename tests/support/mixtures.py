@@ -25,6 +25,12 @@ def gpt_oss(implementation="grouped_mm"):
     return model.eval()
 
 
+def phi():
+    sizes = _SIZES | {"intermediate_size": 32, "num_local_experts": 5}
+    config = transformers.PhimoeConfig(**sizes, experts_implementation="grouped_mm")
+    return transformers.PhimoeForCausalLM(config).eval()
+
+
 def block_of(model):
     return model.model.layers[0].mlp
 

@@ -30,7 +30,8 @@ class Fetcher:
         from comfy import model_management
 
         paged = [module for module in block.modules() if hasattr(module, "_v")]  # under dynamic VRAM
-        others = [x for _, _, x in linears.find(block) if x not in paged and not _is_ready(x, like)]
+        layers = [layer for *_, layer in linears.find(block)]
+        others = [x for x in layers if x not in paged and not _is_ready(x, like)]
         with ExitStack() as stack:
             if late := [module for module in paged if not hasattr(module, "_prefetch")]:
                 from comfy import model_prefetch, ops
@@ -39,7 +40,9 @@ class Fetcher:
                 stack.enter_context(
                     _joined(ops.cast_modules_with_vbar(late, None, like.device, None, True), like)
                 )
-            found = {module: self._paged_in(module, like) for module in paged}
+            # Any other linear layer stays ComfyUI's own, and fetches and patches for itself.
+            ours = [module for module in paged if module in layers or not hasattr(module, "in_features")]
+            found = {module: self._paged_in(module, like) for module in ours}
             if others:
                 # The streams take turns, so that this copy runs beside the block before.
                 stream = model_management.get_offload_stream(like.device)
@@ -54,7 +57,8 @@ class Fetcher:
         has_place, patch = module._prefetch["signature"] is not None, getattr(module, _PATCH, None)
         is_wrapped = bool(module.weight_function or module.bias_function)
         factors = self._loras(module, [patch], like) if patch and not (has_place or is_wrapped) else None
-        dtype = module.weight.dtype if _is_quantized(module) and not is_wrapped else like.dtype
+        held = getattr(module.weight, "_model_dtype", module.weight.dtype)  # on the device, LoRAs included
+        dtype = held if _is_quantized(module) and not is_wrapped else like.dtype
         setattr(module, _PATCH, None if factors else patch)
         try:
             weight, bias = resolve_cast_module_with_vbar(

@@ -31,18 +31,14 @@ class Quantizer(DiffusersQuantizer):
         return loaded_keys
 
     def _process_model_before_weight_loading(self, model: nn.Module, **given: Any) -> None:
-        from qinductor.checkpoints.load import load_
-        from qinductor.integrations.pretrained.loader import Loader
+        from qinductor.integrations.pretrained.loader import Loader, load_single_file
 
         options = self.quantization_config.options
         if self._single_file is not None:
-            scheme = {} if self._single_file.layers else {"scheme": "auto"}
-            load_(model, self._single_file, dtype=self._dtype or torch.float32, **scheme | options)
+            load_single_file(model, self._single_file, self._dtype or torch.float32, options)
             given["state_dict"].clear()
             return
-        self._loader = loader = Loader(
-            model, options, self._files, given["device_map"], was_saved=self.pre_quantized
-        )
+        self._loader = loader = Loader(model, options, self._files, given["device_map"])
         self._keys[:] = [*(key for key in self._keys if key not in loader.part_keys), *loader.stored]
         self._unread = [*loader.stored]
 
@@ -66,9 +62,10 @@ class Quantizer(DiffusersQuantizer):
 
     def _open_single_file(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """diffusers tells the model by the shapes of a float file, and so gets those. ``load_`` fills it."""
-        from qinductor.checkpoints import in_memory
+        from qinductor.checkpoints import in_memory, reader
 
-        self._single_file = checkpoint = in_memory.checkpoint_of(state_dict, Path("the single file"))
+        path = Path("the single file")
+        self._single_file = checkpoint = reader.Checkpoint(path, in_memory.contents_of(state_dict, path))
         shapes = {name: checkpoint.read(name, device="meta").shape for name in checkpoint}
         return {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
 
@@ -77,7 +74,11 @@ class Quantizer(DiffusersQuantizer):
             self._loader.finish()
         self._loader = self._single_file = None
 
-    def _dequantize(self, model: nn.Module) -> nn.Module:
+    def _dequantize(self, model: Any) -> nn.Module:
         from qinductor.integrations.pretrained.loader import dequantize_
 
+        config = model.config
+        model._internal_dict = type(config)(
+            {key: config[key] for key in config if key != "quantization_config"}
+        )
         return dequantize_(model)

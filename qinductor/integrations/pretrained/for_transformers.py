@@ -25,9 +25,7 @@ class Quantizer(HfQuantizer):
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         files, options = given.get("checkpoint_files") or (), self.quantization_config.options
         with torch.device("cpu"):  # transformers is still building on the `meta` device
-            self._loader = Loader(
-                model, options, files, given["device_map"], was_saved=self.pre_quantized, tied=tied
-            )
+            self._loader = Loader(model, options, files, given["device_map"], tied=tied)
         self._loader.place(given["device_map"])
         endings = {key.rpartition(".")[2].removeprefix("weight") for key in self._loader.part_keys} - {""}
         ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), *(f"{re.escape(x)}$" for x in endings)}

@@ -1,5 +1,7 @@
 """The matrices that qinductor puts into a model while its library loads the rest."""
 
+import glob
+import zipfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,17 +10,18 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from qinductor.checkpoints import folders, matching
+from qinductor.checkpoints import folders, in_memory, matching
+from qinductor.checkpoints.load import load_
 from qinductor.checkpoints.reader import Checkpoint
 from qinductor.inplace.decisions import decide
 from qinductor.inplace.quantizer import Quantizer
 from qinductor.layouts.serialized import FLOATS
 from qinductor.layouts.weight import Value, matrix_shape
-from qinductor.modules import holder
+from qinductor.modules import banks, holder
 from qinductor.modules.precision import prefixes_of
-from qinductor.modules.slots import fill, slots_of
+from qinductor.modules.slots import by_tie, fill, slots_of
 from qinductor.plans import FLOAT, Plan
-from qinductor.reporting import CheckpointError, Intended
+from qinductor.reporting import CheckpointError, Intended, warn_now
 
 DeviceMap = Mapping[str, Any] | str | None
 
@@ -33,7 +36,6 @@ class Loader:
         files: Sequence[str],
         device_map: DeviceMap,
         *,
-        was_saved: bool,
         tied: Collection[str] = (),
     ) -> None:
         quantizer, slots = Quantizer.read(options), slots_of(model)
@@ -42,11 +44,15 @@ class Loader:
         }
         self.stored: dict[str, Value] = {}
         self.part_keys: set[str] = set()  # what the files have of the stored layers
-        if paths := [Path(file) for file in files if str(file).endswith(".safetensors")]:
-            self._read_headers(folders.read_files(paths), model)
-        if was_saved or self.stored:
-            floats = quantizer.options.plan and Plan(dict.fromkeys(quantizer.options.plan.layers, FLOAT))
+        if files:
+            self._read_headers(_contents([*map(Path, files)]), model)
+        if self.stored:
+            plan = quantizer.options.plan
+            floats = plan and Plan(dict.fromkeys(plan.layers, FLOAT), bits=16)
             quantizer = Quantizer(replace(quantizer.options, scheme="none", plan=floats))
+        elif not quantizer.has_scheme:
+            why = "the files have none, and the `quantization_config` has no scheme"
+            warn_now(f"no layer is quantized ({why})", strict=quantizer.options.strict)
         places = device_map.values() if isinstance(device_map, Mapping) else [device_map or "cpu"]
         on_gpu = torch.cuda.is_available() and any(str(place) not in ("cpu", "disk") for place in places)
         targets = {
@@ -66,7 +72,10 @@ class Loader:
         if not checkpoint.layers:
             return
         self._match = match = matching.best_match(checkpoint, model, slots_of(model), None)
-        if unplaced := checkpoint.layers.keys() - match.sources.keys():
+        # The library might take codes that have the name of a float weight for one.
+        if unplaced := [
+            x for x in checkpoint.layers.keys() - match.sources.keys() if f"{x}_codes" not in keys
+        ]:
             raise CheckpointError(
                 f"qinductor: {checkpoint.path}: the model has no place for {folders.some(sorted(unplaced))}"
             )
@@ -132,8 +141,32 @@ class Loader:
                 self.put(name, cast(Tensor, self._decisions.slots[name].value))
 
 
+def _contents(paths: list[Path]) -> folders.Contents:
+    """Of pickled files, only those that qinductor saved matter."""
+    if paths[0].suffix == ".safetensors":
+        return folders.read_files(paths)
+    mapped = (
+        torch.load(path, "cpu", mmap=True, weights_only=True) for path in paths if zipfile.is_zipfile(path)
+    )
+    tensors = {name: x for shard in mapped for name, x in shard.items()}
+    return in_memory.contents_of(
+        tensors if any(x.endswith("weight_codes") for x in tensors) else {}, paths[0]
+    )
+
+
+def load_single_file(
+    model: nn.Module, file: Checkpoint, dtype: torch.dtype, options: Mapping[str, Any]
+) -> None:
+    """A tensor that the model has no place for is no error in diffusers."""
+    if spare := matching.unused(matching.best_match(file, model, slots_of(model), None), model):
+        warn_now(f"the model has no place for {folders.some(spare)}", strict=options.get("strict", False))
+    given = {"scheme": "none" if file.layers else "auto", **options}
+    load_(model, file, dtype=dtype, ignore=[*map(glob.escape, spare)], **given)
+
+
 def dequantize_(model: nn.Module) -> nn.Module:
-    for slot in slots_of(model).values():
-        if slot.is_quantized:
-            fill([slot], slot.module.weight.clone())  # type: ignore[operator]
+    for tied in by_tie({name: slot for name, slot in slots_of(model).items() if slot.is_quantized}):
+        slots = [*tied.values()]
+        fill(slots, slots[0].module.weight.clone())  # type: ignore[operator]
+    banks.restore_floats(model)
     return model

@@ -111,9 +111,18 @@ def _swaps_last_two(node: Node) -> bool:
 
 def find_routers(graph: Graph) -> set[Node]:
     """The layers whose scores choose among experts, in a graph that has a bank of them."""
-    if not any(node.meta.get("is_mixture") for node in graph.nodes):
+    counts = {node.meta["experts"] for node in graph.nodes if "experts" in node.meta}
+    if not counts:
         return set()
-    reached = {node for node in graph.nodes if nodes.name_of(node) == "topk"}
+    ranked = _layers_before(graph, ("max", "argmax", "sort", "argsort"))  # which have other uses too
+    widths = {node: nodes.value(node).shape[-1] for node in ranked}
+    return _layers_before(graph, ("topk",)) | {
+        node for node in ranked if any(nodes.equal([widths[node]], [count]) for count in counts)
+    }
+
+
+def _layers_before(graph: Graph, names: tuple[str, ...]) -> set[Node]:
+    reached = {node for node in graph.nodes if nodes.name_of(node) in names}
     for _ in range(_STEPS_TO_ROUTING):
         reached |= {x for node in reached if linears.operands(node)[1] is None for x in node.all_input_nodes}
     return {node for node in reached if linears.operands(node)[1] is not None}

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.fx import Graph
 
 from qinductor import _torch, plans, reporting
-from qinductor.modules import banks, precision
+from qinductor.inplace.quantizer import layer_of
+from qinductor.modules import precision
 from qinductor.modules.slots import plain_name
 from qinductor.options import Options, matches, skip_reason
 from qinductor.passes.analysis.linears import is_held
@@ -114,14 +115,10 @@ class _Reasons:
 
 
 def _kept_in_float32(model: nn.Module) -> Iterator[tuple[nn.Module, str, str]]:
-    """In a model that is all float32, the library's list singles nothing out."""
-    types = {x.dtype for x in model.parameters()} | {vars(m).get("weight_dtype") for m in model.modules()}
-    if types & {torch.float16, torch.bfloat16}:
-        wide = {
-            name: place for name, *place, x in named_matrices(model, whole=True) if x.dtype == torch.float32
-        }
-        for name in precision.names_kept_in_float32(model, wide):
-            yield wide[name][0], wide[name][1], precision.KEPT
+    kept = precision.widened(model)
+    for name, owner, attribute, _ in named_matrices(model, whole=True):
+        if name in kept:
+            yield owner, attribute, precision.KEPT
 
 
 def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -135,7 +132,7 @@ def named_matrices(model: nn.Module, *, whole: bool = False) -> Iterator[tuple[s
         for attribute, tensor in _matrices(module):
             name = plain_name(f"{prefix}.{attribute}".lstrip("."))
             yield (
-                name if whole else banks.float_name(name.removesuffix("_codes")).removesuffix(".weight"),
+                name if whole else layer_of(name.removesuffix("_codes")),
                 module,
                 attribute,
                 tensor,

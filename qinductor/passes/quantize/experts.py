@@ -34,7 +34,7 @@ def quantize_experts(graph: Graph, context: Context) -> None:
         except Declined as declined:
             scheme = experts.stored and experts.stored.layout.name
             context.layers.append((experts.for_report(scheme or None, declined.args[0]), None))
-            experts.node.meta.update(reported=True, is_mixture=True)
+            experts.node.meta.update(reported=True, experts=experts.count)
             continue
         row, site = experts.for_report(layout.name, rotation=plan.input.rotation), next(context.sites)
         _rewrite(experts, layout, plan, site, context)
@@ -95,7 +95,7 @@ def _rewrite(experts: Experts, layout: Layout, plan: OperandPlan, site: int, con
     settings = experts.count, traced.dtype, context.options.fast_accum, site, packing
     others = rows, experts.ends, experts.picked, own.after, w.after, w.within, offsets, table
     product = nodes.emit(at, grouped_mm, own.values, w.values, *settings, *others)
-    product.meta.update(reported=True, is_mixture=True)
+    product.meta.update(reported=True, experts=experts.count)
     if traced.dim() == 3:
         product = nodes.emit(at, "unsqueeze", product, 2 if nodes.equal([traced.shape[2]], [1]) else 1)
     at.replace_all_uses_with(product)
