@@ -5,115 +5,45 @@ import gc
 import itertools
 import json
 import os
-import sys
 import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from helpers import Rewriter, fusions, schemes, sqnr
-from models import comfyui_sized_flux
+from comfyui_host import (  # noqa: F401
+    ROOT,
+    as_comfyui_runs_nodes,
+    compile_node,
+    defaults_of,
+    load,
+    rewriter,
+    run_node,
+    sample,
+    with_lora,
+)
+from helpers import fusions, schemes, sqnr
 
 import qinductor
-from qinductor import cli, hardware
+from qinductor import hardware
 from qinductor.autotune import tuning
 from qinductor.checkpoints.formats.comfy import FORMATS
 from qinductor.integrations.comfyui import blocks
-from qinductor.options import Options
 from qinductor.weights import store
 
-sys.path.insert(0, os.environ["COMFYUI_HOME"])
-from comfy.cli_args import args
+# isort: split
+import comfy.model_management
+import comfy.ops
+import comfy.quant_ops
+import comfy.sample
+import comfy.sd
+import comfyui_paging
+import execution
+import nodes
 
-args.cpu = not torch.cuda.is_available()
-args.use_pytorch_cross_attention = True  # as on a GPU
+from benchmarks import comfyui_models
 
-import comfy.model_management  # noqa: E402
-import comfy.quant_ops  # noqa: E402
-import comfy.sample  # noqa: E402
-import comfy.sd  # noqa: E402
-import comfyui_paging  # noqa: E402
-import execution  # noqa: E402
-import nodes  # noqa: E402
-
-from benchmarks import comfyui_models  # noqa: E402
-
-ROOT = Path(__file__).parents[2]
-assert asyncio.run(nodes.load_custom_node(str(ROOT)))
-
-
-@pytest.fixture(scope="module")
-def load(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    torch.manual_seed(0)
-    qinductor.save(comfyui_sized_flux(single_layers=3), folder / "float.safetensors")
-
-    def load(scheme="float", dtype=torch.float32):
-        file = folder / f"{scheme}.safetensors"
-        if not file.exists():
-            command = ["convert", str(folder / "float.safetensors"), str(file), "--scheme", scheme]
-            # On a GPU, ComfyUI fails on the e5m2 layers that it runs itself: those outside the blocks.
-            outside = ["--skip", "*_in*", "--skip", "final_layer*"] if "e5m2" in scheme else []
-            assert not cli.main([*command, "--min-features", "0", *outside])
-        return comfy.sd.load_diffusion_model(str(file), {"dtype": dtype})
-
-    return load
-
-
-@pytest.fixture(autouse=True)
-def _as_comfyui_runs_nodes():
-    with torch.inference_mode():
-        yield
-        comfy.model_management.unload_all_models()
-
-
-@pytest.fixture
-def rewriter(monkeypatch):
-    """Leaves out Inductor, which takes most of the time."""
-    rewriter = Rewriter(None)
-
-    def backend(gm, inputs, options):
-        rewriter.options = Options.read(options, {})
-        return rewriter.backend(gm, inputs)
-
-    monkeypatch.setattr(blocks, "backend", backend)
-    return rewriter
-
-
-def defaults_of(name):
-    required = nodes.NODE_CLASS_MAPPINGS[name].INPUT_TYPES()["required"]
-    return {key: spec[1]["default"] for key, spec in required.items() if spec[1:]}
-
-
-def run_node(name, **given):
-    node = nodes.NODE_CLASS_MAPPINGS[name]
-    return getattr(node(), node.FUNCTION)(**defaults_of(name) | given)
-
-
-def compile_node(model, **given):
-    return run_node("QInductorCompile", model=model, min_features=0, **given)[0]
-
-
-def sample(model, channels=16, steps=2, side=12):
-    generator = torch.Generator().manual_seed(0)
-    noise, text, pooled = (
-        torch.randn(*s, generator=generator) for s in ((1, channels, side, side), (1, 20, 256), (1, 768))
-    )
-    prompt = [[text, {"pooled_output": pooled, "guidance": 3.5}]]
-    latent = comfy.sample.sample(
-        model, noise, steps, 1.0, "euler", "simple", prompt, prompt, 0 * noise, disable_pbar=True
-    )
-    return model.model.process_latent_in(latent) - noise
-
-
-def with_lora(model, strength=1.0, apply=comfy.sd.load_lora_for_models):
-    generator, lora = torch.Generator().manual_seed(1), {}
-    for name, layer in model.model.named_modules():
-        if name.endswith(("linear1", "linear2", "qkv")):
-            lora[f"{name}.lora_up.weight"] = torch.randn(layer.out_features, 4, generator=generator) / 4
-            lora[f"{name}.lora_down.weight"] = torch.randn(4, layer.in_features, generator=generator) / 4
-    return apply(model, None, lora, strength, 0)[0]
+# ruff: noqa: F811
 
 
 def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(load):
@@ -278,6 +208,26 @@ def test_under_dynamic_vram_nothing_is_reloaded_and_no_weight_is_decoded_twice(
     assert (pages.patched == patched) == (scheme != "float")
     assert (len(rewriter.graphs), pages.pinned) == (graphs, set())
     assert not any(graph.context.ends_in_break for graph in rewriter.graphs)
+
+
+@pytest.mark.parametrize("case", ["hooked", "from an FP8 file"])
+def test_under_dynamic_vram_a_lora_counts_once_on_every_step(load, rewriter, monkeypatch, case):
+    plain = load()
+    own = blocks.blocks_of(plain.model.diffusion_model)
+    layers = [layer for block in own for layer in block.modules() if hasattr(layer, "in_features")]
+    for layer in layers:
+        layer.weight.data = layer.weight.to(torch.float8_e4m3fn).float()
+    expected = sample(with_lora(plain))
+    comfy.model_management.unload_all_models()
+    model = with_lora(compile_node(plain, scheme="none"))
+    comfyui_paging.page(monkeypatch, model, own)
+    for layer in layers:
+        if case == "hooked":
+            layer.register_forward_hook(lambda *_: None)
+        else:
+            layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
+            layer.weight._model_dtype = torch.float32
+    assert min(sqnr(sample(model), expected) for _ in range(2)) > 60
 
 
 def test_comfyui_is_told_of_the_copies(load, rewriter, monkeypatch):

@@ -2,6 +2,7 @@
 
 import comfy.model_management
 import comfy.model_patcher
+import comfy.ops
 import comfy_aimdo.model_vbar
 import comfy_aimdo.torch
 import torch
@@ -46,7 +47,18 @@ def page(monkeypatch, patcher, blocks):
         vars(module).update(comfy_cast_weights=True, seed_key=key, _pin_state=None, _v_signature=None)
         vars(module).update(_v=(number, size), weight_function=[], bias_function=[])
         module.weight_lowvram_function = Patch(key, patcher.patches) if key in patcher.patches else None
+    cast = comfy.ops.cast_bias_weight
+
+    @torch.compiler.disable
+    def cast_as_on_a_gpu(module, x=None, *args, **kwargs):
+        """On a CPU, ComfyUI's own linear layers would pass over their pages and patches."""
+        if not (hasattr(module, "_prefetch") and hasattr(module, "in_features")):
+            return cast(module, x, *args, **kwargs)
+        tensors = comfy.ops.resolve_cast_module_with_vbar(module, x.dtype, x.device, x.dtype, None, False)
+        return *tensors, (None, None, None)
+
     for owner, name, value in (
+        (comfy.ops, "cast_bias_weight", cast_as_on_a_gpu),
         (args, "disable_pinned_memory", True),
         (comfy.model_management, "load_models_gpu", lambda *_, **__: None),
         (comfy.model_management, "get_offload_stream", lambda device: None),
