@@ -95,7 +95,7 @@ def test_exactly_the_packages_that_are_imported_are_declared():
     assert ("gguf", True) in imported  # a clone in ComfyUI installs nothing
     # The rest have an extra of their name, or are the libraries whose own models and nodes are being served.
     optional = {package for package, _ in imported} - required - project["optional-dependencies"].keys()
-    assert optional == {"accelerate", "comfy", "diffusers", "matplotlib", "transformers", "triton"}
+    assert optional == {"accelerate", "comfy", "diffusers", "matplotlib", "peft", "transformers", "triton"}
 
 
 def test_each_primitive_has_a_device_function():

@@ -134,12 +134,10 @@ def test_a_state_dict_brings_its_layout_and_opens_as_a_checkpoint(tmp_path):
     assert torch.equal(qinductor.load_(Stack([256, 64, 32]), tmp_path)(x), model(x))
 
 
-def test_from_pretrained_fails_on_a_quantized_folder_that_load_reads(tmp_path):
+def test_load_reads_what_save_pretrained_writes(tmp_path):
     model, inputs = qinductor.quantize_(tiny_flux(1, 1), min_features=0), tiny_flux_inputs(8)
     model.save_pretrained(tmp_path)
     assert torch.equal(qinductor.load_(tiny_flux(1, 1), tmp_path)(**inputs)[0], model(**inputs)[0])
-    with pytest.raises(ValueError, match="expected shape"):
-        type(model).from_pretrained(tmp_path)
 
 
 def test_an_offloaded_model_is_refused():

@@ -39,7 +39,6 @@ BANKS = {
     "bmm": lambda m, x: torch.bmm(x, m.bank),
     "matmul": lambda m, x: x @ m.bank.mT,
     "einsum": lambda m, x: torch.einsum("esk,enk->esn", x, m.bank.half().float()),
-    "grouped_mm": in_groups,
     "one by one": lambda m, x: [F.linear(x, m.bank[expert]) for expert in range(4)],
     "gathered": lambda m, x: x @ m.bank[x[:, 0, :4].argmax(-1)],
     "flattened": lambda m, x: F.linear(x, m.bank.flatten(0, 1)),
@@ -54,6 +53,11 @@ def test_a_bank_of_matrices_has_one_row_and_a_warning(use):
         (row,) = rows(Model(BANKS[use], bank=(4, 32, 32)))
     assert (row.name, row.kind, row.scheme, row.nbytes) == ("bank", "bank of 4", None, 4 * 32 * 32 * 4)
     assert "1 of 1 linear layers and 0 of 1 other weights quantized" in str(qinductor.report())
+
+
+def test_a_bank_in_a_grouped_product_is_quantized_in_any_model():
+    (row,) = rows(Model(in_groups, bank=(4, 32, 32)))
+    assert (row.name, row.kind, row.scheme) == ("bank", "bank of 4", "int8")
 
 
 def test_strict_raises_and_skip_ends_the_warning():
