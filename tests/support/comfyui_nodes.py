@@ -221,6 +221,7 @@ def test_under_dynamic_vram_a_lora_counts_once_on_every_step(load, rewriter, mon
     comfy.model_management.unload_all_models()
     model = with_lora(compile_node(plain, scheme="none"))
     comfyui_paging.page(monkeypatch, model, own)
+    comfyui_paging.page_own_layers(monkeypatch)
     for layer in layers:
         if case == "hooked":
             layer.register_forward_hook(lambda *_: None)

@@ -47,18 +47,7 @@ def page(monkeypatch, patcher, blocks):
         vars(module).update(comfy_cast_weights=True, seed_key=key, _pin_state=None, _v_signature=None)
         vars(module).update(_v=(number, size), weight_function=[], bias_function=[])
         module.weight_lowvram_function = Patch(key, patcher.patches) if key in patcher.patches else None
-    cast = comfy.ops.cast_bias_weight
-
-    @torch.compiler.disable
-    def cast_as_on_a_gpu(module, x=None, *args, **kwargs):
-        """On a CPU, ComfyUI's own linear layers would pass over their pages and patches."""
-        if not (hasattr(module, "_prefetch") and hasattr(module, "in_features")):
-            return cast(module, x, *args, **kwargs)
-        tensors = comfy.ops.resolve_cast_module_with_vbar(module, x.dtype, x.device, x.dtype, None, False)
-        return *tensors, (None, None, None)
-
     for owner, name, value in (
-        (comfy.ops, "cast_bias_weight", cast_as_on_a_gpu),
         (args, "disable_pinned_memory", True),
         (comfy.model_management, "load_models_gpu", lambda *_, **__: None),
         (comfy.model_management, "get_offload_stream", lambda device: None),
@@ -69,3 +58,18 @@ def page(monkeypatch, patcher, blocks):
     ):
         monkeypatch.setattr(owner, name, value)
     return pages
+
+
+def page_own_layers(monkeypatch):
+    """On a CPU, ComfyUI's own linear layers would pass over their pages and patches."""
+    cast = comfy.ops.cast_bias_weight
+
+    @torch.compiler.disable
+    def cast_as_on_a_gpu(module, input=None, **kwargs):
+        if not (hasattr(module, "_prefetch") and hasattr(module, "in_features")):
+            return cast(module, input, **kwargs)
+        dtype = input.dtype
+        tensors = comfy.ops.resolve_cast_module_with_vbar(module, dtype, input.device, dtype, None, False)
+        return *tensors, (None, None, None)
+
+    monkeypatch.setattr(comfy.ops, "cast_bias_weight", cast_as_on_a_gpu)
