@@ -216,6 +216,7 @@ def check(match: Match, model: nn.Module, ignore: Sequence[str], *, strict: bool
         problems.append(f"The model has no place for {some(extra)}; `ignore` takes globs of tensors to omit.")
     if problems:
         raise CheckpointError(f"qinductor: {checkpoint.path} does not fit the model. {' '.join(problems)}")
+    spare = [own for names in _spare(match).items() for own in names]
     for glob in ignore:
-        if not any(matches(glob, own) for names in _spare(match).items() for own in names):
+        if not any(matches(glob, own) for own in spare):
             reporting.warn_now(f"{glob!r} in ignore matches no tensor that the model lacks", strict=strict)

@@ -199,6 +199,10 @@ class Layout:
         scales = self.packing(k).scales(parts["group_scales"])[..., None]
         return torch.where(scales < SMALLEST_NORMAL, 0, groups / scales).flatten(1)[:, :k]
 
+    def nbytes(self, n: int, k: int) -> int:
+        """Of a matrix with all its parts."""
+        return sum(part.nbytes for part in self.empty(n, k, torch.device("meta")).values())
+
     def store_scales(self, scales: Tensor, *, up: bool) -> Tensor:
         """Float32 group scales as they are stored. Powers of two and INT8 are always rounded up."""
         if self.group_scale == "e8m0":

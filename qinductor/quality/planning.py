@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from numbers import Real
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from qinductor.inplace.quantizer import Quantizer
@@ -92,7 +91,7 @@ def _ladders(probe: Probe, quantizers: Sequence[Quantizer]) -> dict[str, list[_C
         choices = [_Choice(8 * math.prod(shape) * slot.dtype.itemsize, 0, None)]
         for layouts, own in zip(found, noises, strict=True):
             if name in layouts:
-                size = sum(part.nbytes for part in layouts[name].empty(*shape, torch.device("meta")).values())
+                size = layouts[name].nbytes(*shape)
                 choices.append(_Choice(8 * size, gains[name] * own[name].noise, layouts[name]))
         ladders[name] = _lower_hull(choices)
     return ladders

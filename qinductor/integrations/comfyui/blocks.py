@@ -84,8 +84,9 @@ class CompiledBlocks:
         with ExitStack() as stack:
             # After 0.33, ComfyUI replays a block's allocations, which leaves no room for ones that last.
             stack.enter_context(getattr(model_prefetch, "pause_malloc_graph", nullcontext)())
-            fetched = stack.enter_context(self._fetcher.fetched(block, like))
-            for siblings, name, layer in list(linears.find(block)):
+            found = list(linears.find(block))
+            fetched = stack.enter_context(self._fetcher.fetched(block, [layer for *_, layer in found], like))
+            for siblings, name, layer in found:
                 if stand_in := self._stand_ins.of(layer, fetched.get(layer), like):
                     stack.enter_context(_replacing(siblings, name, stand_in))
             for module in (module for module in fetched if not hasattr(module, "in_features")):

@@ -3,7 +3,7 @@
 ComfyUI's layers fetch for themselves, one after the other into the same buffer. A graph needs all at once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -25,12 +25,13 @@ class Fetcher:
         self._factors.clear()
 
     @contextmanager
-    def fetched(self, block: nn.Module, like: Tensor) -> Iterator[dict[nn.Module, linears.Fetched]]:
-        """The tensors of the modules whose own cannot be used as they are."""
+    def fetched(
+        self, block: nn.Module, layers: Sequence[Any], like: Tensor
+    ) -> Iterator[dict[nn.Module, linears.Fetched]]:
+        """The tensors of the modules whose own cannot be used as they are. ``layers`` get stand-ins."""
         from comfy import model_management
 
         paged = [module for module in block.modules() if hasattr(module, "_v")]  # under dynamic VRAM
-        layers = [layer for *_, layer in linears.find(block)]
         others = [x for x in layers if x not in paged and not _is_ready(x, like)]
         with ExitStack() as stack:
             if late := [module for module in paged if not hasattr(module, "_prefetch")]:

@@ -48,6 +48,7 @@ class Loader:
             self._read_headers(_contents([*map(Path, files)]), model)
         if self.stored:
             plan = quantizer.options.plan
+            # With `bits` it counts as measured, and so its entries for the stored layers draw no warning.
             floats = plan and Plan(dict.fromkeys(plan.layers, FLOAT), bits=16)
             quantizer = Quantizer(replace(quantizer.options, scheme="none", plan=floats))
         elif not quantizer.has_scheme:
@@ -68,7 +69,7 @@ class Loader:
         holder.adapt_libraries()
 
     def _read_headers(self, contents: folders.Contents, model: nn.Module) -> None:
-        keys, checkpoint = [*contents[1]], Checkpoint(contents[0][0], contents)
+        keys, checkpoint = {*contents[1]}, Checkpoint(contents[0][0], contents)
         if not checkpoint.layers:
             return
         self._match = match = matching.best_match(checkpoint, model, slots_of(model), None)
@@ -100,7 +101,7 @@ class Loader:
         if layout is None or order is None:
             return slot.dtype.itemsize
         n, k = matrix_shape(slot.shape, order, bool(slot.bank_order))
-        return sum(part.nbytes for part in layout.empty(n, k, torch.device("meta")).values()) / (n * k)
+        return layout.nbytes(n, k) / (n * k)
 
     def place(self, device_map: DeviceMap) -> None:
         """accelerate reads what it offloads to disk from the library's own files, which have no codes."""
