@@ -1,12 +1,10 @@
-"""The user's manual: its examples run, its links resolve, and its reference is complete.
+"""The examples in the user's manual run.
 
 Tiny random models take the place of downloaded ones. Without a GPU, "cuda" is read as "cpu", and a rewritten
 graph runs eagerly in place of the code that Inductor would make of it.
 """
 
 import copy
-import dataclasses
-import inspect
 import json
 import re
 import shlex
@@ -22,6 +20,7 @@ import torch.distributed as dist
 import transformers
 from families import generate, tiny_pipeline
 from helpers import DEVICE, schemes, sqnr
+from manual import FENCE, MANUAL, anchors, read
 from models import flux_block, tiny_flux, tiny_flux_inputs, tiny_llama
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
@@ -32,22 +31,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import qinductor
 from qinductor import _torch, cli, layouts, lowerings
 from qinductor.lowerings.choices import Chosen
-from qinductor.options import OUTPUT_HEADS, UNNORMED_CONVOLUTIONS, Options
 from qinductor.weights import watch
-
-ROOT = Path(__file__).parents[1]
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def read(page):
-    return (ROOT / page).read_text(encoding="utf-8")
-
-
-def anchors(text):
-    """Of each heading, as GitHub makes them."""
-    headings = re.findall(r"^#+ (.*)", FENCE.sub("", text), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def blocks(language):
@@ -413,65 +397,3 @@ def test_the_commands_succeed(place, monkeypatch, tmp_path):
     save_file({"single_blocks.0.linear2.weight": torch.randn(1024, 1024)}, "flux1-dev.safetensors")
     commands = re.findall("^qinductor (.*)", blocks("sh")[place], re.MULTILINE)
     assert {cli.main(shlex.split(command)) for command in commands} == {0}
-
-
-@pytest.mark.parametrize(
-    "page", [*MANUAL, *ROOT.glob("C*.md"), *ROOT.glob("docs/*/*.md")], ids=lambda p: p.name
-)
-def test_links_resolve(page):
-    def resolves(link):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        return target.exists() and (not anchor or anchor in anchors(read(target)))
-
-    links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", FENCE.sub("", read(page)))
-    assert [link for link in links if not resolves(link)] == []
-
-
-def test_the_programs_that_the_manual_names_exist():
-    named = set(re.findall(r"\./dev (example|benchmark) (\w+)", "".join(map(read, MANUAL))))
-    assert {("example", "ddpm"), ("benchmark", "flux")} <= named
-    assert [name for kind, name in named if not (ROOT / f"{kind}s/{name}.py").exists()] == []
-
-
-def test_the_pages_that_the_code_names_exist():
-    files = [
-        file for name in ("qinductor", "examples", "benchmarks") for file in ROOT.glob(f"{name}/**/*.py")
-    ]
-    named = set(re.findall(r"docs/[\w/-]+\.\w+", "".join(map(read, files))))
-    assert {page for page in named if (ROOT / page).exists()} == named | {"docs/api.md"}
-
-
-def test_the_readme_lists_every_page_and_has_no_figure_of_its_own():
-    readme = read("README.md")
-    assert [page.name for page in MANUAL[1:] if f"](docs/{page.name}) |" not in readme] == []
-    figures = set(re.findall(r"([\d.]+) (?:ms|µs|s)\b", readme))
-    assert len(figures) > 10
-    assert figures <= set(re.findall(r"\d+(?:\.\d+)?", read("docs/benchmarks.md")))
-
-
-def test_the_reference_gives_each_option_and_its_default():
-    section = read("docs/api.md").partition("## Options")[2].partition("## Environment")[0]
-    listed = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", section, re.MULTILINE))
-    defaults = {field.name: f"`{field.default!r}`".replace("'", '"') for field in dataclasses.fields(Options)}
-    for derived in ("disable", "pins", "inductor"):
-        del defaults[derived]
-    assert listed == defaults | {"skip": "Output heads"}
-    assert [glob for glob in OUTPUT_HEADS if f"`{glob}`" not in section] == []
-    assert [glob for glob in UNNORMED_CONVOLUTIONS if f"`{glob[2:]}`" not in read("docs/diffusers.md")] == []
-
-
-def test_the_reference_has_each_public_name_argument_and_flag(capsys):
-    public = [getattr(module, name) for module in (qinductor, qinductor.ops) for name in module.__all__]
-    wanted = {*qinductor.__all__, *qinductor.ops.__all__, *vars(qinductor.report())}
-    for each in public:
-        if inspect.isfunction(each) or dataclasses.is_dataclass(each):
-            wanted |= set(inspect.signature(each).parameters)
-    wanted |= {name for name in vars(qinductor.SpikeSchedule) if not name.startswith("_")}
-    for command in ("doctor", "inspect", "convert", "tune"):
-        with pytest.raises(SystemExit):
-            cli.main([command, "--help"])
-        wanted |= {command, *re.findall(r"--[a-z][a-z-]+", capsys.readouterr().out)} - {"--help"}
-    code = " ".join(re.findall(r"`(.*?)`", read("docs/api.md")))
-    assert wanted - set(re.findall(r"[\w-]+", code)) == set()
-    assert [name for name in layouts.names() if f"`{name}`" not in read("docs/formats.md")] == []
