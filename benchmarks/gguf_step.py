@@ -25,7 +25,7 @@ CONTENDERS = ("diffusers under Inductor", "diffusers under qinductor", "as `load
 
 def random_blocks(kind: str, n: int, k: int, device: torch.device) -> torch.Tensor:
     """Of weights around zero, about as large as a new layer's. The gguf package cannot quantize to Q4_K."""
-    shape = n, k // TYPES[kind].columns, sum(TYPES[kind].sizes)
+    shape = n, k // TYPES[kind].block.columns, TYPES[kind].block.size
     blocks, reach = torch.randint(256, shape, dtype=torch.uint8, device=device), k**-0.5
     steps = [reach / 128] if kind == "Q8_0" else [reach / 8 / 32, reach / 8 / 32 * 7.5]
     blocks[..., : 2 * len(steps)] = torch.tensor(steps, device=device).half().view(torch.uint8)
@@ -40,11 +40,11 @@ def build(kind: str, *, is_stored: bool) -> tuple[Any, dict[str, Any]]:
         if (
             type(layer) is torch.nn.Linear
             and "blocks" in name
-            and layer.in_features % TYPES[kind].columns == 0
+            and layer.in_features % TYPES[kind].block.columns == 0
         ):
             rows = random_blocks(kind, *layer.weight.shape, layer.weight.device)
             if is_stored:
-                weight = QuantizedWeight(TYPES[kind].layout, (*layer.weight.shape,), TYPES[kind].parts(rows))
+                weight = QuantizedWeight(TYPES[kind], (*layer.weight.shape,), TYPES[kind].parts_of(rows))
                 hold(layer, weight, torch.bfloat16)
             else:
                 layer.__class__, layer.compute_dtype = GGUFLinear, torch.bfloat16

@@ -42,9 +42,9 @@ class _Decoded(Entry):
     def load(self, device: torch.device | str = "cpu") -> Tensor:
         if torch.device(device).type == "meta":
             return super().load(device)
-        kind = TYPES[self.kind]
-        parts = kind.parts(self.data.load().view(-1, sum(kind.sizes)))
-        return kind.layout.decode(parts, kind.columns, self.dtype).view(self.shape).to(device)
+        layout = TYPES[self.kind]
+        parts = layout.parts_of(self.data.load().view(-1, layout.block.size))
+        return layout.decode(parts, layout.block.columns, self.dtype).view(self.shape).to(device)
 
     def __getitem__(self, rows: slice) -> Tensor:
         return self.load()[rows]
@@ -97,6 +97,11 @@ def entry(name: str, kind: str, shape: tuple[int, ...], data: Entry) -> Entry:
     if kind not in TYPES:
         return replace(data, foreign=(f"GGUF's {kind}", shape))
     place = data.path, data.stamp
-    if len(shape) == 2 and all(shape) and shape[1] % TYPES[kind].columns == 0 and name.endswith("weight"):
+    if (
+        len(shape) == 2
+        and all(shape)
+        and shape[1] % TYPES[kind].block.columns == 0
+        and name.endswith("weight")
+    ):
         return Blocks(*place, torch.uint8, (shape[0], data.nbytes // shape[0]), 0, kind=kind, data=data)
     return _Decoded(*place, torch.float32, shape, 0, kind=kind, data=data)

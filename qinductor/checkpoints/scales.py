@@ -1,5 +1,7 @@
 """Which values a quantized weight's scales may have."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ _NOUNS = {
     "group_scales": "group scale",
     "input_scale": "input scale",
     "smoothing": "pre_quant_scale",
+    "signed scales": "group scale",
     "offsets": "offset",
     "table": "level",
 }
@@ -20,11 +23,13 @@ _NOUNS = {
 
 def check(weight: QuantizedWeight) -> None:
     """Raise ``UnsupportedLayout`` for a value that no quantizer gives a finite weight. Codes are not read."""
-    for name, part in weight.parts.items():
-        if name == "codes" or part.is_meta or not part.numel():
+    names = [name for name, part in weight.parts.items() if name != "codes" and not part.is_meta]
+    inner = [("signed scales", values) for values in weight.layout.numbers_among_codes(weight.parts)]
+    for name, values in chain(inner, ((name, _values(weight, name)) for name in names)):
+        if values.is_meta or not values.numel():
             continue
-        least, most = (bound.item() for bound in _values(weight, name).aminmax())
-        lowest = 0 if name in _MAGNITUDES and not weight.layout.has_signed_scales else -torch.inf
+        least, most = (bound.item() for bound in values.aminmax())
+        lowest = 0 if name in _MAGNITUDES else -torch.inf
         if not (lowest <= least and -torch.inf < least and most < torch.inf):
             kind = "NaN" if least != least else "infinite" if torch.inf in (-least, most) else "negative"
             raise UnsupportedLayout(f"one of its {_NOUNS.get(name, 'low-rank factor')} values is {kind}")
@@ -32,8 +37,6 @@ def check(weight: QuantizedWeight) -> None:
 
 def _values(weight: QuantizedWeight, name: str) -> Tensor:
     part, scales = weight.parts[name], weight.parts["scales"]
-    if part.dtype == torch.int8:
-        return weight.layout.packing(weight.matrix_shape[1]).numbers(part)
     if part.dtype != torch.uint8:
         return part
     if not scales.is_meta and not scales.any():

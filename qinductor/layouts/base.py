@@ -34,7 +34,6 @@ _GROUP_SCALES = {
     "float32": (torch.float32, 23),
     "bfloat16": (torch.bfloat16, 23),
     "float16": (torch.float16, 23),
-    "int8": (torch.int8, 23),
     "e4m3": (torch.uint8, 3),
     "e8m0": (torch.uint8, 0),
 }
@@ -64,7 +63,6 @@ class Layout:
     rotation: int = 1
 
     rounds: ClassVar[bool] = False  # whether `level * group_scale` is rounded to an INT8
-    has_signed_scales: ClassVar[bool] = False
     blocks: ClassVar[bool] = False  # whether the scales are for square blocks instead of rows
 
     def __post_init__(self) -> None:
@@ -81,7 +79,6 @@ class Layout:
             (unsigned or not self.levels, "levels need an unsigned element"),
             (not unsigned or self.offsets or self.levels, "an unsigned element needs offsets or levels"),
             (not self.offsets or self.group, "offsets need a group"),
-            (self.group_scale != "int8" or self.group in (16, 32), "int8 scales need a group of 16 or 32"),
             (list(self.levels) == sorted(set(self.levels)), "levels must ascend"),
         ):
             if not holds:
@@ -118,12 +115,7 @@ class Layout:
         }
         dtype, mantissa = _GROUP_SCALES[self.group_scale]
         if self.group:
-            steps = -(-k // packing.STEP_COLUMNS)
-            groups = (
-                steps * (packing.STEP_COLUMNS // self.group + 2)
-                if dtype == torch.int8
-                else -(-k // self.group)
-            )
+            groups = -(-k // self.group)
             types["group_scales"] = (n, groups), dtype
         if self.offsets:
             types["offsets"] = (n, groups), dtype if mantissa == 23 else torch.float32
@@ -140,6 +132,10 @@ class Layout:
     def rows(self, parts: Parts, rows: slice) -> dict[str, Tensor]:
         """Views of the parts that stand for some of the rows."""
         return {name: part[rows] if name in BY_ROW else part for name, part in parts.items()}
+
+    def numbers_among_codes(self, parts: Parts) -> list[Tensor]:
+        """The scales and offsets that are no parts of their own."""
+        return []
 
     def quantize(self, weights: Sequence[Matrix], out: Parts, *, seed: int = 0, slices: int = 1) -> None:
         """Fill the parts that ``empty`` gave with the weights, one below the other.
@@ -190,11 +186,8 @@ class Layout:
         n, k = rows.shape
         groups = F.pad(rows, (0, -k % self.group)).unflatten(1, (-1, self.group))
         if self.offsets:
-            least, dtype = groups.amin(2), self.part_types(n, k)["offsets"][1]
-            parts["offsets"] = (
-                packing.in_steps(least, self.group, torch.floor) if dtype == torch.int8 else least.to(dtype)
-            )
-            groups = groups - self.packing(k).numbers(parts["offsets"])[..., None]
+            parts["offsets"] = groups.amin(2).to(self.part_types(n, k)["offsets"][1])
+            groups = groups - parts["offsets"][..., None]
         parts["group_scales"] = self.store_scales(groups.abs().amax(2) / largest, up=rounding.is_stochastic)
         scales = self.packing(k).scales(parts["group_scales"])[..., None]
         return torch.where(scales < SMALLEST_NORMAL, 0, groups / scales).flatten(1)[:, :k]
@@ -204,13 +197,11 @@ class Layout:
         return sum(part.nbytes for part in self.empty(n, k, torch.device("meta")).values())
 
     def store_scales(self, scales: Tensor, *, up: bool) -> Tensor:
-        """Float32 group scales as they are stored. Powers of two and INT8 are always rounded up."""
+        """Float32 group scales as they are stored. Powers of two are always rounded up."""
         if self.group_scale == "e8m0":
             return ((scales.view(torch.int32) & 0x7FFFFFFF).clamp(max=0x7F800000).add(0x7FFFFF) >> 23).to(
                 torch.uint8
             )
-        if self.group_scale == "int8":
-            return packing.in_steps(scales, self.group, torch.ceil)
         if self.group_scale == "e4m3":
             step = step_at(scales, ELEMENTS["e4m3"])
             scales = (scales / step).ceil() * step if up else scales

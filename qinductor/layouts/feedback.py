@@ -21,7 +21,7 @@ _COLUMNS = 16  # that are rounded together where there are no groups
 
 
 def takes(layout: Layout, width: int) -> bool:
-    return layout.codes.bits < 8 and layout.group_scale != "int8" and width % (layout.group or _COLUMNS) == 0
+    return layout.codes.bits < 8 and width % (layout.group or _COLUMNS) == 0
 
 
 def quantize(matrix: Tensor, layout: Layout, moments: Tensor, count: int) -> QuantizedWeight:

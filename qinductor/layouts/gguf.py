@@ -1,144 +1,110 @@
-"""The types of GGUF files, whose blocks are taken apart into codes and scales with the same values.
+"""The types of GGUF files. A weight's codes are the very blocks of its file.
 
 They are not registered, and so are no schemes.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from qinductor.layouts.base import Layout
-from qinductor.ops import packing
+from qinductor.layouts.base import Layout, Parts
+from qinductor.layouts.rounding import Rounding
+from qinductor.ops import blocks
+from qinductor.ops.blocks import Block, Field, Numbers
+from qinductor.ops.packing import Packing
 
 PREFIX = "gguf_"
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
+def _six_bits(start: int, shift: int) -> tuple[Field, ...]:
+    """Eight numbers. The later four keep their top bits above the earlier four."""
+    return Field(start, 6, 4, half=0), Field(12, 4, 4, shift=shift, half=1), Field(start, 2, 4, 4, 6, half=1)
+
+
+_FLOAT, _NEXT_FLOAT = Numbers(0), Numbers(2)
+_SCALES_AND_MINIMA = Numbers(0, _six_bits(4, 0)), Numbers(2, _six_bits(8, 4), sign=-1)
+_OF_Q2_K = Numbers(80, (Field(0, 4, 16),)), Numbers(82, (Field(0, 4, 16, shift=4),), sign=-1)
+_OF_Q3_K = Numbers(108, (Field(96, 4, 8), Field(104, 2, 4, 4)), 32)
+_OF_IQ4_XS = Numbers(0, (Field(4, 4, 1), Field(2, 2, 1, 4)), 32)
+
+# By GGUF's names: the codes' type, the columns that share a scale, and the block.
+_FORMS = {
+    "Q8_0": ("int8", 32, Block(32, 34, (Field(2, 8, 32),), _FLOAT)),
+    "Q4_0": ("int4", 32, Block(32, 18, (Field(2, 4, 16),), _FLOAT)),
+    "Q4_1": ("uint4", 32, Block(32, 20, (Field(4, 4, 16),), _FLOAT, _NEXT_FLOAT)),
+    "Q5_0": ("int5", 32, Block(32, 22, (Field(6, 4, 16), Field(2, 1, 1, 4)), _FLOAT)),
+    "Q5_1": ("uint5", 32, Block(32, 24, (Field(8, 4, 16), Field(4, 1, 1, 4)), _FLOAT, _NEXT_FLOAT)),
+    "Q2_K": ("uint2", 16, Block(256, 84, (Field(16, 2, 32),), *_OF_Q2_K)),
+    "Q3_K": ("int3", 16, Block(256, 110, (Field(32, 2, 32), Field(0, 1, 32, 2)), _OF_Q3_K)),
+    "Q4_K": ("uint4", 32, Block(256, 144, (Field(16, 4, 32),), *_SCALES_AND_MINIMA)),
+    "Q5_K": ("uint5", 32, Block(256, 176, (Field(48, 4, 32), Field(16, 1, 32, 4)), *_SCALES_AND_MINIMA)),
+    "Q6_K": (
+        "int6",
+        16,
+        Block(256, 210, (Field(0, 4, 64), Field(128, 2, 32, 4)), Numbers(208, (Field(192, 8, 16),))),
+    ),
+    "IQ4_NL": ("uint4", 32, Block(32, 18, (Field(2, 4, 16),), _FLOAT)),
+    "IQ4_XS": ("uint4", 32, Block(256, 136, (Field(8, 4, 16),), _OF_IQ4_XS)),
+}
+
+
 @dataclass(frozen=True)
 class Gguf(Layout):
-    has_signed_scales = True
-
-
-class _Numbers(NamedTuple):
-    """A block's scales or offsets: the two bytes of a float16, and perhaps how many of it each group has."""
-
-    step: Tensor
-    counts: Tensor | None = None
-
-    def stored(self) -> Tensor:
-        steps = self.step.flatten(1)
-        if self.counts is None:
-            return (steps[:, 0::2].short() | steps[:, 1::2].short() << 8).view(torch.float16)
-        return torch.cat([self.counts.flatten(1), steps.view(torch.int8)], 1)
-
-
-class Type(NamedTuple):
-    layout: Gguf
-    sizes: tuple[int, ...]  # of a block's fields, in bytes
-    take_apart: Callable[..., tuple[Tensor, _Numbers, _Numbers | None]]  # to codes, scales and offsets
-
     @property
-    def columns(self) -> int:
-        """Of one block."""
-        return packing.STEP_COLUMNS if self.layout.group_scale == "int8" else self.layout.group
+    def block(self) -> Block:
+        return _FORMS[self.name.removeprefix(PREFIX).upper()][2]
 
-    def parts(self, rows: Tensor) -> dict[str, Tensor]:
-        """For rows of blocks, as bytes."""
-        blocks = rows.unflatten(1, (-1, sum(self.sizes)))
-        codes, scales, offsets = self.take_apart(*blocks.split([*self.sizes], 2))
-        return {
-            "codes": packing.pack(codes.flatten(1), self.layout.codes.bits).contiguous(),
-            "scales": rows.new_ones(len(rows), dtype=torch.float32),
-            "group_scales": scales.stored(),
-            **({"offsets": offsets.stored()} if offsets else {}),
-            **({"table": rows.new_tensor(_NONLINEAR, dtype=torch.float32)} if self.layout.levels else {}),
+    def packing(self, width: int) -> Packing:
+        return replace(super().packing(width), block=blocks.as_literal(self.block))
+
+    def part_types(self, n: int, k: int) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        types = super().part_types(n, k) | {
+            "codes": ((n, k // self.block.columns * self.block.size), torch.uint8)
         }
+        return {name: kind for name, kind in types.items() if name not in ("group_scales", "offsets")}
+
+    def parts_of(self, rows: Tensor) -> dict[str, Tensor]:
+        """For rows of blocks, as bytes."""
+        table = {"table": rows.new_tensor(self.levels, dtype=torch.float32)} if self.levels else {}
+        return {"codes": rows, "scales": rows.new_ones(len(rows), dtype=torch.float32), **table}
+
+    def numbers_among_codes(self, parts: Parts) -> list[Tensor]:
+        block = self.block
+        return [
+            numbers.steps(block.split(parts["codes"])) for numbers in (block.scales, block.offsets) if numbers
+        ]
+
+    def encode(self, rows: Tensor, amax: Tensor | None, rounding: Rounding) -> dict[str, Tensor]:
+        block = self.block
+        groups = rows.unflatten(1, (-1, block.columns // self.group, self.group))
+        stored = rows.new_zeros((*groups.shape[:2], block.size), dtype=torch.uint8)
+        if block.offsets:
+            groups = groups - block.offsets.write(stored, groups.amin(3))[..., None]
+        largest = self.levels[-1] if self.levels else self.codes.largest
+        scales = block.scales.write(stored, groups.abs().amax(3) * (1 + 2.0**-10) / largest)[..., None]
+        parts, levels = (
+            self.parts_of(stored.flatten(1)),
+            torch.where(scales > 0, groups / scales, 0).flatten(2),
+        )
+        codes = (
+            rounding.to_indices(levels, parts["table"])
+            if self.levels
+            else rounding.to_codes(levels, self.codes)
+        )
+        blocks.write(stored, block.codes, codes)
+        return parts
 
 
-def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """Each ``run`` of bytes holds as many values in its lowest bits, then the next ones above those."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(-1, (-1, 1, run)) >> shifts & 2**bits - 1).flatten(-3)
-
-
-def _five_bits(high: Tensor, low: Tensor, run: int) -> Tensor:
-    return _fields(low, 4, max(run, 16)) | _fields(high, 1, run) << 4
-
-
-def _signed_six_bits(low: Tensor, high: Tensor) -> Tensor:
-    return (low | high << 4).to(torch.int8) - 32
-
-
-def _scales_and_minima(step: Tensor, least: Tensor, packed: Tensor) -> tuple[_Numbers, _Numbers]:
-    """Sixteen numbers of six bits. The later four of each kind keep their top bits above the earlier four."""
-    early, low = packed[..., :8], _fields(packed[..., 8:], 4, 4)
-    both = torch.stack([early & 63, low | early >> 6 << 4], -2).to(torch.int8)
-    return _Numbers(step, both[..., :4].flatten(-2)), _Numbers(least, -both[..., 4:].flatten(-2))
-
-
-def _q2_k(packed: Tensor, codes: Tensor, step: Tensor, least: Tensor) -> tuple[Tensor, _Numbers, _Numbers]:
-    scales, minima = (packed & 15).to(torch.int8), (packed >> 4).to(torch.int8)
-    return _fields(codes, 2, 32), _Numbers(step, scales), _Numbers(least, -minima)
-
-
-def _q3_k(high: Tensor, low: Tensor, packed: Tensor, step: Tensor) -> tuple[Tensor, _Numbers, None]:
-    counts = _signed_six_bits(_fields(packed[..., :8], 4, 8), _fields(packed[..., 8:], 2, 4))
-    return _fields(low, 2, 32) | _fields(high, 1, 32) << 2, _Numbers(step, counts), None
-
-
-def _q6_k(low: Tensor, high: Tensor, counts: Tensor, step: Tensor) -> tuple[Tensor, _Numbers, None]:
-    return _fields(low, 4, 64) | _fields(high, 2, 32) << 4, _Numbers(step, counts.view(torch.int8)), None
-
-
-def _iq4_xs(step: Tensor, high: Tensor, low: Tensor, codes: Tensor) -> tuple[Tensor, _Numbers, None]:
-    return (
-        _fields(codes, 4, 16),
-        _Numbers(step, _signed_six_bits(_fields(low, 4, 1), _fields(high, 2, 1))),
-        None,
-    )
-
-
-def _layout(name: str, element: str, group: int = 32) -> Gguf:
-    levels = _NONLINEAR if name.startswith("iq") else ()
-    scale = "int8" if name.endswith(("_k", "_xs")) else "float16"
-    offsets = element.startswith("uint") and not levels
-    return Gguf(PREFIX + name, element, group=group, group_scale=scale, offsets=offsets, levels=levels)
-
-
-# By GGUF's names. In the lambdas, `d` is a block's scale, `m` its minimum, and `h` and `q` hold its codes.
 TYPES = {
-    kind.layout.name.removeprefix(PREFIX).upper(): kind
-    for kind in (
-        Type(_layout("q8_0", "int8"), (2, 32), lambda d, q: (q.view(torch.int8), _Numbers(d), None)),
-        Type(_layout("q4_0", "int4"), (2, 16), lambda d, q: (_fields(q, 4, 16), _Numbers(d), None)),
-        Type(_layout("iq4_nl", "uint4"), (2, 16), lambda d, q: (_fields(q, 4, 16), _Numbers(d), None)),
-        Type(
-            _layout("q4_1", "uint4"),
-            (2, 2, 16),
-            lambda d, m, q: (_fields(q, 4, 16), _Numbers(d), _Numbers(m)),
-        ),
-        Type(_layout("q5_0", "int5"), (2, 4, 16), lambda d, h, q: (_five_bits(h, q, 1), _Numbers(d), None)),
-        Type(
-            _layout("q5_1", "uint5"),
-            (2, 2, 4, 16),
-            lambda d, m, h, q: (_five_bits(h, q, 1), _Numbers(d), _Numbers(m)),
-        ),
-        Type(_layout("q2_k", "uint2", 16), (16, 64, 2, 2), _q2_k),
-        Type(_layout("q3_k", "int3", 16), (32, 64, 12, 2), _q3_k),
-        Type(
-            _layout("q4_k", "uint4"),
-            (2, 2, 12, 128),
-            lambda d, m, packed, q: (_fields(q, 4, 32), *_scales_and_minima(d, m, packed)),
-        ),
-        Type(
-            _layout("q5_k", "uint5"),
-            (2, 2, 12, 32, 128),
-            lambda d, m, packed, h, q: (_five_bits(h, q, 32), *_scales_and_minima(d, m, packed)),
-        ),
-        Type(_layout("q6_k", "int6", 16), (128, 64, 16, 2), _q6_k),
-        Type(_layout("iq4_xs", "uint4"), (2, 2, 4, 128), _iq4_xs),
+    name: Gguf(
+        PREFIX + name.lower(),
+        element,
+        group=group,
+        group_scale="float16",
+        offsets=bool(block.offsets),
+        levels=_NONLINEAR if name.startswith("IQ") else (),
     )
+    for name, (element, group, block) in _FORMS.items()
 }

@@ -2,22 +2,21 @@
 
 Codes of eight bits are a byte each. Narrower ones are cut into planes of 4, 2 and 1 bits, the lowest bits
 first, and a row holds its planes one after the other. Within a byte the first column has the lowest bits.
+A packing with a ``block`` has rows as in ``blocks.py`` instead.
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qinductor.ops import blocks
+
 # Packed rows are padded to a multiple of this many codes, so that every plane starts on a 32-bit word.
 ROW_MULTIPLE = 32
-# Group scales and offsets in INT8 count steps, of which there is one for so many columns. A row holds its
-# counts, padded to whole steps, and then the bytes of its steps in float16.
-STEP_COLUMNS = 256
 
 
 class Element(NamedTuple):
@@ -50,13 +49,14 @@ class Packing:
     mantissa: int
     bias: int
     group: int = 0
-    # Group scales are e8m0 bytes (0), e4m3 bytes (3), or else floats or INT8.
+    # Group scales are e8m0 bytes (0), e4m3 bytes (3), or else floats.
     scale_mantissa: int = 23
     rounds: bool = False
+    block: tuple[Any, ...] = ()  # a `Block`, as a literal
 
     @classmethod
     def parse(cls, text: str) -> "Packing":
-        return cls(**json.loads(text))
+        return cls(**{name: blocks.as_literal(value) for name, value in json.loads(text).items()})
 
     @property
     def text(self) -> str:
@@ -71,6 +71,8 @@ class Packing:
         table: Tensor | None = None,
     ) -> Tensor:
         """Float32 ``[N, width]``. With a ``table``, a code is the index of its level."""
+        if self.block:
+            return self._from_blocks(blocks.Block.of(self.block), codes, table)
         values = self.levels(codes, table)
         if group_scales is None:
             return values
@@ -79,7 +81,16 @@ class Packing:
             values, scales = (values * scales).round().clamp(-127, 127), torch.ones_like(scales[:, :1])
         if offsets is None:
             return values * scales
-        return spread(self.numbers(offsets), self.group, self.width).addcmul(values, scales)
+        return spread(offsets.float(), self.group, self.width).addcmul(values, scales)
+
+    def _from_blocks(self, block: blocks.Block, codes: Tensor, table: Tensor | None) -> Tensor:
+        stored, groups = block.split(codes), block.columns // self.group
+        fields = blocks.read(stored, block.codes, block.columns).unflatten(2, (groups, self.group))
+        values = fields.float() - self.bias if table is None else table[fields.int()]
+        values = values * block.scales.read(stored, groups)[..., None]
+        return (values + block.offsets.read(stored, groups)[..., None] if block.offsets else values).flatten(
+            1
+        )
 
     def levels(self, codes: Tensor, table: Tensor | None = None) -> Tensor:
         if codes.dtype != torch.uint8:
@@ -96,16 +107,7 @@ class Packing:
             return (stored.int() << 23).view(torch.float32)
         if self.scale_mantissa == 3:
             return _small_floats(*ELEMENTS["e4m3"][:3], stored.device)[stored.int()]
-        return self.numbers(stored)
-
-    def numbers(self, stored: Tensor) -> Tensor:
-        """Scales or offsets that are stored as floats, or as counts of steps."""
-        if stored.dtype != torch.int8:
-            return stored.float()
-        groups, counts = -(-self.width // self.group), round_up(self.width, STEP_COLUMNS) // self.group
-        low, high = stored[:, counts::2].short(), stored[:, counts + 1 :: 2].short()
-        steps = (low & 0xFF | high << 8).view(torch.float16).float()
-        return stored[:, :groups] * spread(steps, STEP_COLUMNS // self.group, groups)
+        return stored.float()
 
 
 def _small_floats(bits: int, mantissa: int, bias: int, device: torch.device) -> Tensor:
@@ -135,16 +137,6 @@ def round_up(size: int, multiple: int) -> int:
 
 def row_bytes(width: int, bits: int) -> int:
     return width if bits == 8 else -(-width // ROW_MULTIPLE) * ROW_MULTIPLE * bits // 8
-
-
-def in_steps(numbers: Tensor, group: int, rounded: Callable[[Tensor], Tensor]) -> Tensor:
-    """A number for each group, as counts of steps."""
-    share = STEP_COLUMNS // group
-    numbers = F.pad(numbers, (0, -numbers.shape[1] % share)).unflatten(1, (-1, share))
-    # Even the least steps of float16 must reach the largest number.
-    steps = (numbers.abs().amax(2, keepdim=True) / 126 + 2.0**-24).half()
-    counts = rounded(numbers / steps).to(torch.int8)
-    return torch.cat([counts.flatten(1), steps.flatten(1).view(torch.int8)], 1)
 
 
 def _planes(bits: int) -> list[tuple[int, int]]:

@@ -21,8 +21,8 @@ def blocks(kind, n, k, seed=0):
     """Random bytes, with modest numbers in the fields of float16. Few types have a quantizer in Python."""
     random, (columns, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[T[kind]]
     data = random.integers(256, size=(n, k // columns, size), dtype=np.uint8)
-    sizes = TYPES[kind].sizes[: 1 if kind == "IQ4_XS" else None] if kind in TYPES else ()
-    for start in (sum(sizes[:at]) for at, length in enumerate(sizes) if length == 2):
+    block = TYPES[kind].block if kind in TYPES else None
+    for start in (numbers.step for numbers in (block.scales, block.offsets) if numbers) if block else ():
         data[..., start : start + 2] = random.normal(0, 1e-3, (*data.shape[:2], 1)).astype("f2").view("u1")
     return data.reshape(n, -1)
 
@@ -62,18 +62,22 @@ def test_a_weight_has_its_own_values_and_size_and_is_written_and_saved(kind, tmp
     assert torch.equal(qinductor.read_checkpoint(path)["0.weight"].dequantize(torch.float32), expected)
     qinductor.load_(model, path)
     held = sum(x.nbytes for x in model.buffers())
-    assert held < (1.25 if kind == "Q2_K" else 1.07) * blocks(kind, 24, 512).nbytes
+    assert held < 1.03 * blocks(kind, 24, 512).nbytes
     with pytest.warns(qinductor.QinductorWarning, match="ComfyUI will not load"):
         qinductor.save(model, tmp_path / "own.safetensors")
     assert torch.equal(
         qinductor.load_(nn.Sequential(nn.Linear(512, 24)), tmp_path / "own.safetensors")[0].weight, expected
     )
     model[0].weight.copy_(other := torch.randn(24, 512))
-    assert sqnr(model[0].weight.clone(), other) > 6 * TYPES[kind].layout.codes.bits - 11
+    assert sqnr(model[0].weight.clone(), other) > 6 * TYPES[kind].codes.bits - 11
+
+
+QUICK = [("Q8_0", 70), ("Q4_K", 70), ("Q5_0", 70), ("Q5_K", 1), ("Q6_K", 5), ("IQ4_XS", 70)]
+OTHERS = ["Q4_0", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "IQ4_NL"]
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows"), [("Q8_0", 70), ("Q4_K", 70), ("Q5_K", 1), ("Q6_K", 5), ("IQ4_XS", 70)]
+    ("kind", "rows"), QUICK + [pytest.param(kind, 70, marks=pytest.mark.slow) for kind in OTHERS]
 )
 def test_the_kernels_read_it(kernels, tmp_path, kind, rows):
     model, weight = layer_file(tmp_path / "model.gguf", kind)

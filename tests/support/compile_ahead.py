@@ -123,6 +123,14 @@ def describe(choice, binary, target):
             re.findall(r"ld\.global(?:\.\w+(?:::\w+)?)*?(?<!v[248])\.[bu](?:16|32) ", assembly)
         ),
         "barriers_left": assembly.count("mbarrier.init") - assembly.count("mbarrier.inval"),
+        # Four threads share a row of an operand. Deeper pieces than that allows give wrong products.
+        "too_deep": any(
+            4 * int(piece) > int(depth)
+            for depth, piece in re.findall(
+                r"tt\.dot .*?x(\d+)x\w+, #ttg\.dot_op<.*?kWidth = (\d+)", binary.asm["ttgir"]
+            )
+        )
+        and bool(target.sm),
         "instructions": sorted(set(re.findall(instructions, assembly))),
         "description": choice.description,
     }
@@ -286,7 +294,7 @@ def experts_candidates(target, schemes):
 def gguf_candidates(target, kinds):
     layers = [torch.nn.Linear(3072, 256, dtype=torch.bfloat16) for _ in kinds.split(",")]
     for layer, kind in zip(layers, kinds.split(","), strict=True):
-        hold(layer, QuantizedWeight.of(layer.weight, TYPES[kind].layout, layer.weight.device), torch.bfloat16)
+        hold(layer, QuantizedWeight.of(layer.weight, TYPES[kind], layer.weight.device), torch.bfloat16)
     arguments = [torch.empty(rows, 3072, dtype=torch.bfloat16) for rows in (2, 4096)]
     found = candidates(target, lambda *xs: [layer(x) for layer in layers for x in xs], arguments)
     return [choice for choice in found if "unpack" in choice.name + choice.description]

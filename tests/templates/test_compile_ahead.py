@@ -17,7 +17,7 @@ def compile_ahead(*arguments, **variables):
     output = subprocess.check_output(command, env=environ, text=True)
     kernels = [json.loads(line) for line in output.splitlines()]
     # Triton reuses a barrier's memory once it is dead, which is sound only if it was invalidated.
-    assert [kernel for kernel in kernels if kernel["barriers_left"] > 0] == []
+    assert [kernel for kernel in kernels if kernel["barriers_left"] > 0 or kernel["too_deep"]] == []
     return kernels
 
 

@@ -1,7 +1,4 @@
-"""Give the linear layers that diffusers loaded from GGUF the form of layers from ``load_``.
-
-The model keeps its blocks, so they are taken apart on each call. That moves fewer bytes than decoding them.
-"""
+"""Give the linear layers that diffusers loaded from GGUF the form of layers from ``load_``."""
 
 import operator
 
@@ -18,7 +15,7 @@ from qinductor.passes.context import Context
 
 @fused.composite
 def _gguf_parts(rows: Tensor, kind: str) -> list[Tensor]:
-    return [*TYPES[kind].parts(rows).values()]
+    return [*TYPES[kind].parts_of(rows).values()]
 
 
 def open_gguf_weights(graph: Graph, context: Context) -> None:
@@ -35,12 +32,13 @@ def open_gguf_weights(graph: Graph, context: Context) -> None:
         rows = next((step for step in steps if step.target is Tensor), None)  # the bytes without their class
         if kind not in TYPES or rows is None or nodes.value(rows).dtype != torch.uint8:
             continue
-        layout, (n, k) = TYPES[kind].layout, map(int, nodes.value(weight).shape)
+        layout, (n, k) = TYPES[kind], map(int, nodes.value(weight).shape)
         both = nodes.emit(node, _gguf_parts, rows, kind)
         parts = {
             name: nodes.emit(node, operator.getitem, both, at)
             for at, name in enumerate(layout.part_types(n, k))
         }
+        parts["codes"] = rows
         for part in parts.values():
             part.meta["is_part"] = True
         text = QuantizedWeight(layout, (n, k), parts).text  # type: ignore[arg-type]

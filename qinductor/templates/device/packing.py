@@ -7,6 +7,7 @@ send them through shared memory, or load them a byte at a time.
 import triton
 import triton.language as tl
 
+from qinductor.templates.device.blocks import read_codes, read_numbers
 from qinductor.templates.device.portable import look_up
 
 
@@ -73,12 +74,13 @@ def load_for_groups(
         values = (values.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     elif MANTISSA == 3:
         values = from_small_floats(values, 8, 3, 7)
-    elif rows.dtype.element_ty == tl.int8:
-        steps = (rows + (WIDTH + 255) // 256 * (256 // GROUP)).to(tl.pointer_type(tl.float16))
-        places = tl.minimum(start + tl.arange(0, values.shape[1])[None, :] * GROUP, WIDTH - 1) // 256
-        values = values.to(tl.float32) * tl.load(steps + places).to(tl.float32)
+    return for_each_column(values, BLOCK).to(tl.float32)
+
+
+@triton.jit
+def for_each_column(values: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     groups = tl.broadcast_to(values[:, :, None], (values.shape[0], values.shape[1], BLOCK // values.shape[1]))
-    return tl.reshape(groups, (values.shape[0], BLOCK)).to(tl.float32)
+    return tl.reshape(groups, (values.shape[0], BLOCK))
 
 
 @triton.jit
@@ -96,9 +98,15 @@ def unpack(
     group: tl.constexpr,
     scale_mantissa: tl.constexpr,
     rounds: tl.constexpr,
+    block: tl.constexpr,
 ) -> tl.tensor:
     """The tile of ``BLOCK`` columns from ``start`` on. The first three arguments point at its rows."""
-    if bits == 8:
+    if len(block):
+        # Past the row's end, a thread reads the last columns again.
+        eights = tl.minimum(start // 8 + tl.arange(0, BLOCK // 8)[None, :], width // 8 - 1) * 8
+        words = codes.to(tl.pointer_type(tl.uint16)) + eights // block[0] * (block[1] // 2)
+        fields = read_codes(words, eights % block[0], block[2], 0, 1)
+    elif bits == 8:
         fields = load_shared_by(codes, start, BLOCK, width, 1)
     else:
         fields = 0
@@ -108,13 +116,18 @@ def unpack(
 
     if table is not None:
         values = look_up(table, fields, 1 << bits)
-    elif codes.dtype.element_ty != tl.uint8:
+    elif codes.dtype.element_ty != tl.uint8 or (len(block) and bits == 8):
         values = fields.to(tl.float32)
     elif mantissa:
         values = from_small_floats(fields, bits, mantissa, bias)
     else:  # in the last bits of 2**23 an integer needs no conversion
         values = (fields.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + bias)
 
+    if len(block):
+        groups = eights % block[0] // group
+        values *= for_each_column(read_numbers(words, groups, block[0] // group, block[3]), BLOCK)
+        if len(block[4]):
+            values += for_each_column(read_numbers(words, groups, block[0] // group, block[4]), BLOCK)
     if group_scales is not None:
         values *= load_for_groups(group_scales, start, BLOCK, width, group, scale_mantissa)
     if rounds:

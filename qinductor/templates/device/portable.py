@@ -24,3 +24,9 @@ def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def look_up(table: tl.tensor, indices: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Entries of a small table of float32."""
     return tl.load(table + indices)
+
+
+@triton.jit
+def untraced(x: tl.tensor) -> tl.tensor:
+    """The same float32 values, as the operand of a product that sums only 16 of them."""
+    return x

@@ -7,7 +7,7 @@ Primitives that the CUDA GEMM has too spell out each ``fma`` as it does, so that
 import triton
 import triton.language as tl
 
-from qinductor.templates.device.portable import sigmoid, tanh
+from qinductor.templates.device.portable import sigmoid, tanh, untraced
 
 
 @triton.jit
@@ -199,7 +199,7 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
     # it, by one shuffle and not through shared memory.
     plain = tl.arange(0, 16)
     swapped = plain % 2 + plain // 8 * 2 + plain // 2 % 4 * 4
-    squares = tl.reshape(swap_pairs(x.to(tl.bfloat16), 4, 2), (SQUARES, 16, 16))
+    squares = tl.reshape(swap_pairs(untraced(x).to(tl.bfloat16), 4, 2), (SQUARES, 16, 16))
     # A product's transpose is laid out in registers as the next product's right operand.
     squares = tl.dot(hadamard(swapped, SQUARES, min(group, 16), REGULAR), tl.trans(squares, 0, 2, 1))
     squares = tl.trans(squares.to(tl.bfloat16), 0, 2, 1)

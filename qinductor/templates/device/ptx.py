@@ -58,3 +58,12 @@ def look_up(table: tl.tensor, indices: tl.tensor, SIZE: tl.constexpr) -> tl.tens
     else:
         entries = tl.load(table + indices)
     return entries
+
+
+@triton.jit
+def untraced(x: tl.tensor) -> tl.tensor:
+    """Triton traces an operand back to its loads, and gives each thread a deeper piece the narrower they are.
+
+    After interleaved bytes the pieces are deeper than the sum, and Triton 3.6 computes a wrong product.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [x], tl.float32, False, 1)
