@@ -28,7 +28,7 @@ LEAST_SQNR = 20
 # The first that matches a kernel's name counts. Inductor names its own kernels after the ops around them.
 KINDS = {
     "other": r"triton_(poi|red|per)_",
-    "attention": r"attend|attention|weigh_blocks|sdpa|flash|fmha",
+    "attention": r"attend|attention|(weigh|keep)_blocks|sdpa|flash|fmha",
     "GEMM": r"gemm|nvjet|cutlass|cublas|scaled_mm",
 }
 

@@ -1,9 +1,11 @@
-"""Lower ``pool``, ``quantize_blocks``, ``weigh_blocks`` and ``attend``."""
+"""Lower ``pool``, ``quantize_blocks``, ``weigh_blocks``, ``keep_blocks`` and ``attend``."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from qinductor.lowerings import choices, hopper, verify
 from qinductor.lowerings.buffers import aligned, contiguous_layout, dense, hint, in_memory, scratch, view_in
 from qinductor.lowerings.prepare import current
 from qinductor.lowerings.select import Choice, Choices, lowering, select, triton_choice
-from qinductor.ops import attention, prims
+from qinductor.ops import attention, key_blocks, prims
 from qinductor.ops import recipe as recipes
 from qinductor.ops.attention import TOKENS
 from qinductor.templates import attention as templates
@@ -101,6 +103,36 @@ def weigh_blocks(q: Any, k: Any, scale: float, site: int, bias: Any = None) -> A
     )
     choices.record(site, "weigh_blocks", "", layout.size, winner)
     return output
+
+
+@lowering(key_blocks.keep_blocks)
+def keep_blocks(*args: Any) -> Any:
+    *given, run, site = args
+    masses, *_ = given = [*map(dense, given)]
+    *rows, blocks, _ = masses.get_size()
+    layout, *others = (
+        contiguous_layout(masses.get_device(), dtype, _torch.traced_sizes(at))
+        for at, dtype in enumerate((torch.int32, torch.int32, torch.float32))
+    )
+    written, constants = [*map(scratch, others)], templates.keeping_constants(hint(blocks))
+    V.graph.sizevars.guard_or_false(sympy.Le(blocks, constants["HELD"]))
+    constants |= {"RUNS": TOKENS // run, "PTX": bool(hardware.target_of(layout.device).sm)}
+    inputs, grid = [*written, *given], [math.prod(rows), 1]
+    choice = triton_choice(templates.KEEP_BLOCKS, inputs, layout, len(written), call_sizes=grid, **constants)
+
+    def compare(value: verify.Values, out: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        masses, selection, always, kinds, sizes = map(value, given)
+        own = masses[:, -1:, -1:], selection, always[-1:], kinds[:, -1:], sizes[:, -1:]
+        return [x[:, -1:, -1:] for x in (out, *map(value, written))], [
+            *key_blocks.keep_blocks(*own, run, site)
+        ]
+
+    examples = {len(written) + 1: lambda node: _torch.example_tensor(node).fill_(0.5)}
+    kept, winner = select(
+        "keep_blocks", str(run), {"triton": choice}, inputs, layout, verify.Oracle(compare), examples
+    )
+    choices.record(site, "keep_blocks", "", layout.size, winner)
+    return kept, *map(ir.TensorBox, written)
 
 
 @lowering(attention.attend)

@@ -18,6 +18,7 @@ from qinductor.ops import recipe as recipes
 from qinductor.ops.codes import EIGHT_BIT, QuantSpec
 from qinductor.ops.experts import grouped_mm
 from qinductor.ops.heads import scaled_mm_heads
+from qinductor.ops.key_blocks import keep_blocks
 from qinductor.templates import gemm, rows
 from qinductor.templates.tiles import Pins
 
@@ -140,6 +141,13 @@ _LIMITS: dict[Any, Callable[..., _Declined | None] | None] = {
     fused.scaled_mm: _why_no_gemm,
     **dict.fromkeys([fused.quantize, fused.quantize_and_keep, fused.map_rows], _why_no_row_kernel),
     **dict.fromkeys(
-        [grouped_mm, fused.scaled_conv, fused.scaled_mm_quantize, scaled_mm_heads, *attention.FUSED_OPS]
+        [
+            grouped_mm,
+            fused.scaled_conv,
+            fused.scaled_mm_quantize,
+            scaled_mm_heads,
+            keep_blocks,
+            *attention.FUSED_OPS,
+        ]
     ),
 }

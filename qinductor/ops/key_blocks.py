@@ -1,7 +1,7 @@
 """Which blocks of keys ``attend`` reads: those that a mask leaves, and those that sparse attention keeps.
 
 A *list* is a count, then so many numbers of blocks in rising order, filled up with the number of blocks.
-Lists are ``[B or 1, H or 1, blocks of queries or 1, 1 + blocks]``. Inductor writes these ops' kernels.
+Lists are ``[B or 1, H or 1, blocks of queries or 1, 1 + blocks]``. Only ``keep_blocks`` has its own kernel.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qinductor.ops.attention import LOWEST_BIAS, TOKENS, count_blocks, in_blocks
-from qinductor.ops.fused import composite
+from qinductor.ops.fused import composite, define
 
 # A key whose bias lies further than this under the best of its row is *dead*. Its weight is zero in float32
 # unless its logit makes up nearly all of that. The usual -10000 is -9984 in bfloat16.
@@ -93,39 +93,61 @@ def _mean_runs(sums: Tensor, keys: int, run: int, live: Tensor | None, dtype: to
     return means.index_select(2, _numbered(means.shape[2], sums.device).flatten() % means.shape[2]).to(dtype)
 
 
+def _keep_blocks_fake(
+    masses: Tensor, selection: Tensor, always: Tensor, kinds: Tensor, sizes: Tensor, *_: Any
+) -> Any:
+    *rows, blocks = masses.shape[:-1]
+    lists = (masses.new_empty([*rows, 1 + blocks], dtype=torch.int32) for _ in range(2))
+    return *lists, masses.new_empty([*rows, sizes.shape[3]])
+
+
+@define(_keep_blocks_fake)
+def keep_blocks(
+    masses: Tensor, selection: Tensor, always: Tensor, kinds: Tensor, sizes: Tensor, run: int, site: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Keep the heaviest blocks of keys, and those that ``always`` marks for each block of queries.
+
+    ``kinds`` is 1 for a plain block, 2 for a biased one and 0 for a dead one. ``sizes`` is the bias of each
+    pooled key while its block is skipped. Both are ``[B or 1, H or 1, 1, ...]``.
+    """
+    coverage, tau, cap_pct, *_ = selection.unbind()
+    share, blocks = masses.softmax(3).mean(4), masses.shape[3]
+    ranked, order = share.sort(dim=-1, descending=True, stable=True)
+    # A NaN fails every comparison, which keeps its block. In float32, 0.45 * 20 is a little under 9.
+    is_spare = ((ranked.cumsum(-1) - ranked >= coverage) & (coverage < 1)) | (ranked < tau * ranked[..., :1])
+    is_spare |= torch.arange(1, blocks + 1, device=masses.device) > cap_pct * blocks + 1e-4
+    chosen = torch.zeros_like(is_spare).scatter(-1, order, ~is_spare) | always
+    owner = (torch.arange(sizes.shape[3], device=masses.device) * run // TOKENS).clamp(max=blocks - 1)
+    pooled = sizes.where(~chosen.index_select(3, owner), -math.inf)
+    return _list(chosen & (kinds == 1)), _list(chosen & (kinds == 2)), pooled.contiguous()
+
+
 def _select_blocks(
-    masses: Tensor, queries: int, keys: int, run: int, selection: Tensor, bias: Tensor | None
+    masses: Tensor, queries: int, keys: int, run: int, selection: Tensor, bias: Tensor | None, site: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """``kept``, ``biased`` and ``pooled_bias`` in self-attention, given the result of ``weigh_blocks``.
 
     The queries are the last of the keys. ``bias`` is from ``mask_blocks``; without it, no block is biased.
     """
-    coverage, tau, cap_pct, leading_text, trailing_text = selection.unbind()
-    share, blocks = masses.softmax(3).mean(4), masses.shape[3]
-    ranked, order = share.sort(dim=-1, descending=True, stable=True)
-    number = torch.arange(blocks, device=masses.device)
-    # A NaN fails every comparison, which keeps its block. In float32, 0.45 * 20 is a little under 9.
-    is_spare = ((ranked.cumsum(-1) - ranked >= coverage) & (coverage < 1)) | (ranked < tau * ranked[..., :1])
-    is_spare |= number + 1 > cap_pct * blocks + 1e-4
-    chosen = torch.zeros_like(is_spare).scatter(-1, order, ~is_spare)
+    *_, leading_text, trailing_text = selection.unbind()
 
     def holds_text(start: Tensor) -> Tensor:
         return (start < leading_text) | ((start + TOKENS).clamp(max=keys) > keys - trailing_text)
 
-    start = number * TOKENS
-    own = keys - queries + torch.arange(masses.shape[2], device=masses.device)[:, None] * TOKENS
-    chosen = chosen | holds_text(start) | holds_text(own) | ((start - own).abs() < TOKENS)
-
     key = _numbered(keys, masses.device)
-    each = torch.zeros_like(key, dtype=torch.float32).where(key < keys, -math.inf) if bias is None else bias
-    pooled = each.unflatten(-1, (-1, run)).logsumexp(-1).where(~chosen[..., None], -math.inf).flatten(-2)
-    pooled = F.pad(pooled, (0, count_blocks(pooled.shape[3]) * TOKENS - pooled.shape[3]), value=-math.inf)
-    kinds = (chosen, torch.zeros_like(chosen)) if bias is None else [chosen & kind for kind in _kinds(bias)]
-    kept, biased = (
-        torch.cat([kind.sum(-1, keepdim=True), number.where(kind, blocks).sort(dim=-1)[0]], -1).int()
-        for kind in kinds
-    )
-    return kept, biased, pooled
+    start = key[:, 0]
+    own = keys - queries + torch.arange(masses.shape[2], device=masses.device)[:, None] * TOKENS
+    always = holds_text(start) | holds_text(own) | ((start - own).abs() < TOKENS)
+
+    if bias is None:
+        bias = torch.zeros_like(key, dtype=torch.float32).where(key < keys, -math.inf)[None, None, None]
+        kinds = torch.ones_like(bias[..., 0], dtype=torch.int32)
+    else:
+        plain, biased = _kinds(bias)
+        kinds = plain.int() + 2 * biased.int()
+    sizes = bias.unflatten(-1, (-1, run)).logsumexp(-1).flatten(-2)
+    sizes = F.pad(sizes, (0, count_blocks(sizes.shape[3]) * TOKENS - sizes.shape[3]), value=-math.inf)
+    return keep_blocks(masses, selection, always, kinds, sizes, run, site)
 
 
 MASK_BLOCKS = composite(_mask_blocks)

@@ -11,6 +11,7 @@ from qinductor.templates.template import Template
 POOL = Template("pool", a_program_a_chunk)
 QUANTIZE_BLOCKS = Template("quantize_blocks", a_program_a_chunk)
 WEIGH_BLOCKS = Template("weigh_blocks", a_program_a_chunk)
+KEEP_BLOCKS = Template("keep_blocks", a_program_a_chunk)
 ATTEND = Template("attend", a_program_a_chunk)
 
 
@@ -71,6 +72,13 @@ def weighing_constants(target: Target, width: int) -> dict[str, Any]:
     samples, warps = (16, 8) if width > 128 or target.is_rdna else (64, 4)
     sizes = {"BLOCK_M": TOKENS, "BLOCK_K": samples, "CHUNKS": 1, "HEAD": padded(width)}
     return sizes | {"SAMPLES": SAMPLES, "SAMPLE_SHIFT": SAMPLE_SHIFT, "num_warps": warps, "num_stages": 2}
+
+
+def keeping_constants(blocks: int) -> dict[str, Any]:
+    """It holds at least 512 blocks, so that a dynamic length needs no other kernel below 65,536 tokens."""
+    held = max(512, 1 << (blocks - 1).bit_length())
+    sizes = {"BLOCK_M": 1, "CHUNKS": 1, "HELD": held, "SAMPLES": SAMPLES}
+    return sizes | {"num_warps": min(held // 512, 16), "num_stages": 1}
 
 
 def block_tiles(target: Target, tokens: int, width: int, tables: bool) -> list[RowTile]:

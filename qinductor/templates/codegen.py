@@ -87,7 +87,6 @@ class Codegen:
         """The programs walk over the rows of the output, or else over those of the recipe's value."""
         self.argument, self.output, self._show = argument, output, show
         self.operands = [f"T{index}" for index in range(recipes.count_operands(recipe))]
-        self.width = int(output.sizes[-1])
         self.is_gated = prims.glu in recipes.prims_in(recipe)  # if so, the product is twice as wide
         self.row_count = show(math.prod(output.sizes[:-1]))
         self._recipe = recipes.decode(self.operands, recipe)
@@ -96,6 +95,10 @@ class Codegen:
         self._loads: list[str] = []
         self._body: list[str] = []
         self._given: dict[str, str] = {}
+
+    @property
+    def width(self) -> int:
+        return int(self.output.sizes[-1])
 
     @property
     def _walked(self) -> Sequence[Any]:

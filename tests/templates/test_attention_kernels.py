@@ -140,6 +140,28 @@ def test_the_kernel_weighs_blocks(kernels, monkeypatch, tokens, width, masked):
     torch.testing.assert_close(actual, op(0, *given), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("keys", "masked"), [(1100, True), (70_000, False)])
+def test_the_kernel_keeps_the_blocks_that_its_definition_keeps(kernels, monkeypatch, keys, masked):
+    """The heads have masses that differ, that tie, and that are no numbers."""
+    masses = 3 * torch.randn(1, 3, 2, attention.count_blocks(keys), 4, device=kernels)
+    masses[:, 1], masses[:, 2] = masses[:, 1, ..., :1].sign(), torch.nan
+    bias = key_blocks.MASK_BLOCKS(torch.arange(keys, device=kernels).view(1, 1, 1, -1) // 300 != 1)[2]
+
+    def op(site, masses, selection, bias):
+        return key_blocks.SELECT_BLOCKS(masses, 200, keys, key_blocks.pooled_run(keys), selection, bias, site)
+
+    run = EachCandidate(monkeypatch, calls=1).compile(op)
+    for settings in (
+        (0.9, 0, 1, 0, 0),
+        (1, 0, 0.3, 130, 0),
+        (1, 0.05, 1, 0, 0),
+        (1, 0, 0.001, 0, 0),
+        (0.5, 0, 1, 0, 9),
+    ):
+        given = masses, torch.tensor(settings, dtype=torch.float32, device=kernels), bias if masked else None
+        torch.testing.assert_close(run(*given)[0], op(0, *given))
+
+
 @pytest.mark.parametrize(
     ("dtype", "codes", "given"),
     [

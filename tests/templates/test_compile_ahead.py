@@ -100,7 +100,13 @@ def test_the_kernels_for_experts_and_gguf_compile(target, jobs):
 def test_attention_compiles(target, jobs, instruction):
     kernels = compile_ahead(target, *jobs.split())
     quantizing = ["quantize_blocks"] * (jobs != "attention:exact")
-    assert {kernel["kernel"] for kernel in kernels} == {"pool", "weigh_blocks", "attend", *quantizing}
+    assert {kernel["kernel"] for kernel in kernels} == {
+        "pool",
+        "weigh_blocks",
+        "keep_blocks",
+        "attend",
+        *quantizing,
+    }
     # A sparse kernel has up to three loops, and may put a few words aside between them.
     limits = [48 if "POOLED_K" in kernel["description"] else 16 for kernel in kernels]
     assert [

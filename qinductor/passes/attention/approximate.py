@@ -127,7 +127,9 @@ class _Replacement:
         bias = self.masking.get("bias")
         masses = self.emit(attention.weigh_blocks, self.q, self.k, scale, next(self.context.sites), bias)
         sizes = self._tokens(self.q), self._tokens(self.k), self.run
-        chosen = self.emit(key_blocks.SELECT_BLOCKS, masses, *sizes, self.selection, bias)
+        chosen = self.emit(
+            key_blocks.SELECT_BLOCKS, masses, *sizes, self.selection, bias, next(self.context.sites)
+        )
         kept, biased, pooled_bias = (self.emit(operator.getitem, chosen, index) for index in range(3))
         operands = {"kept": kept, "pooled_bias": pooled_bias} | ({"biased": biased} if bias else {})
         return operands | dict(zip(("pooled_k", "pooled_v"), self._pooled, strict=True))

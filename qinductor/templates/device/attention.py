@@ -91,3 +91,12 @@ def in_16_bits(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float32:
         x = x.to(tl.bfloat16)
     return x
+
+
+@triton.jit
+def store_list(start: tl.tensor, chosen: tl.tensor, blocks: tl.tensor) -> None:
+    """A list as in ``ops/key_blocks.py``."""
+    number, count = tl.arange(0, chosen.shape[0]), tl.sum(chosen.to(tl.int32), 0)
+    tl.store(start, count)
+    tl.store(start + tl.cumsum(chosen.to(tl.int32), 0), number, chosen)
+    tl.store(start + 1 + number, blocks, (number >= count) & (number < blocks))
