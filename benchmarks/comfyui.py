@@ -29,16 +29,14 @@ def from_int8_file(name: str) -> Any:
 
     model = Denoiser(name, torch.bfloat16, is_real=GPU).diffusion_model
     outside = [
-        child for child, module in model.named_children() if not isinstance(module, torch.nn.ModuleList)
+        child
+        for child, module in model.named_children()
+        if not isinstance(module, torch.nn.ModuleList) and any(x.dim() > 1 for x in module.parameters())
     ]
     with tempfile.TemporaryDirectory() as folder:
-        qinductor.quantize_(
-            model,
-            scheme="int8",
-            skip=[x for x in outside if any(p.dim() > 1 for p in getattr(model, x).parameters())],
-            **TINY,
-        )
+        qinductor.quantize_(model, scheme="int8", skip=outside, **TINY)
         qinductor.save(model, file := Path(folder, "int8.safetensors"))
+        del model
         return Denoiser(name, torch.bfloat16, is_real=GPU, weights=load_file(file)).patcher()
 
 

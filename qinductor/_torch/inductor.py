@@ -83,7 +83,12 @@ def setting(name: str, patches: Mapping[str, Any]) -> Any:
 
 # Inductor would time the tiles of its own reductions, and with them the order of their sums. Its setting
 # `deterministic` would stop our autotuning as well.
-REPEATABLE = {"test_configs.force_filter_reduction_configs": True, "dynamic_scale_rblock": False}
+REPEATABLE = {
+    "test_configs.force_filter_reduction_configs": True,
+    "dynamic_scale_rblock": False,
+    # An untimed tile can triple the time of a short sum, as over experts. Unrolled, a sum needs no tile.
+    "unroll_reductions_threshold": 17,
+}
 
 
 def safe_defaults(patches: Mapping[str, Any]) -> dict[str, Any]:

@@ -67,8 +67,9 @@ def grouped_mm(*args: Any) -> Any:
 
 
 def _rising_to(last: int, node: Any) -> Tensor:
-    """An even routing, for the autotuner."""
+    """A routing for the autotuner. As in real ones, about half of the groups are longer than the mean."""
     buffer = _torch.example_tensor(node)
     numbers = view_in(buffer, node)
-    numbers.copy_(torch.arange(1, len(numbers) + 1) * last // len(numbers))
+    places = torch.arange(1, len(numbers) + 1)
+    numbers.copy_((places * last // len(numbers) - (len(numbers) - places) % 2).clamp(min=0))
     return buffer

@@ -31,6 +31,7 @@ from qinductor.passes.normalize.autocast import drop_idle_autocasts
 from qinductor.passes.normalize.canonicalize import canonicalize
 from qinductor.passes.normalize.kitchen import decompose_kitchen_ops
 from qinductor.passes.normalize.rope import normalize_rope
+from qinductor.passes.normalize.routing import simplify_routing
 from qinductor.passes.normalize.shards import open_sharded_linears
 from qinductor.passes.prequantized.gemm import recognise_products
 from qinductor.passes.prequantized.gguf import open_gguf_weights
@@ -57,6 +58,7 @@ PASSES = (
     open_subclasses,
     open_gguf_weights,
     drop_idle_autocasts,
+    simplify_routing,
     canonicalize,
     decompose_kitchen_ops,
     arrange_adapters,

@@ -19,11 +19,13 @@ from qinductor.checkpoints.formats.comfy import FORMATS
 pytestmark = pytest.mark.skipif("COMFYUI_HOME" not in os.environ, reason="needs COMFYUI_HOME")
 
 
-def test_the_nodes():
+@pytest.mark.parametrize(
+    "file", ["comfyui_nodes.py", pytest.param("comfyui_dynamic.py", marks=pytest.mark.gpu)]
+)
+def test_the_nodes(file):
     """In a process of its own, because importing ComfyUI changes torch's settings."""
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", Path(__file__).parents[1] / "support" / "comfyui_nodes.py"],
-        check=True,
+        [sys.executable, "-m", "pytest", "-q", Path(__file__).parents[1] / "support" / file], check=True
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import accelerate
 import pytest
 import torch
+from candidates import EachCandidate
 from helpers import SQNR, Rewriter, assert_ran_on_kernels, assert_rows_close, compiled, fusions, sqnr
 from mixtures import block_of, first, gpt_oss, phi, qwen3
 
@@ -48,6 +49,29 @@ def test_tokens_are_quantized_before_they_are_sent_to_their_experts():
     assert [len(node.meta["example_value"]) for node in (product.args[0], product)] == [9, 18]
 
 
+def route(scores, x, count, shift=0):
+    """With guards against numbers beyond the last expert."""
+    ids, order = scores.topk(2).indices.reshape(-1).sort()
+    if shift:
+        ids.add_(shift)
+    beyond = (ids >= count).unsqueeze(-1)
+    ids.clamp_(max=count - 1)
+    rows = x[order // 2]
+    rows.masked_fill_(beyond, 0.0)
+    weighted = (rows * ids[:, None]).masked_fill(beyond, 0.0)
+    return weighted[order.argsort()].view(len(x), 2, -1).sum(1)
+
+
+@pytest.mark.parametrize(("count", "shift", "guards"), [(300, 0, 0), (299, 0, 3), (300, 1, 3)])
+def test_guards_go_if_the_routing_cannot_reach_them(count, shift, guards):
+    given, run = (torch.randn(2100, 300), torch.randn(2100, 4), count, shift), Rewriter(route)
+    torch.testing.assert_close(run(*given), route(*given))
+    called = {node: node.target for node in run.graphs[0].gm.graph.nodes}
+    assert sum(name in ("clamp_", "masked_fill", "masked_fill_") for name in called.values()) == guards
+    (keys,) = (node.args[0].meta["example_value"] for node, name in called.items() if name == "sort")
+    assert keys.dtype == (torch.int64 if guards else torch.int16)
+
+
 def test_a_change_to_a_float_bank_reaches_the_next_call_and_new_lengths_compile_once():
     block = block_of(qwen3())
     run = compiled(block, dynamic=True)
@@ -73,7 +97,7 @@ def test_the_kernel_runs_a_block(kernels, scheme, implementation, tokens):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8"])
-def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, gemm_kernels, scheme):
+def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, monkeypatch, scheme):
     layout = replace(layouts.named(scheme), rotation=1)
     x, w = (QuantizedWeight.of(torch.randn(rows, 80), layout, kernels).parts for rows in (50, 6 * 40))
     rows, ends = torch.randint(50, (500,)), torch.tensor([0, 1, 300, 300, 440, 490], dtype=torch.int32)
@@ -83,7 +107,7 @@ def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, gemm_kern
         return grouped_mm(x, w, 6, torch.bfloat16, True, site, "", *rest)[:490]
 
     arguments = x["codes"], w["codes"], x["scales"][:, None], w["scales"], rows.to(kernels), ends.to(kernels)
-    for actual in gemm_kernels.compile(multiply)(*arguments):
+    for actual in EachCandidate(monkeypatch, calls=7).compile(multiply)(*arguments):
         assert_rows_close(actual, multiply(0, *arguments), SQNR["int8"])
 
 

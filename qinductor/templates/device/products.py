@@ -57,6 +57,7 @@ def dot_microscaled(
     group: tl.constexpr,
     scale_mantissa: tl.constexpr,
     rounds: tl.constexpr,
+    block: tl.constexpr,
 ) -> tl.tensor:
     """Add the products at depth ``k`` of two operands with one packing."""
     ELEMENT: tl.constexpr = "e2m1" if bits == 4 else "e4m3"
