@@ -45,12 +45,13 @@ def add_lora(patcher: Any) -> None:
     import comfy.lora
 
     factors, keys = {}, {}
-    for name, layer in patcher.model.named_modules():
+    for name, layer in patcher.model.diffusion_model.named_modules():
         if "_blocks" in name and "mod" not in name and hasattr(layer, "in_features"):
-            keys[name] = f"{name}.weight"
+            keys[name] = f"diffusion_model.{name}.weight"
             factors[f"{name}.lora_up.weight"] = torch.randn(layer.out_features, 32).bfloat16() / 32
             factors[f"{name}.lora_down.weight"] = torch.randn(32, layer.in_features).bfloat16() / 64
-    patcher.add_patches(comfy.lora.load_lora(factors, keys))
+    if not patcher.add_patches(comfy.lora.load_lora(factors, keys)):
+        raise SystemExit("the LoRA patches no layer")
 
 
 def race(name: str, *, in_half: bool) -> list[str]:

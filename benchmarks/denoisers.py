@@ -102,6 +102,8 @@ def _z_image(tiny: bool) -> Built:
     narrow = {"dim": 64, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [8, 12, 12]}
     side, config = (12, narrow | {"n_layers": 1, "n_refiner_layers": 1}) if tiny else (128, {})
     model = _model(diffusers.ZImageTransformer2DModel, **config)
+    for token in (model.x_pad_token, model.cap_pad_token):
+        token.normal_()  # a row of zeros gives torchao a NaN
     image, prompt = torch.randn(16, 1, side, side), torch.randn(77, 2560)
     return model, {"x": [image], "t": torch.tensor([0.5]), "cap_feats": [prompt]}
 

@@ -52,14 +52,8 @@ _HOPPER = (
     # Triton 3.6 waits for every INT8 wgmma. Two of these fit on an SM, and use its tensor cores in turn.
     Tile(128, 128, 128, num_warps=4, num_stages=3),
 )
-# Short tiles waste less of a group's last one, and several programs on an SM hide each other's ends.
-_HOPPER_GROUPS = (
-    Tile(64, 256, 128, num_warps=4, num_stages=2),
-    Tile(64, 256, 64, num_warps=4, num_stages=5),
-    Tile(64, 128, 128, num_warps=4, num_stages=3),
-    Tile(128, 128, 128, num_warps=8, num_stages=3),
-    Tile(128, 256, 128, num_warps=8, num_stages=4),
-)
+# Three of these fit on an SM, and hide each other's ends when the sums are short.
+_HOPPER_GROUPS = Tile(64, 128, 128, num_warps=4, num_stages=3)
 _MANY_ROWS = (
     Tile(128, 256, 64, num_warps=8, num_stages=3),
     Tile(128, 128, 64, num_warps=4, num_stages=4),
@@ -196,7 +190,7 @@ def grouped_candidates(target: Target, problem: Problem) -> list[Config]:
     else:
         # Gathered rows cannot go by TMA, but Hopper's deep tiles suit its matrix instructions anyway.
         usual = _tiles_for(target, problem, target.has_tma, Pin())
-        usual = [*usual, *_HOPPER_GROUPS] if usual[0] in _HOPPER else usual
+        usual = [*usual, _HOPPER_GROUPS] if usual[0] in _HOPPER else usual
         fitting = (tile for tile in usual if not why_impossible(target, problem, tile))
         tiles = [tile for tile in fitting if tile.block_n <= 128 or target.has_tma]  # elsewhere they spill
     return [Config(GROUPED, tile, _parts(target, tile)) for tile in tiles]

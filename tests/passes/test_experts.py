@@ -7,7 +7,6 @@ from dataclasses import replace
 import accelerate
 import pytest
 import torch
-from candidates import EachCandidate
 from helpers import SQNR, Rewriter, assert_ran_on_kernels, assert_rows_close, compiled, fusions, sqnr
 from mixtures import block_of, first, gpt_oss, phi, qwen3
 
@@ -97,7 +96,7 @@ def test_the_kernel_runs_a_block(kernels, scheme, implementation, tokens):
 
 
 @pytest.mark.parametrize("scheme", ["int8", "fp8"])
-def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, monkeypatch, scheme):
+def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, gemm_kernels, scheme):
     layout = replace(layouts.named(scheme), rotation=1)
     x, w = (QuantizedWeight.of(torch.randn(rows, 80), layout, kernels).parts for rows in (50, 6 * 40))
     rows, ends = torch.randint(50, (500,)), torch.tensor([0, 1, 300, 300, 440, 490], dtype=torch.int32)
@@ -107,7 +106,7 @@ def test_each_kernel_takes_empty_ragged_and_unfinished_groups(kernels, monkeypat
         return grouped_mm(x, w, 6, torch.bfloat16, True, site, "", *rest)[:490]
 
     arguments = x["codes"], w["codes"], x["scales"][:, None], w["scales"], rows.to(kernels), ends.to(kernels)
-    for actual in EachCandidate(monkeypatch, calls=7).compile(multiply)(*arguments):
+    for actual in gemm_kernels.compile(multiply)(*arguments):
         assert_rows_close(actual, multiply(0, *arguments), SQNR["int8"])
 
 

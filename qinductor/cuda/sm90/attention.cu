@@ -96,6 +96,13 @@ void load_tiles(const Arguments& a, Queries queries, Keys keys, Notes& notes) {
 
 inline float reciprocal_of_power(float x) { return __int_as_float((254 << 23) - __float_as_int(x)); }
 
+// Shift two values into the low half of a word, each rounded to a byte. They saturate, and a NaN gives zero.
+inline unsigned push_bytes(unsigned word, float low, float high) {
+  asm("{ .reg .s32 high, low; cvt.rni.s32.f32 high, %1; cvt.rni.s32.f32 low, %2; cvt.pack.sat.u8.s32.b32 %0, high, low, %0; }"
+      : "+r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
 // Triton's `add_codes`, in the parts that wait for one product or the other.
 //
 // An exponential and a conversion for each score would take longer than both products. But e4m3's codes are nearly
@@ -106,7 +113,10 @@ struct Softmax {
   float sums[HELD] = {}, scale = 1, total[2] = {1, 1};
   float highest[2] = {-1e36f, -1e36f}, level[2] = {-1e36f, -1e36f};
   float q_scale[2] = {1, 1};  // unless the block of queries has one, which is in each step's factor
-  float fading[2], ratio;     // what the block of `weights` does to the total, and what else to the sums
+  // What a block does to the sums and the total before it: that of `weights`, and that of the last product.
+  struct Fading {
+    float sums[2] = {1, 1}, total[2] = {1, 1};
+  } weighed, multiplied;
   unsigned weights[HELD / 4];
 
   // A block's scores as floats, what makes logits of each line, and the largest score of each line.
@@ -117,9 +127,16 @@ struct Softmax {
   void read(Scores& scores, Score (&products)[HELD], const Step& step, const float* bias) const {
     pin_all(products);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) scores.values[i] = products[i];
-#pragma unroll
     for (int line = 0; line < 2; ++line) scores.factor[line] = step.factor * q_scale[line];
+    if (INTEGERS && !bias && (BIASED || step.keys >= SIDE)) {
+      const float2 top = largest_in_lines(products, 1);
+      scores.top[0] = top.x, scores.top[1] = top.y;
+#pragma unroll
+      for (int i = 0; i < HELD; ++i) scores.values[i] = products[i];
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) scores.values[i] = products[i];
     if (bias) {
 #pragma unroll
       for (int i = 0; i < HELD; ++i)
@@ -136,9 +153,9 @@ struct Softmax {
   }
 
   void weigh(const Scores& scores, const Step& step) {
-    constexpr float TOP = 126, SLOPE = 8 / TOP;  // the largest code, and a doubling as a part of it
+    constexpr float TOP = 126, DOUBLING = 8;  // in codes
     // The last term is a NaN if a query or a key is not finite, which saturating would hide.
-    ratio = scale * reciprocal_of_power(step.v_scale) + step.factor * 0;
+    const float ratio = scale * reciprocal_of_power(step.v_scale) + step.factor * 0;
     scale = step.v_scale;
     float slope[2], offset[2];
 #pragma unroll
@@ -146,30 +163,28 @@ struct Softmax {
       const float own = __fmul_rn(scores.top[line], scores.factor[line]), before = level[line];
       highest[line] = fmaxf(highest[line], own);
       level[line] = fmaxf(own, highest[line] - DEPTH);
-      fading[line] = power_of_two(before - level[line]);
-      slope[line] = scores.factor[line] * SLOPE;
-      // Rounded up, so that the largest score reaches its code however large it is. If all of a line's keys are
-      // dead this is a NaN, which saturates to zero.
-      offset[line] = __fmaf_ru(scores.top[line], -slope[line], (own - level[line]) * SLOPE + 1);
+      weighed.total[line] = power_of_two(before - level[line]);
+      weighed.sums[line] = weighed.total[line] * ratio;
+      // Beyond this slope, rounding would take the largest score away from its code.
+      slope[line] = fminf(scores.factor[line] * DOUBLING, __fdividef(0x1p20f, fabsf(scores.top[line])));
+      // If all of a line's keys are dead, this is a NaN.
+      offset[line] = fmaf(scores.top[line], -slope[line], (own - level[line]) * DOUBLING + TOP);
     }
-    // Adding 2**23 leaves the code in the low byte.
-    const auto code = [&](int i) {
-      return __float_as_uint(__saturatef(fmaf(scores.values[i], slope[i / 2 % 2], offset[i / 2 % 2])) * TOP + 0x1p23f);
-    };
+    const auto code = [&](int i) { return fmaf(scores.values[i], slope[i / 2 % 2], offset[i / 2 % 2]); };
     // The values' keys are in the order that makes a thread's own weights its part of the operand.
 #pragma unroll
     for (int word = 0; word < HELD / 4; ++word) {
       const int i = word / 2 * 8 + word % 2 * 2;
-      weights[word] = __byte_perm(__byte_perm(code(i), code(i + 1), 0x40), __byte_perm(code(i + 4), code(i + 5), 0x40), 0x5410);
+      weights[word] = push_bytes(push_bytes(0, code(i + 4), code(i + 5)), code(i), code(i + 1));
     }
   }
 
-  void add(Product& product) {
+  void add(Product& product, const Fading& fading) {
     pin_all(product);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) sums[i] = sums[i] * (fading[i / 2 % 2] * ratio) + product[i];
+    for (int i = 0; i < HELD; ++i) sums[i] = sums[i] * fading.sums[i / 2 % 2] + product[i];
 #pragma unroll
-    for (int line = 0; line < 2; ++line) total[line] = total[line] * fading[line] + product[HELD + 2 * line];
+    for (int line = 0; line < 2; ++line) total[line] = total[line] * fading.total[line] + product[HELD + 2 * line];
   }
 };
 
@@ -216,7 +231,7 @@ void finish_step(Softmax& softmax, Keys& keys) {
   wait_for_products<0>();
   keys.emptied().release<1>();
   keys.advance();
-  softmax.add(product);
+  softmax.add(product, softmax.weighed);
 }
 
 void attend(Softmax& softmax, const Tile& tile, const Queries& queries, Keys& keys, const Notes& notes, int group) {
@@ -241,16 +256,20 @@ void attend(Softmax& softmax, const Tile& tile, const Queries& queries, Keys& ke
   }
   if (tile.steps > taken) wait_for_next(keys);
 
-  // Each turn starts the scores of one block, and the product of the block before it.
+  // Each turn starts the scores of one block, and the product of the block before it. In between, while the
+  // scores are under way, it adds the product of the turn before.
+  Product product = {};
 #pragma unroll 1
   for (int left = tile.steps - taken; left; --left) {
     const Keys previous = keys;
     keys.advance();
     const Step step = notes.steps[keys.stage];
-    Product product;
     pin_all(softmax.weights), pin_all(softmax.sums);
     wait_for_turn(1 + group);
     start_scores(products, own, keys);
+    softmax.add(product, softmax.multiplied);
+    pin_all(softmax.sums), pin_all(softmax.total);
+    softmax.multiplied = softmax.weighed;
     start_product(product, softmax.weights, previous);
     give_turn(2 - group);
     wait_for_products<1>();
@@ -260,11 +279,12 @@ void attend(Softmax& softmax, const Tile& tile, const Queries& queries, Keys& ke
     if (left > 1) wait_for_next(keys);
     wait_for_products<0>();
     previous.emptied().release<1>();
-    softmax.add(product);
+    pin_all(product);
     softmax.weigh(scores, step);
   }
 
   queries.emptied().release<1>();
+  softmax.add(product, softmax.multiplied);
   finish_step(softmax, keys);
 }
 

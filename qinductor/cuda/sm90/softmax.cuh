@@ -25,11 +25,15 @@ inline float largest_in_line(float own) {
   return fmaxf(own, __shfl_xor_sync(~0u, own, 2));
 }
 
-inline float2 largest_in_lines(const float (&scores)[HELD], float factor) {
-  float most[4] = {scores[0], scores[1], scores[2], scores[3]};
+inline float larger(float a, float b) { return fmaxf(a, b); }
+inline int larger(int a, int b) { return max(a, b); }  // which Hopper can do for three at once
+
+template <class T>
+float2 largest_in_lines(const T (&scores)[HELD], float factor) {
+  T most[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-  for (int i = 4; i < HELD; ++i) most[i % 4] = fmaxf(most[i % 4], scores[i]);
-  return {largest_in_line(fmaxf(most[0], most[1])) * factor, largest_in_line(fmaxf(most[2], most[3])) * factor};
+  for (int i = 4; i < HELD; ++i) most[i % 4] = larger(most[i % 4], scores[i]);
+  return {largest_in_line(larger(most[0], most[1])) * factor, largest_in_line(larger(most[2], most[3])) * factor};
 }
 
 template <class T, int COUNT>

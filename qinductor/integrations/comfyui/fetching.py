@@ -86,7 +86,15 @@ class Fetcher:
                 *cast_bias_weight(layer, dtype=dtype, device=like.device, bias_dtype=like.dtype)
             )
         copy = partial(cast_to, dtype=None, device=like.device, non_blocking=True, stream=stream)
-        return linears.Fetched(copy(layer.weight), None if layer.bias is None else copy(layer.bias), factors)
+        bias = None if layer.bias is None else copy(layer.bias)
+        if not linears.is_quantized_tensor(layer.weight):
+            return linears.Fetched(copy(layer.weight), bias, factors)
+        # ComfyUI pins only the codes. Copying a scale would make the host wait for all that the stream has.
+        parts = {
+            name: copy(x.pin_memory() if stream is not None and x.is_cpu and name != "weight" else x)
+            for name, x in linears.parts_of(layer, layer.weight).items()
+        }
+        return linears.Fetched(layer.weight, bias, factors, parts=parts)
 
     def _loras(self, layer: Any, functions: list[Any], like: Tensor) -> loras.Factors | None:
         """For a quantized weight, which ComfyUI would decode in order to patch it."""

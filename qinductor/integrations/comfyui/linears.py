@@ -44,7 +44,8 @@ class StandIn(nn.Linear):
 class WithLora(StandIn):
     """Its weight stays quantized, and its LoRAs run beside it."""
 
-    def adapt(self, factors: loras.Factors) -> None:
+    def __init__(self, weight: Any, bias: Tensor | None, dtype: torch.dtype, factors: loras.Factors) -> None:
+        super().__init__(weight, bias, dtype)
         self.lora_up, self.lora_down = (StandIn(x, None, x.dtype) for x in factors)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -70,6 +71,7 @@ class Fetched(NamedTuple):
     bias: Tensor | None
     factors: loras.Factors | None = None
     lasts: bool = False  # whether the values stay until ComfyUI hands out other tensors
+    parts: dict[str, Tensor] | None = None  # those of ``parts_of``, if only they were fetched
 
 
 class StandIns:
@@ -87,30 +89,27 @@ class StandIns:
         stand_in, state = self._kept.pop(layer, (None, None))
         if fetched is None:
             if isinstance(state, Tensor) or state != _state(layer, stand_in, like):
-                stand_in = self._make(layer, layer.weight, layer.bias, like)
+                stand_in = self._make(layer, Fetched(layer.weight, layer.bias), like)
                 state = _state(layer, stand_in, like)
         elif state is not fetched.weight:
-            state, kind = fetched.weight, WithLora if fetched.factors else StandIn
-            stand_in = self._make(layer, fetched.weight, fetched.bias, like, kind)
-            if isinstance(stand_in, WithLora) and fetched.factors:
-                stand_in.adapt(fetched.factors)
+            stand_in, state = self._make(layer, fetched, like), fetched.weight
         if fetched is None or fetched.lasts:
             self._kept[layer] = stand_in, state
         return stand_in
 
-    def _make(
-        self, layer: Any, weight: Tensor, bias: Tensor | None, like: Tensor, kind: type = StandIn
-    ) -> Any:
+    def _make(self, layer: Any, fetched: Fetched, like: Tensor) -> StandIn | None:
         try:
-            return kind(_read(layer, weight), bias, like.dtype)
+            weight = _read(layer, fetched.weight, fetched.parts or parts_of(layer, fetched.weight))
         except UnsupportedLayout as error:
             reporting.warn(f"a layer is left to ComfyUI: {error}", strict=self._strict)
             return None
+        if fetched.factors:
+            return WithLora(weight, fetched.bias, like.dtype, fetched.factors)
+        return StandIn(weight, fetched.bias, like.dtype)
 
 
-def _read(layer: Any, weight: Any) -> Tensor | QuantizedWeight:
-    """A ``QuantizedTensor`` holds the very tensors of its file."""
-    tensors = {name: x.detach().to(weight.device) for name, x in _tensors(layer, weight).items()}
+def _read(layer: Any, weight: Any, parts: dict[str, Tensor]) -> Tensor | QuantizedWeight:
+    tensors = {name: x.detach().to(parts["weight"].device) for name, x in parts.items()}
     if is_quantized_tensor(weight):
         description = {**vars(weight.params), "format": layer.quant_format}
         description[comfy_files.WEIGHT_ONLY] = bool(getattr(layer, "_full_precision_mm_config", False))
@@ -128,7 +127,8 @@ def _read(layer: Any, weight: Any) -> Tensor | QuantizedWeight:
     return stored
 
 
-def _tensors(layer: Any, weight: Any) -> dict[str, Tensor]:
+def parts_of(layer: Any, weight: Any) -> dict[str, Tensor]:
+    """A ``QuantizedTensor`` holds the very tensors of its file."""
     own = weight.state_dict("weight") if is_quantized_tensor(weight) else {"weight": weight}
     names = ("input_scale", "pre_quant_scale")
     return own | {name: x for name in names if (x := getattr(layer, name, None)) is not None}
@@ -143,7 +143,7 @@ def _state(layer: Any, stand_in: StandIn | None, like: Tensor) -> Hashable:
         for x in (*stand_in._parameters.values(), *stand_in._buffers.values())
         if x is not None
     }
-    tensors = [*_tensors(layer, layer.weight).values(), *([] if layer.bias is None else [layer.bias])]
+    tensors = [*parts_of(layer, layer.weight).values(), *([] if layer.bias is None else [layer.bias])]
     places = [(id(x.untyped_storage()), x.storage_offset(), x.shape, x.dtype) for x in tensors]
     copied = [x for x, place in zip(tensors, places, strict=True) if place[0] not in shared]
     stamps = [watch.stamp(x, has_aliases=True) or object() for x in copied]
