@@ -15,12 +15,10 @@ from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 from harness import machine, print_table, sqnr, sustained
 
 from qinductor.layouts.gguf import TYPES
-from qinductor.layouts.weight import QuantizedWeight
-from qinductor.modules.holder import hold
 
 LEAST_SQNR = 20
 GPU = torch.cuda.is_available()
-CONTENDERS = ("diffusers under Inductor", "diffusers under qinductor", "as `load_` leaves it")
+CONTENDERS = ("diffusers under Inductor", "diffusers under qinductor")
 
 
 def random_blocks(kind: str, n: int, k: int, device: torch.device) -> torch.Tensor:
@@ -34,7 +32,7 @@ def random_blocks(kind: str, n: int, k: int, device: torch.device) -> torch.Tens
     return blocks.flatten(1)
 
 
-def build(kind: str, *, is_stored: bool) -> tuple[Any, dict[str, Any]]:
+def build(kind: str) -> tuple[Any, dict[str, Any]]:
     model, inputs = denoisers.build("FLUX.1", "cuda" if GPU else "cpu", tiny=not GPU)
     for name, layer in model.named_modules():
         if (
@@ -43,18 +41,14 @@ def build(kind: str, *, is_stored: bool) -> tuple[Any, dict[str, Any]]:
             and layer.in_features % TYPES[kind].block.columns == 0
         ):
             rows = random_blocks(kind, *layer.weight.shape, layer.weight.device)
-            if is_stored:
-                weight = QuantizedWeight(TYPES[kind], (*layer.weight.shape,), TYPES[kind].parts_of(rows))
-                hold(layer, weight, torch.bfloat16)
-            else:
-                layer.__class__, layer.compute_dtype = GGUFLinear, torch.bfloat16
-                layer.weight = GGUFParameter(rows, quant_type=gguf.GGMLQuantizationType[kind])
+            layer.__class__, layer.compute_dtype = GGUFLinear, torch.bfloat16
+            layer.weight = GGUFParameter(rows, quant_type=gguf.GGMLQuantizationType[kind])
     return model, inputs
 
 
 def measure(kind: str, contender: str) -> str:
     torch.compiler.reset()
-    model, inputs = build(kind, is_stored="load_" in contender)
+    model, inputs = build(kind)
     expected = model(**inputs)[0]
     model.compile_repeated_blocks(backend="inductor" if contender.endswith("Inductor") else "qinductor")
     decibels = sqnr(model(**inputs)[0], expected)

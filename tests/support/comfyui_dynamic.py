@@ -26,7 +26,7 @@ def test_a_paged_model_is_quantized_and_follows_its_loras(load, scheme):  # noqa
     assert model.is_dynamic()
     assert model.model is plain.model
     assert sqnr(sample(model), before) > 27
-    assert schemes().count("int8") >= 10
+    assert schemes().count("int8" if scheme == "float" else scheme) >= 10
     for _ in range(2):
         patched = sample(with_lora(model))
         assert sqnr(patched, before) < 20 < 25 < sqnr(patched, expected)
