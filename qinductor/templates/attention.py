@@ -84,5 +84,7 @@ def keeping_constants(blocks: int) -> dict[str, Any]:
 def block_tiles(target: Target, tokens: int, width: int, tables: bool) -> list[RowTile]:
     """For a pass that holds so many tokens. With the ``tables`` of a RoPE, 16 warps would spill."""
     width = padded(width)
+    if target.is_rdna:  # 64 values a thread would spill
+        return [RowTile(tokens, width, max(tokens * width // (32 * target.warp_size), 1))]
     counts = (tokens * width // (values * target.warp_size) for values in ((64,) if tables else (32, 64)))
     return [RowTile(tokens, width, max(warps, 1)) for warps in counts if warps * target.warp_size <= 512]

@@ -28,6 +28,8 @@ _HALF_THE_SUMS = (
     Tile(128, 128, 128, num_warps=8, num_stages=3),
     Tile(64, 128, 64, num_warps=4, num_stages=3),
 )
+# RDNA's loads wait in registers as well, for each stage.
+_RDNA = (Tile(128, 128, 32, num_warps=8, num_stages=2), Tile(128, 64, 32, num_warps=4, num_stages=2))
 # For an image too small to give each processor a larger tile.
 _SMALL = Tile(64, 64, 128, num_warps=4, num_stages=4)
 _UNALIGNED = (Tile(64, 64, 32, num_warps=4, num_stages=2),)
@@ -82,6 +84,8 @@ def candidates(target: Target, problem: Problem) -> Iterator[gemm.Config]:
 def _tiles_for(target: Target, problem: Problem) -> Sequence[Tile]:
     if not problem.aligned:
         return _UNALIGNED
+    if target.is_rdna:
+        return _RDNA
     tiles: Sequence[Tile] = _BOXES if problem.fits_boxes else _GATHERED
     if problem.product.promoted or not target.has_tma:
         tiles = _HALF_THE_SUMS

@@ -54,9 +54,7 @@ def test_kernels_compile(target, jobs, instruction):
     assert {"quantize", "map_rows", "epilogue", "gemm"} <= names
     assert [kernel for kernel in kernels if not kernel["fits"]] == []
     # ptxas may give up a few registers by choice, to fit one more program on an SM.
-    # RDNA's convolutions spill a few hundred bytes: their tiles have not been sized for such a card.
-    tuned = [kernel for kernel in kernels if not target.startswith("gfx1") or kernel not in convolutions]
-    assert [kernel for kernel in tuned if kernel["spilled"] > 16] == []
+    assert [kernel for kernel in kernels if kernel["spilled"] > 16] == []
     for product in (gemms[0], convolutions[0]):
         assert instruction in product["instructions"]
         assert ("cp.async.bulk.tensor" in product["instructions"]) == (target == "sm_90")
@@ -95,6 +93,7 @@ def test_the_kernels_for_experts_and_gguf_compile(target, jobs):
         ("sm_90", "attention:int8 attention:exact forms:fp8", "wgmma.mma_async"),
         ("sm_120", "attention:int8", "mma.sync"),
         ("gfx942", "attention:fp8", "v_mfma"),
+        ("gfx1201", "attention:int8", "v_wmma"),
     ],
 )
 def test_attention_compiles(target, jobs, instruction):
