@@ -20,30 +20,38 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 
 def _six_bits(start: int, shift: int) -> tuple[Field, ...]:
     """Eight numbers. The later four keep their top bits above the earlier four."""
-    return Field(start, 6, 4, half=0), Field(12, 4, 4, shift=shift, half=1), Field(start, 2, 4, 4, 6, half=1)
+    return (
+        Field(start, 6, 4, half=0),
+        Field(12, 4, 4, shift=shift, half=1),
+        Field(start, 2, 4, lower=4, shift=6, half=1),
+    )
 
 
 _FLOAT, _NEXT_FLOAT = Numbers(0), Numbers(2)
 _SCALES_AND_MINIMA = Numbers(0, _six_bits(4, 0)), Numbers(2, _six_bits(8, 4), sign=-1)
 _OF_Q2_K = Numbers(80, (Field(0, 4, 16),)), Numbers(82, (Field(0, 4, 16, shift=4),), sign=-1)
-_OF_Q3_K = Numbers(108, (Field(96, 4, 8), Field(104, 2, 4, 4)), 32)
-_OF_IQ4_XS = Numbers(0, (Field(4, 4, 1), Field(2, 2, 1, 4)), 32)
+_OF_Q3_K = Numbers(108, (Field(96, 4, 8), Field(104, 2, 4, lower=4)), bias=32)
+_OF_IQ4_XS = Numbers(0, (Field(4, 4, 1), Field(2, 2, 1, lower=4)), bias=32)
 
 # By GGUF's names: the codes' type, the columns that share a scale, and the block.
 _FORMS = {
     "Q8_0": ("int8", 32, Block(32, 34, (Field(2, 8, 32),), _FLOAT)),
     "Q4_0": ("int4", 32, Block(32, 18, (Field(2, 4, 16),), _FLOAT)),
     "Q4_1": ("uint4", 32, Block(32, 20, (Field(4, 4, 16),), _FLOAT, _NEXT_FLOAT)),
-    "Q5_0": ("int5", 32, Block(32, 22, (Field(6, 4, 16), Field(2, 1, 1, 4)), _FLOAT)),
-    "Q5_1": ("uint5", 32, Block(32, 24, (Field(8, 4, 16), Field(4, 1, 1, 4)), _FLOAT, _NEXT_FLOAT)),
+    "Q5_0": ("int5", 32, Block(32, 22, (Field(6, 4, 16), Field(2, 1, 1, lower=4)), _FLOAT)),
+    "Q5_1": ("uint5", 32, Block(32, 24, (Field(8, 4, 16), Field(4, 1, 1, lower=4)), _FLOAT, _NEXT_FLOAT)),
     "Q2_K": ("uint2", 16, Block(256, 84, (Field(16, 2, 32),), *_OF_Q2_K)),
-    "Q3_K": ("int3", 16, Block(256, 110, (Field(32, 2, 32), Field(0, 1, 32, 2)), _OF_Q3_K)),
+    "Q3_K": ("int3", 16, Block(256, 110, (Field(32, 2, 32), Field(0, 1, 32, lower=2)), _OF_Q3_K)),
     "Q4_K": ("uint4", 32, Block(256, 144, (Field(16, 4, 32),), *_SCALES_AND_MINIMA)),
-    "Q5_K": ("uint5", 32, Block(256, 176, (Field(48, 4, 32), Field(16, 1, 32, 4)), *_SCALES_AND_MINIMA)),
+    "Q5_K": (
+        "uint5",
+        32,
+        Block(256, 176, (Field(48, 4, 32), Field(16, 1, 32, lower=4)), *_SCALES_AND_MINIMA),
+    ),
     "Q6_K": (
         "int6",
         16,
-        Block(256, 210, (Field(0, 4, 64), Field(128, 2, 32, 4)), Numbers(208, (Field(192, 8, 16),))),
+        Block(256, 210, (Field(0, 4, 64), Field(128, 2, 32, lower=4)), Numbers(208, (Field(192, 8, 16),))),
     ),
     "IQ4_NL": ("uint4", 32, Block(32, 18, (Field(2, 4, 16),), _FLOAT)),
     "IQ4_XS": ("uint4", 32, Block(256, 136, (Field(8, 4, 16),), _OF_IQ4_XS)),

@@ -69,7 +69,10 @@ class Numbers(NamedTuple):
         return steps * (read(blocks, self.counts, groups).float() - self.bias) if self.counts else steps
 
     def write(self, blocks: Tensor, numbers: Tensor) -> Tensor:
-        """Returns them as they are stored. Counted ones are rounded away from zero, and have one sign."""
+        """Returns them as they are stored. Counted ones are rounded away from zero, and have one sign.
+
+        As in the format itself, a step beyond the range of float16 becomes zero or infinite.
+        """
         step = numbers = numbers * self.sign
         if self.counts:
             bits = max(field.lower + min(field.bits, 7) for field in self.counts)

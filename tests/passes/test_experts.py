@@ -71,6 +71,34 @@ def test_guards_go_if_the_routing_cannot_reach_them(count, shift, guards):
     assert keys.dtype == (torch.int64 if guards else torch.int16)
 
 
+def with_gradients(ids, beyond, x):
+    with torch.no_grad():
+        cut = (x * 2).masked_fill(beyond, 0.0)
+    return cut + x.sigmoid().masked_fill(beyond, 0.0).add_(1)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda ids, beyond, x: ids.clamp(max=7).masked_fill(ids >= 8, 0),
+        lambda ids, beyond, x: (x.detach().T.contiguous().T * 2).masked_fill(beyond, 0.0).view(-1),
+        lambda ids, beyond, x: torch.ge(ids, 8, out=(out := ids >= 0)) | out,
+        lambda ids, beyond, x: torch.sort(ids, out=(ids.clone(), ids.clone()))[0],
+        with_gradients,
+    ],
+)
+def test_a_guard_stays_if_the_program_could_tell(use):
+    def model(scores, x):
+        ids = scores.topk(2).indices.reshape(-1)
+        return use(ids, (ids >= 8)[:, None], x)
+
+    scores, x = torch.randn(2100, 8), torch.randn(4200, 4, requires_grad=True)
+    with torch.enable_grad():
+        results = [run(scores, x) for run in (Rewriter(model), model)]
+        gradients = [torch.autograd.grad(y.sum(), x) if y.requires_grad else () for y in results]
+    torch.testing.assert_close(*zip(results, gradients, strict=True))
+
+
 def test_a_change_to_a_float_bank_reaches_the_next_call_and_new_lengths_compile_once():
     block = block_of(qwen3())
     run = compiled(block, dynamic=True)

@@ -71,7 +71,7 @@ class Fetched(NamedTuple):
     bias: Tensor | None
     factors: loras.Factors | None = None
     lasts: bool = False  # whether the values stay until ComfyUI hands out other tensors
-    parts: dict[str, Tensor] | None = None  # those of ``parts_of``, if only they were fetched
+    parts: dict[str, Tensor] | None = None  # if given, these are on the device, and ``weight`` is not
 
 
 class StandIns:

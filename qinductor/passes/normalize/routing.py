@@ -26,24 +26,32 @@ def simplify_routing(graph: Graph, context: Context) -> None:
 
 
 def _simplify(indices: Node, count: int) -> None:
-    held, clamps = [indices], []
-    for node in held:
-        users = [user for user in node.users if user.args and user.args[0] is node]
-        clamps += [user for user in users if _is_idle_clamp(user, count)]
-        held += [user for user in users if nodes.is_reshape(user) or user in clamps]
-        held += [x for user in users if nodes.name_of(user) == "sort" for x in _results(user, 0)]
-    uses = [(user, alias) for node in held for alias in nodes.aliases(node) for user in alias.users]
+    """For indices below ``count``. Unless they are written, reshapes, sorts and clamps keep them so."""
+    in_range, clamps = [indices], list[Node]()
+    for node in in_range:
+        clamps += [user for user in _calls_on(node, "clamp", "clamp_") if _is_idle_clamp(user, count)]
+        in_range += [x for x in node.users if x in clamps or (nodes.is_reshape(x) and x.args[0] is node)]
+        in_range += [values for sort in _calls_on(node, "sort") for values in _results(sort, 0)]
+    uses = [(user, alias) for node in in_range for alias in nodes.aliases(node) for user in alias.users]
     if any(calls.may_write(user, alias) for user, alias in uses if user not in clamps):
         return
-    for user in dict.fromkeys(user for user, node in uses if node in held and user.args[:1] == (node,)):
-        name, length = nodes.name_of(user), _torch.hint(nodes.value(user.args[0]).numel()) or 0
-        if name == "ge" and user.args[1:] and (matcher.constant(user.args[1]) or 0) >= count:
-            _drop_fills(user)
-        if name == "sort" and count <= 2**15 and length > _LONG_SORT:
-            _narrow_sort(user, torch.uint8 if count <= 2**8 else torch.int16)
+    for node in reversed(in_range):  # narrowing a sort gives its readers another node
+        for test in _calls_on(node, "ge"):
+            limit = matcher.constant(test.args[1]) if test.args[1:] else None
+            if limit is not None and limit >= count:
+                _drop_fills(test)
+        if count <= 2**15 and (_torch.hint(nodes.value(node).numel()) or 0) > _LONG_SORT:
+            for sort in _calls_on(node, "sort"):
+                _narrow_sort(sort, torch.uint8 if count <= 2**8 else torch.int16)
     for clamp in reversed(clamps):
         clamp.replace_all_uses_with(clamp.all_input_nodes[0])
         clamp.graph.erase_node(clamp)
+
+
+def _calls_on(x: Node, *names: str) -> list[Node]:
+    """Those that take it as their first argument, and have no ``out``."""
+    users = (user for user in x.users if user.args[:1] == (x,) and "out" not in user.kwargs)
+    return [user for user in users if nodes.name_of(user) in names]
 
 
 def _results(node: Node, place: int) -> list[Node]:
@@ -51,7 +59,7 @@ def _results(node: Node, place: int) -> list[Node]:
 
 
 def _is_idle_clamp(node: Node, count: int) -> bool:
-    found = nodes.name_of(node) in ("clamp", "clamp_") and nodes.arguments(node, "input", min=None, max=None)
+    found = nodes.arguments(node, "input", min=None, max=None)
     if not found or not all(bound is None or type(bound) is int for bound in found[1:]):
         return False
     is_returned = node.graph.output_node() in {user for x in nodes.aliases(node) for user in x.users}
@@ -64,18 +72,22 @@ def _drop_fills(never: Node) -> None:
     if any(calls.may_write(user, mask) for mask in masks for user in mask.users):
         return
     for fill in [user for mask in masks for user in mask.users if user.args[1:2] == (mask,)]:
-        x, name = fill.all_input_nodes[0], nodes.name_of(fill)
-        # A copy may give way to its source only if that is a temporary which nothing else reads.
-        is_private = (
-            len(x.users) == 1
-            and x.op != "placeholder"
-            and not any(calls.may_alias(x, base) for base in x.all_input_nodes)
-        )
-        if name == "masked_fill_" or (name == "masked_fill" and is_private and nodes.same_shape(fill, x)):
+        if _gives_way(fill):
+            x = fill.all_input_nodes[0]
             x.meta["example_value"] = nodes.value(fill)  # on whose memory later views were traced
             fill.replace_all_uses_with(x)
             fill.graph.erase_node(fill)
     nodes.erase_unused(masks)
+
+
+def _gives_way(fill: Node) -> bool:
+    """Whether the source of a fill can stand for it. That of a copy must be a temporary with no other use."""
+    x, name = fill.all_input_nodes[0], nodes.name_of(fill)
+    if name not in ("masked_fill", "masked_fill_") or not all(map(nodes.is_inference, (x, fill))):
+        return False
+    is_shared = x.op == "placeholder" or any(calls.may_alias(x, base) for base in x.all_input_nodes)
+    is_alike = nodes.same_shape(x, fill) and nodes.equal(nodes.value(x).stride(), nodes.value(fill).stride())
+    return name == "masked_fill_" or (len(x.users) == 1 and is_alike and not is_shared)
 
 
 def _narrow_sort(sort: Node, dtype: torch.dtype) -> None:
