@@ -66,6 +66,7 @@ def pretend(monkeypatch):
 @pytest.fixture
 def kernels(pretend, monkeypatch):
     """The device on which the Triton templates run. The interpreter gets Hopper's choice of them."""
+    monkeypatch.setattr("qinductor.lowerings.gemm._OUTRUN_BY_CUDA", ())  # so that tests reach every kernel
     if GPU:
         yield torch.device("cuda")
         return

@@ -32,6 +32,8 @@ from qinductor.templates.tiles import Pin
 
 # What the kernel for any number of rows is chosen for, unless the graph is compiled at more.
 _TYPICAL_ROWS = 4096
+# On an H100 these beat the CUDA GEMM on no INT8 layer of nine models, and they take the longest to compile.
+_OUTRUN_BY_CUDA = ("triton tma", "torch._int_mm")
 # The most memory for the rows of a static proxy. Those of a very wide layer fill the card long before.
 _PROXY_BYTES = 128 << 20
 # The most memory that a library's product may take beside the result, where a template needs none.
@@ -173,7 +175,7 @@ def scaled_mm(
     elif sympy.sympify(call.rows).free_symbols:
         output, winner = _select_for_each_range(call)
     else:
-        output, winner = call.select(_candidates(call))
+        output, winner = call.select(_worth_timing(call))
     winner = f"{winner}, weight-only" if call.weight_only else winner
     fallback = declined and f"scaled_mm runs on a library GEMM: {declined}"
     choices.record(site, "scaled_mm", recipe, layout.size, winner, fallback)
@@ -190,7 +192,7 @@ def _select_for_each_range(call: _Gemm) -> tuple[Any, str]:
     compiled = 0 if free_unbacked_symbols(call.rows) else call.problem.m
     sizes = [span.up_to or max(compiled, _TYPICAL_ROWS) for span in spans]
     calls = [replace(call, problem=replace(call.problem, m=m)) for m in sizes]
-    winners = [_winner(own, [*_candidates(own, own is calls[0])], compiled) for own in calls]
+    winners = [_winner(own, [*_worth_timing(own, own is calls[0])], compiled) for own in calls]
 
     output, parts = None, []
     for at, span in ranges.launches(spans, winners).items():
@@ -217,6 +219,13 @@ def _winner(call: _Gemm, timed: list[str], compiled: int) -> str:
 
     kinds = (call.variant, call.layout.device, *(x.get_dtype() for x in call.inputs))
     return remembered((problem, rows, kinds, *timed), find_winner) if timed[1:] else timed[0]
+
+
+def _worth_timing(call: _Gemm, makes_result: bool = True) -> Choices:
+    found = _candidates(call, makes_result)
+    if call.is_int8 and any(name.startswith("cuda") for name in found):
+        return {name: choice for name, choice in found.items() if not name.startswith(_OUTRUN_BY_CUDA)}
+    return found
 
 
 def _candidates(call: _Gemm, makes_result: bool = True) -> Choices:

@@ -260,3 +260,19 @@ def test_a_merge_into_an_offloaded_quantized_weight_is_refused():
     twins.ours.enable_sequential_cpu_offload(device="cpu")
     with pytest.raises(qinductor.QinductorError, match="merge first and offload then"):
         twins.ours.fuse_lora()
+
+
+def test_each_adapter_of_a_modulation_layer_is_added_by_its_own_product():
+    model = get_peft_model(nn.Sequential(nn.Linear(32, 96)), config(["0"]))
+    model.add_adapter("other", config(["0"], rank=2))
+    model.base_model.set_adapter(["default", "other"])
+    model.eval()
+
+    def modulated(vector, x):
+        shift, scale, gate = model(vector)[:, None].chunk(3, -1)
+        return gate * (x * (1 + scale) + shift)
+
+    given, run = (torch.randn(2, 32), torch.randn(2, 20, 32)), Rewriter(modulated)
+    torch.testing.assert_close(run(*given), modulated(*given))
+    products = run.graphs[0].gm.graph.find_nodes(op="call_function", target=torch.addmm)
+    assert [node.kwargs["alpha"] for node in products] == [2, 2]

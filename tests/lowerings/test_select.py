@@ -14,6 +14,8 @@ from qinductor.lowerings import gemm, prepare, select
 from qinductor.ops import fused
 from qinductor.templates.tiles import Pins
 
+OUTRUN_BY_CUDA = gemm._OUTRUN_BY_CUDA  # which the fixtures empty
+
 
 @pytest.fixture(autouse=True)
 def _nothing_tuned_yet():
@@ -57,6 +59,17 @@ def test_a_library_is_not_timed_if_its_product_is_large(gemm_kernels, kernels, m
     text = "rescale(t0, None, None, None)"
     gemm_kernels.compile(lambda site, x, w: fused.scaled_mm(x, w, [], text, torch.float16, True, site))(x, w)
     assert any("_int_mm" in choice for choice in gemm_kernels.offered) == offered
+
+
+def test_only_small_tiles_are_timed_against_the_cuda_gemm_in_int8(hopper, gemm_kernels, monkeypatch):
+    monkeypatch.setattr(gemm, "_OUTRUN_BY_CUDA", OUTRUN_BY_CUDA)
+    x, w = (torch.ones(rows, 128, dtype=torch.int8, device=hopper) for rows in (70, 128))
+    scales, text = [torch.ones(size, device=hopper) for size in ((70, 1), 128)], "rescale(t0, t1, t2, None)"
+    run = gemm_kernels.compile(
+        lambda site, x, w, scales: fused.scaled_mm(x, w, scales, text, torch.float16, True, site)
+    )
+    assert all((y == 128).all() for y in run(x, w, scales))
+    assert {choice.split()[0] for choice in gemm_kernels.offered} == {"cuda"}
 
 
 def test_every_op_states_the_limits_of_its_kernels():

@@ -11,7 +11,7 @@ from qinductor import _torch
 from qinductor.passes.analysis import effects, matcher, nodes
 
 _ACTIVATIONS = ("silu", "gelu", "tanh", "sigmoid")
-_KEEPS_ROWS = ("linear", "add", "mul", "sub", "cat", "stack", "where", *_ACTIVATIONS)
+_KEEPS_ROWS = ("linear", "addmm", "add", "mul", "sub", "cat", "stack", "where", *_ACTIVATIONS)
 _GATHERS = ("index_select", "getitem", "index", "gather", "take_along_dim", "embedding")
 _REPEATS = ("repeat_interleave", "repeat", "tile", "expand", "expand_as", "broadcast_to", "where")
 

@@ -5,6 +5,7 @@ factors of one input are one GEMM, the up factors of one layer are another, and 
 each reader of the layer's output, whose kernel can then absorb it.
 """
 
+import math
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from qinductor.ops import fused
 from qinductor.options import LORA_FACTOR
 from qinductor.passes.analysis import effects, matcher, nodes
 from qinductor.passes.analysis.linears import Linear, find_linears
@@ -48,18 +51,44 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
         context.layers.append((factor.for_report(reason=LORA_FACTOR), None))
     hidden = _go_down(list(adapters.values()))
     for chain in _chains(adapters):
-        at, like = chain[-1].total, nodes.value(chain[0].up.node)
-        scaled = [_scaled(at, hidden[a.total], a.strengths, like) for a in chain]
-        term = _product(
-            at,
-            nodes.emit_cat(at, scaled, -1),
-            nodes.emit_cat(at, [_weight(at, a.up, like) for a in chain], 1),
+        if _is_a_few_vectors(chain):
+            _add_in_products(chain, hidden)
+        else:
+            _add_term(chain, hidden)
+        nodes.erase_unused({node for adapter in chain for node in (adapter.total, *adapter.work)})
+
+
+def _add_term(chain: list[_Adapter], hidden: dict[Node, Node]) -> None:
+    at, like = chain[-1].total, nodes.value(chain[0].up.node)
+    scaled = [_scaled(at, hidden[a.total], a.strengths, like) for a in chain]
+    ups = [_weight(at, a.up, like) for a in chain]
+    term, base = _product(at, nodes.emit_cat(at, scaled, -1), nodes.emit_cat(at, ups, 1)), chain[0].base
+    if [*nodes.readers(base)] == [chain[0].total] and effects.same_segment(base, at):
+        base.meta["lora_term"] = term  # which may then be added to the layer's output itself
+    _add_before_readers(at, base, term, may_move=not effects.strides_matter(at))
+
+
+def _is_a_few_vectors(chain: list[_Adapter]) -> bool:
+    """As from a modulation layer, whose time is that of its launches. Its adapters' strengths are numbers."""
+    total = nodes.value(chain[-1].total)
+    is_alike = all(
+        nodes.value(x).dtype == total.dtype for a in chain for x in (a.base, a.up.node, a.down.node)
+    )
+    is_plain = all(type(strength) in (int, float) for a in chain for strength in a.strengths)
+    return (
+        is_alike and is_plain and total.dim() == 2 and statically_known_true(total.shape[0] <= fused.FEW_ROWS)
+    )
+
+
+def _add_in_products(chain: list[_Adapter], hidden: dict[Node, Node]) -> None:
+    at, total = chain[-1].total, chain[0].base
+    for adapter in chain:
+        up = nodes.emit(at, "t", _weight(at, adapter.up, nodes.value(at)))
+        total = nodes.emit(
+            at, torch.addmm, total, hidden[adapter.total], up, alpha=math.prod(adapter.strengths)
         )
-        base = chain[0].base
-        if [*nodes.readers(base)] == [chain[0].total] and effects.same_segment(base, at):
-            base.meta["lora_term"] = term  # which may then be added to the layer's output itself
-        _add_before_readers(at, base, term, may_move=not effects.strides_matter(at))
-        nodes.erase_unused({node for adapter in chain for node in (adapter.total, *adapter.work)} - {at})
+        total.meta["reported"] = True
+    effects.substitute(at, total)
 
 
 def _is_plain(factor: Linear) -> bool:
