@@ -189,9 +189,15 @@ def hadamard(order: tl.tensor, SQUARES: tl.constexpr, SIZE: tl.constexpr, REGULA
 
 @triton.jit
 def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
+    return rotate_floats(untraced(x), group)
+
+
+@triton.jit
+def rotate_floats(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
     """Seen as a 16 × 16 square ``S``, a run of 256 columns is rotated by ``H @ S @ H``.
 
     A tile must be at least 256 wide, so that no square holds two rows: a NaN would spread between them.
+    Unless ``x`` is ``untraced``, which doubles the shared memory, it must come of loads of 16 bits or more.
     """
     SQUARES: tl.constexpr = x.shape[0] * x.shape[1] // 256
     REGULAR: tl.constexpr = group % 3 == 1  # a power of 4
@@ -199,7 +205,7 @@ def rotate(x: tl.tensor, group: tl.constexpr) -> tl.tensor:
     # it, by one shuffle and not through shared memory.
     plain = tl.arange(0, 16)
     swapped = plain % 2 + plain // 8 * 2 + plain // 2 % 4 * 4
-    squares = tl.reshape(swap_pairs(untraced(x).to(tl.bfloat16), 4, 2), (SQUARES, 16, 16))
+    squares = tl.reshape(swap_pairs(x.to(tl.bfloat16), 4, 2), (SQUARES, 16, 16))
     # A product's transpose is laid out in registers as the next product's right operand.
     squares = tl.dot(hadamard(swapped, SQUARES, min(group, 16), REGULAR), tl.trans(squares, 0, 2, 1))
     squares = tl.trans(squares.to(tl.bfloat16), 0, 2, 1)
