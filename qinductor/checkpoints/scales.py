@@ -1,7 +1,5 @@
 """Which values a quantized weight's scales may have."""
 
-from itertools import chain
-
 import torch
 from torch import Tensor
 
@@ -15,24 +13,28 @@ _NOUNS = {
     "group_scales": "group scale",
     "input_scale": "input scale",
     "smoothing": "pre_quant_scale",
-    "signed scales": "group scale",
     "offsets": "offset",
     "table": "level",
 }
 
 
 def check(weight: QuantizedWeight) -> None:
-    """Raise ``UnsupportedLayout`` for a value that no quantizer gives a finite weight. Codes are not read."""
-    names = [name for name, part in weight.parts.items() if name != "codes" and not part.is_meta]
-    inner = [("signed scales", values) for values in weight.layout.numbers_among_codes(weight.parts)]
-    for name, values in chain(inner, ((name, _values(weight, name)) for name in names)):
-        if values.is_meta or not values.numel():
-            continue
-        least, most = (bound.item() for bound in values.aminmax())
-        lowest = 0 if name in _MAGNITUDES else -torch.inf
-        if not (lowest <= least and -torch.inf < least and most < torch.inf):
-            kind = "NaN" if least != least else "infinite" if torch.inf in (-least, most) else "negative"
-            raise UnsupportedLayout(f"one of its {_NOUNS.get(name, 'low-rank factor')} values is {kind}")
+    """Raise ``UnsupportedLayout`` for a scale or the like that no quantizer gives a finite weight."""
+    for values in weight.layout.numbers_among_codes(weight.parts):
+        _check_range(values, _NOUNS["group_scales"], has_sign=True)
+    for name, part in weight.parts.items():
+        if name != "codes" and not part.is_meta:
+            noun = _NOUNS.get(name, "low-rank factor")
+            _check_range(_values(weight, name), noun, has_sign=name not in _MAGNITUDES)
+
+
+def _check_range(values: Tensor, noun: str, *, has_sign: bool) -> None:
+    if values.is_meta or not values.numel():
+        return
+    least, most = (bound.item() for bound in values.aminmax())
+    if not ((has_sign or least >= 0) and -torch.inf < least and most < torch.inf):
+        kind = "NaN" if least != least else "infinite" if torch.inf in (-least, most) else "negative"
+        raise UnsupportedLayout(f"one of its {noun} values is {kind}")
 
 
 def _values(weight: QuantizedWeight, name: str) -> Tensor:

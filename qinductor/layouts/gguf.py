@@ -92,10 +92,8 @@ class Gguf(Layout):
             groups = groups - block.offsets.write(stored, groups.amin(3))[..., None]
         largest = self.levels[-1] if self.levels else self.codes.largest
         scales = block.scales.write(stored, groups.abs().amax(3) * (1 + 2.0**-10) / largest)[..., None]
-        parts, levels = (
-            self.parts_of(stored.flatten(1)),
-            torch.where(scales > 0, groups / scales, 0).flatten(2),
-        )
+        parts = self.parts_of(stored.flatten(1))
+        levels = torch.where(scales > 0, groups / scales, 0).flatten(2)
         codes = (
             rounding.to_indices(levels, parts["table"])
             if self.levels

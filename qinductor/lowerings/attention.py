@@ -123,9 +123,8 @@ def keep_blocks(*args: Any) -> Any:
     def compare(value: verify.Values, out: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         masses, selection, always, kinds, sizes = map(value, given)
         own = masses[:, -1:, -1:], selection, always[-1:], kinds[:, -1:], sizes[:, -1:]
-        return [x[:, -1:, -1:] for x in (out, *map(value, written))], [
-            *key_blocks.keep_blocks(*own, run, site)
-        ]
+        results = out, *map(value, written)
+        return [x[:, -1:, -1:] for x in results], [*key_blocks.keep_blocks(*own, run, site)]
 
     examples = {len(written) + 1: lambda node: _torch.example_tensor(node).fill_(0.5)}
     kept, winner = select(

@@ -88,9 +88,9 @@ class Packing:
         fields = blocks.read(stored, block.codes, block.columns).unflatten(2, (groups, self.group))
         values = fields.float() - self.bias if table is None else table[fields.int()]
         values = values * block.scales.read(stored, groups)[..., None]
-        return (values + block.offsets.read(stored, groups)[..., None] if block.offsets else values).flatten(
-            1
-        )
+        if block.offsets:
+            values = values + block.offsets.read(stored, groups)[..., None]
+        return values.flatten(1)
 
     def levels(self, codes: Tensor, table: Tensor | None = None) -> Tensor:
         if codes.dtype != torch.uint8:

@@ -5,7 +5,7 @@ from typing import Any
 
 from qinductor.hardware import Target
 from qinductor.ops.attention import SAMPLE_SHIFT, SAMPLES, TOKENS, padded
-from qinductor.templates.rows import RowTile, a_program_a_chunk
+from qinductor.templates.rows import RowTile, a_program_a_chunk, next_power_of_two
 from qinductor.templates.template import Template
 
 POOL = Template("pool", a_program_a_chunk)
@@ -76,7 +76,7 @@ def weighing_constants(target: Target, width: int) -> dict[str, Any]:
 
 def keeping_constants(blocks: int) -> dict[str, Any]:
     """It holds at least 512 blocks, so that a dynamic length needs no other kernel below 65,536 tokens."""
-    held = max(512, 1 << (blocks - 1).bit_length())
+    held = max(512, next_power_of_two(blocks))
     sizes = {"BLOCK_M": 1, "CHUNKS": 1, "HELD": held, "SAMPLES": SAMPLES}
     return sizes | {"num_warps": min(held // 512, 16), "num_stages": 1}
 

@@ -126,9 +126,9 @@ def _tiles(target: Target, recipe: Recipe, spec: QuantSpec | None, rows: int, wi
     if held_columns(recipe, spec, width) < width:
         return list(dict.fromkeys(_chunk(target, loads, narrowest, width) for loads in (2, 4, 1)))
     if width <= per_warp:
-        block_n = max(_next_power_of_two(width), narrowest)
+        block_n = max(next_power_of_two(width), narrowest)
         sizes = ((4 * per_warp // block_n, 1), (16 * per_warp // block_n, 4))
-        return list(dict.fromkeys(RowTile(min(m, _next_power_of_two(rows)), block_n, w) for m, w in sizes))
+        return list(dict.fromkeys(RowTile(min(m, next_power_of_two(rows)), block_n, w) for m, w in sizes))
     # From 16 to 64 values a thread: enough loads in flight, and no spills.
     warps = [w for w in (1, 2, 4, 8, 16) if 16 <= width / (w * target.warp_size) <= 64] or [1]
     return [RowTile(1, max(per_warp * w, narrowest), w) for w in warps[-2:]]
@@ -137,10 +137,10 @@ def _tiles(target: Target, recipe: Recipe, spec: QuantSpec | None, rows: int, wi
 def _chunk(target: Target, loads: int, narrowest: int, width: int) -> RowTile:
     """Four warps whose threads each load from an operand ``loads`` times; more warps for a long group."""
     values = 4 * target.warp_size * 8 * loads
-    block_n = max(min(_next_power_of_two(width), values, 2048), narrowest)
+    block_n = max(min(next_power_of_two(width), values, 2048), narrowest)
     warps = min(4 * max(block_n // values, 1), 16)
     return RowTile(max(values // block_n, 1), block_n, warps, -(-width // block_n))
 
 
-def _next_power_of_two(n: int) -> int:
+def next_power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()

@@ -33,12 +33,11 @@ def open_gguf_weights(graph: Graph, context: Context) -> None:
         if kind not in TYPES or rows is None or nodes.value(rows).dtype != torch.uint8:
             continue
         layout, (n, k) = TYPES[kind], map(int, nodes.value(weight).shape)
-        both = nodes.emit(node, _gguf_parts, rows, kind)
+        made = nodes.emit(node, _gguf_parts, rows, kind)
         parts = {
-            name: nodes.emit(node, operator.getitem, both, at)
+            name: rows if name == "codes" else nodes.emit(node, operator.getitem, made, at)
             for at, name in enumerate(layout.part_types(n, k))
         }
-        parts["codes"] = rows
         for part in parts.values():
             part.meta["is_part"] = True
         text = QuantizedWeight(layout, (n, k), parts).text  # type: ignore[arg-type]
