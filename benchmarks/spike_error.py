@@ -35,13 +35,24 @@ class Point(NamedTuple):
     ms: float | None
 
 
+def in_tiles(side: int, height: int) -> torch.Tensor:
+    """An order of the class token and the patches, which snakes through bands of so many rows."""
+    row, column = torch.cartesian_prod(*[torch.arange(side, device=DEVICE)] * 2).T
+    band = row // height
+    along = column.where(band % 2 == 0, side - 1 - column)
+    return F.pad(1 + (band * side + along).argsort(stable=True), (1, 0))
+
+
 def measure(args: argparse.Namespace) -> list[Point]:
     model = AutoModel.from_pretrained(args.model, dtype=torch.float32).to(DEVICE)
     pixels = F.interpolate(photograph().to(DEVICE), args.side, mode="bicubic")
+    tokens = model.embeddings(pixels)
+    if args.tile_height:  # the positions are in the tokens already, so exact attention ignores their order
+        tokens = tokens[:, in_tiles(args.side // model.config.patch_size, args.tile_height)]
     with captured.Recorder() as recorder:
-        expected = model(pixels)[0]
+        expected = model.layernorm(torch.nn.Sequential(*model.encoder.layer)(tokens))
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-    tokens, options = model.embeddings(pixels).to(dtype), {"scheme": "none", "attention": args.attention}
+    tokens, options = tokens.to(dtype), {"scheme": "none", "attention": args.attention}
     blocks = [torch.compile(x, backend="qinductor", options=options) for x in model.to(dtype).encoder.layer]
 
     def point(setting: str, value: float) -> Point:
@@ -86,6 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="facebook/dinov2-small", help="its name, or a folder with it")
     parser.add_argument("--side", type=int, default=644, help="of the image; a token is 14 × 14 pixels")
+    parser.add_argument("--tile-height", type=int, help="order the tokens in tiles of so many rows")
     parser.add_argument("--attention", default="exact", help="the option of that name")
     for setting, values in SERIES.items():
         parser.add_argument(f"--{setting}", nargs="*", type=float, default=values, help="the values to try")
