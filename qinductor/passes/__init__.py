@@ -37,6 +37,7 @@ from qinductor.passes.prequantized.gemm import recognise_products
 from qinductor.passes.prequantized.gguf import open_gguf_weights
 from qinductor.passes.prequantized.quantize import recognise_quantizing
 from qinductor.passes.prequantized.subclasses import open_subclasses
+from qinductor.passes.products.activations import absorb_kept_activations
 from qinductor.passes.products.adapters import absorb_adapters
 from qinductor.passes.products.glu import absorb_gated_activations
 from qinductor.passes.products.heads import absorb_heads
@@ -81,6 +82,7 @@ PASSES = (
     substitute_block_ops,
     absorb_heads,
     absorb_gated_activations,
+    absorb_kept_activations,
     substitute_fused_ops,
     drop_float_weights,
     # Attention comes last, so that the variants of a spike schedule share all of the above.

@@ -18,7 +18,7 @@ from qinductor.cuda.sm90 import gemm, launch
 from qinductor.ops import fused, scale_groups
 
 EPILOGUES = ["plain", "gelu", "lora", "gate", "gathered", "rope", "rope_matrix", "codes"]
-EPILOGUES += ["swiglu", "geglu", "low_rank", "gate+low_rank", "rope+low_rank", "swiglu+low_rank"]
+EPILOGUES += ["swiglu", "geglu", "low_rank", *(f"{x}+low_rank" for x in ("gate", "rope", "swiglu", "gelu"))]
 LONG = ("gate", "gathered", "lora", "gate+low_rank")  # those that follow a long sum
 
 pytestmark = pytest.mark.skipif(bool(nvrtc.why_unavailable()), reason="needs NVRTC")

@@ -262,7 +262,7 @@ def test_a_merge_into_an_offloaded_quantized_weight_is_refused():
         twins.ours.fuse_lora()
 
 
-def test_each_adapter_of_a_modulation_layer_is_added_by_its_own_product():
+def test_the_adapters_of_a_modulation_layer_are_two_sums():
     model = get_peft_model(nn.Sequential(nn.Linear(32, 96)), config(["0"]))
     model.add_adapter("other", config(["0"], rank=2))
     model.base_model.set_adapter(["default", "other"])
@@ -274,5 +274,5 @@ def test_each_adapter_of_a_modulation_layer_is_added_by_its_own_product():
 
     given, run = (torch.randn(2, 32), torch.randn(2, 20, 32)), Rewriter(modulated)
     torch.testing.assert_close(run(*given), modulated(*given))
-    products = run.graphs[0].gm.graph.find_nodes(op="call_function", target=torch.addmm)
-    assert [node.kwargs["alpha"] for node in products] == [2, 2]
+    sums = run.graphs[0].gm.graph.find_nodes(op="call_method", target="sum")
+    assert [node.meta["example_value"].shape[-1] for node in sums] == [config(["0"]).r + 2, 96]

@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 import qinductor
 from qinductor import hardware
 from qinductor.cuda.sm90 import gemm
+from qinductor.ops import fused
 from qinductor.passes.products import limits
 
-MOVED = ("norm+rope", "glu", "lora")
+MOVED = ("norm+rope", "glu", "gelu", "lora")
 NO_REGISTERED_OPS = SimpleNamespace(winner=lambda *_: None)
 
 
@@ -187,6 +188,64 @@ def test_joined_streams_lose_their_terms_together_or_not_at_all(moved, rank, exp
     )
     found = moved(inject_adapter_in_model(config, model).eval(), *arguments)
     assert found == expected
+
+
+def mlp(between, width=128, device="cpu", targets=("up", "down"), hidden=128):
+    """``between`` makes the second layer's input from ``x`` and the first layer's output."""
+    layers = nn.ModuleDict({"up": nn.Linear(64, hidden), "down": nn.Linear(width, 64)})
+    layers = adapted(randomize(layers).to(device, torch.bfloat16), *targets)
+
+    def model(x):
+        x = F.layer_norm(x, [64])
+        return layers["down"](between(x, layers["up"](x)))
+
+    return model, torch.randn(2, 70, 64, device=device, dtype=torch.bfloat16)
+
+
+def beside_its_input(x, hidden):
+    return torch.cat([x, F.gelu(hidden, approximate="tanh")], -1)
+
+
+@pytest.mark.parametrize(
+    ("between", "width", "targets", "moves"),
+    [
+        (lambda x, hidden: F.gelu(hidden), 128, ("up", "down"), True),
+        (lambda x, hidden: F.gelu(hidden), 128, ("down",), True),
+        (beside_its_input, 192, ("up", "down"), True),
+        (lambda x, hidden: F.gelu(hidden), 128, ("up",), False),
+        (lambda x, hidden: F.silu(hidden), 128, ("up", "down"), False),
+        (lambda x, hidden: torch.cat([hidden, F.gelu(hidden)], -1), 256, ("up", "down"), False),
+    ],
+)
+def test_a_gelu_that_a_lora_reads_moves(moved, between, width, targets, moves):
+    assert moved(*mlp(between, width, targets=targets), dynamic=moves).get("gelu", 0) == moves
+
+
+@pytest.mark.parametrize(
+    ("between", "width"), [(beside_its_input, 192), (lambda x, h: F.silu(h[..., :128]) * h[..., 128:], 128)]
+)
+def test_a_lora_reads_what_the_gemm_wrote(monkeypatch, between, width):
+    monkeypatch.setattr(gemm, "why_unavailable", lambda target: None)
+    model, x = mlp(between, width, hidden=128 if width == 192 else 256, targets=["down"])
+    for selector, keeping in ((None, 1), (NO_REGISTERED_OPS, 0)):
+        torch.compiler.reset()
+        run = Rewriter(model, False, selector, scheme="int8")
+        assert sqnr(run(x), model(x)) > 33
+        assert [node.target for node in run.graphs[0].gm.graph.nodes].count(
+            fused.quantize_and_keep
+        ) == keeping
+
+
+@pytest.mark.parametrize("kind", ["cuda", "triton"])
+def test_the_kernels_run_a_gelu_after_a_lora(request, kernels, kind):
+    if kind == "cuda":
+        request.getfixturevalue("hopper")
+    model, x = mlp(beside_its_input, 192, kernels)
+    assert sqnr(compiled(model, scheme="int8", cuda_ops=kind == "cuda")(x), model(x)) > 33
+    choices = {kernel.op: kernel.choice for kernel in qinductor.report().kernels}
+    assert choices["scaled_mm[lora+gelu]"].startswith(kind)
+    assert "quantize[concat]" in choices
+    assert_ran_on_kernels()
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -235,7 +235,7 @@ def video_candidates(target, scheme):
 
 
 def gated_candidates(target, scheme):
-    """A gated MLP of Z-Image's width, alone and with an unfused LoRA. Then one that is a tile deep."""
+    """A gated MLP of Z-Image's width, alone and with an unfused LoRA. Then a shallow one, and GELU."""
     from diffusers.models.transformers.transformer_z_image import FeedForward
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -251,6 +251,9 @@ def gated_candidates(target, scheme):
             inject_adapter_in_model(LoraConfig(r=32, target_modules=["w1", "w2", "w3"]), mlp)
         x = torch.empty(4096, mlp.w1.in_features, dtype=torch.bfloat16)
         found += candidates(target, block, [mlp, x], scheme=scheme)
+    x = torch.empty(4096, 3840, dtype=torch.bfloat16)
+    for gelu in (torch.nn.GELU(), torch.nn.GELU("tanh")):
+        found += candidates(target, torch.nn.Sequential(wide.w1, gelu, wide.w2), [x], scheme=scheme)
     return [choice for choice in found if re.search("glu|low_rank", choice.description)]
 
 

@@ -34,7 +34,7 @@ class Problem:
             recipe = Call(
                 prims.glu, (recipe,), {"activation": "silu" if swiglu else "gelu", "gate": int(not swiglu)}
             )
-        if epilogue in ("gelu", "codes"):
+        if epilogue in ("gelu", "gelu+low_rank", "codes"):
             recipe = Call(prims.gelu if epilogue == "gelu" else prims.gelu_tanh, (recipe,))
         if epilogue == "lora":
             recipe = Call(prims.adapt, (recipe, noise(batch, tokens, n)))

@@ -133,7 +133,7 @@ def test_the_steps_of_the_newer_models_compile(target):
     # The MLP that is a few tiles deep is there for its shared memory. No model has layers so narrow.
     real = [kernel for kernel in kernels if not re.search(r" K=(128|256),", kernel["description"])]
     assert [kernel for kernel in real if kernel["spilled"] > 16] == []
-    for step in ("gather", "as_row", "half=48", "sigmoid_gate", "glu", "low_rank"):
+    for step in ("gather", "as_row", "half=48", "sigmoid_gate", "glu", "gelu(low_rank"):
         assert any(step in kernel["description"] for kernel in kernels), step
     assert {kernel["scalar_loads"] for kernel in kernels if "rope" in kernel["description"]} == {0}
 

@@ -5,7 +5,6 @@ factors of one input are one GEMM, the up factors of one layer are another, and 
 each reader of the layer's output, whose kernel can then absorb it.
 """
 
-import math
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -51,10 +50,7 @@ def arrange_adapters(graph: Graph, context: Context) -> None:
         context.layers.append((factor.for_report(reason=LORA_FACTOR), None))
     hidden = _go_down(list(adapters.values()))
     for chain in _chains(adapters):
-        if _is_a_few_vectors(chain):
-            _add_in_products(chain, hidden)
-        else:
-            _add_term(chain, hidden)
+        _add_term(chain, hidden)
         nodes.erase_unused({node for adapter in chain for node in (adapter.total, *adapter.work)})
 
 
@@ -63,32 +59,19 @@ def _add_term(chain: list[_Adapter], hidden: dict[Node, Node]) -> None:
     scaled = [_scaled(at, hidden[a.total], a.strengths, like) for a in chain]
     ups = [_weight(at, a.up, like) for a in chain]
     term, base = _product(at, nodes.emit_cat(at, scaled, -1), nodes.emit_cat(at, ups, 1)), chain[0].base
+    if _is_a_few_vectors(term):
+        effects.substitute(
+            at, nodes.emit(at, "to", nodes.emit(at, operator.add, base, term), nodes.value(at).dtype)
+        )
+        return
     if [*nodes.readers(base)] == [chain[0].total] and effects.same_segment(base, at):
         base.meta["lora_term"] = term  # which may then be added to the layer's output itself
     _add_before_readers(at, base, term, may_move=not effects.strides_matter(at))
 
 
-def _is_a_few_vectors(chain: list[_Adapter]) -> bool:
-    """As from a modulation layer, whose time is that of its launches. Its adapters' strengths are numbers."""
-    total = nodes.value(chain[-1].total)
-    is_alike = all(
-        nodes.value(x).dtype == total.dtype for a in chain for x in (a.base, a.up.node, a.down.node)
-    )
-    is_plain = all(type(strength) in (int, float) for a in chain for strength in a.strengths)
-    return (
-        is_alike and is_plain and total.dim() == 2 and statically_known_true(total.shape[0] <= fused.FEW_ROWS)
-    )
-
-
-def _add_in_products(chain: list[_Adapter], hidden: dict[Node, Node]) -> None:
-    at, total = chain[-1].total, chain[0].base
-    for adapter in chain:
-        up = nodes.emit(at, "t", _weight(at, adapter.up, nodes.value(at)))
-        total = nodes.emit(
-            at, torch.addmm, total, hidden[adapter.total], up, alpha=math.prod(adapter.strengths)
-        )
-        total.meta["reported"] = True
-    effects.substitute(at, total)
+def _is_a_few_vectors(x: Node) -> bool:
+    """As in a modulation layer, whose time is that of its launches."""
+    return nodes.value(x).dim() == 2 and statically_known_true(nodes.value(x).shape[0] <= fused.FEW_ROWS)
 
 
 def _is_plain(factor: Linear) -> bool:
@@ -211,6 +194,12 @@ def _scaled(at: Node, x: Node, strengths: tuple[Any, ...], like: Tensor) -> Node
 
 
 def _product(at: Node, x: Node, weight: Node) -> Node:
+    if _is_a_few_vectors(x):
+        # Inductor runs a sum and its neighbours as one kernel, where cuBLAS takes two and leaves those out.
+        terms = nodes.emit(
+            at, operator.mul, nodes.emit(at, "unsqueeze", nodes.emit(at, "float", x), 1), weight
+        )
+        return nodes.emit(at, "to", nodes.emit(at, "sum", terms, -1), nodes.value(x).dtype)
     product = nodes.emit(at, F.linear, x, weight)
     product.meta["reported"] = True
     return product

@@ -11,7 +11,7 @@ from qinductor.passes.analysis import effects
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import recipe_of, set_recipe
 from qinductor.passes.fusion.columns import Product
-from qinductor.passes.products.limits import has_many_rows, runs_on_cuda, runs_on_templates
+from qinductor.passes.products.limits import takes_more_steps
 
 
 def absorb_gated_activations(graph: Graph, context: Context) -> None:
@@ -52,8 +52,6 @@ def _product_of(halves: tuple[Recipe, Recipe], at: Node, context: Context) -> Pr
     operands = recipes.encode(recipe_of(at))[0]
     alone = all(product.readers_of(product.views[x]) == [at] and operands.count(x) == 1 for x in halves)
     fits = product.splits_at(left.start, right.stop) and left.width % prims.GLU_STEP == 0
-    pays = has_many_rows(product.node) and (
-        runs_on_cuda(product, context) or runs_on_templates(product.x, product.dtype, context)
-    )
+    pays = takes_more_steps(product, context)
     has_range = product.dtype != torch.float16  # the pass multiplies in float32, and never stores the result
     return product if has_range and adjacent and alone and fits and pays else None

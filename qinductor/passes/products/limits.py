@@ -62,3 +62,10 @@ def runs_on_templates(x: Node, dtype: torch.dtype, context: Context) -> bool:
     is_amd = target.is_gpu and not target.sm
     usable = context.has_kernels(target) and not (is_amd or target.why_no_triton_gemm(codes.dtype))
     return usable and codes.dtype == torch.int8 and dtype.itemsize == 2 and context.options.pins == Pins()
+
+
+def takes_more_steps(product: Product, context: Context) -> bool:
+    """Whether an epilogue that no library has leaves a product on its fastest kernel."""
+    return has_many_rows(product.node) and (
+        runs_on_cuda(product, context) or runs_on_templates(product.x, product.dtype, context)
+    )
