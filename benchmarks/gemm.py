@@ -51,7 +51,7 @@ def contender(start: str, operands: list[torch.Tensor]) -> Callable[[], torch.Te
         return run
 
     run = partial(torch.compile(product, backend=backend, dynamic=False), *operands)
-    with mock.patch.object(gemm, "select", of_one_kind):
+    with mock.patch.multiple(gemm, select=of_one_kind, _OUTRUN_BY_CUDA=()):
         if not (decibels := sqnr(run(), product(*operands))) > LEAST_SQNR:
             raise SystemExit(f"The `{start}` kernel is wrong: {decibels:.1f} dB")
     return run
