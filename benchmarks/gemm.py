@@ -43,6 +43,8 @@ def operands_of(m: int, n: int, k: int, dtype: torch.dtype) -> list[torch.Tensor
 def contender(start: str, operands: list[torch.Tensor]) -> Callable[[], torch.Tensor]:
     def of_one_kind(name: str, recipe: str, candidates: dict[str, Any], *rest: Any) -> Any:
         own = {description: make for description, make in candidates.items() if description.startswith(start)}
+        if not own:
+            raise SystemExit(f"No `{start}` kernel is offered.")
         return select.select(name, recipe, own, *rest)
 
     def backend(gm: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -51,7 +53,7 @@ def contender(start: str, operands: list[torch.Tensor]) -> Callable[[], torch.Te
         return run
 
     run = partial(torch.compile(product, backend=backend, dynamic=False), *operands)
-    with mock.patch.multiple(gemm, select=of_one_kind, _OUTRUN_BY_CUDA=()):
+    with mock.patch.multiple(gemm, select=of_one_kind, _OUTRUN_BY_CUDA=(), SPARE_BYTES=1 << 40):
         if not (decibels := sqnr(run(), product(*operands))) > LEAST_SQNR:
             raise SystemExit(f"The `{start}` kernel is wrong: {decibels:.1f} dB")
     return run

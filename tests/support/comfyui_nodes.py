@@ -73,6 +73,7 @@ def test_a_float_model_is_quantized_and_fused_by_block_and_follows_its_loras(loa
 
 SHARED = {"shared gemm": 2, "shared quantize": 2}
 GATED = {"norm+rope": 2, "gemm+gate+residual": 2, "norm+modulate+quantize": 2, "silu+mul+quantize": 1}
+GROUPED = {"grouped attention": 1} if torch.cuda.is_available() else {}
 # The graphs of each model, and the fusions of its main block.
 MODELS = {
     "MiniMax H3": (2, GATED | {"gathered modulation": 6}),
@@ -86,7 +87,7 @@ MODELS = {
         {"norm+rope": 2, "shared gemm": 1, "shared quantize": 1, "silu+mul+quantize": 1}
         | {"norm+mul+quantize": 1, "norm+gate+residual+mul+quantize": 1, "norm+gate+residual": 1},
     ),
-    "Krea 2": (3, GATED | SHARED | {"gate+quantize": 1}),
+    "Krea 2": (3, GATED | SHARED | GROUPED | {"gate+quantize": 1}),
     "Wan": (
         1,
         {"norm+rope": 2, "gemm+gate+residual": 2, "gelu+quantize": 1, "norm+quantize": 1, **SHARED}
