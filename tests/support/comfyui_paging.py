@@ -5,6 +5,7 @@ import comfy.model_patcher
 import comfy.ops
 import comfy_aimdo.model_vbar
 import comfy_aimdo.torch
+import pytest
 import torch
 from comfy.cli_args import args
 from comfy.memory_management import vram_aligned_size
@@ -27,6 +28,8 @@ class Pages:
 
 def page(monkeypatch, patcher, blocks):
     """Set the blocks' modules up as a dynamic patcher does when it loads."""
+    if torch.cuda.is_available():
+        pytest.skip("these pages are in host memory; on a GPU, comfyui_dynamic.py tests the real allocator")
     named = {module: name for name, module in patcher.model.named_modules()}
     modules = [x for block in blocks for x in block.modules() if getattr(x, "weight", None) is not None]
     modules = [module for module in modules if hasattr(module, "comfy_cast_weights")]
