@@ -214,6 +214,7 @@ def beside_its_input(x, hidden):
         (beside_its_input, 192, ("up", "down"), True),
         (lambda x, hidden: F.gelu(hidden), 128, ("up",), False),
         (lambda x, hidden: F.silu(hidden), 128, ("up", "down"), False),
+        (lambda x, h: torch.cat([h[..., :64], F.gelu(h[..., 64:])], -1), 128, ("down",), False),
         (lambda x, hidden: torch.cat([hidden, F.gelu(hidden)], -1), 256, ("up", "down"), False),
     ],
 )
@@ -234,6 +235,14 @@ def test_a_lora_reads_what_the_gemm_wrote(monkeypatch, between, width):
         assert [node.target for node in run.graphs[0].gm.graph.nodes].count(
             fused.quantize_and_keep
         ) == keeping
+
+
+def test_a_float16_down_product_is_not_split_into_sums_that_overflow():
+    layers = adapted(nn.ModuleDict({"down": nn.Linear(128, 64)}).half(), "down")
+    layers["down"].lora_A["default"].weight.fill_(0.1)
+    run = Rewriter(lambda x: layers["down"](torch.cat([x, -x], -1)), scheme="int8")
+    assert run(torch.full([70, 64], 12000.0).half()).isfinite().all()
+    assert run.fusions["concat+quantize"] == 1
 
 
 @pytest.mark.parametrize("kind", ["cuda", "triton"])

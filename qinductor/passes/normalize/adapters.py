@@ -2,7 +2,7 @@
 
 ``y + up(down(x)) * strength`` costs little arithmetic but much memory traffic. After this pass the down
 factors of one input are one GEMM, the up factors of one layer are another, and the sum stands right before
-each reader of the layer's output, whose kernel can then absorb it.
+each reader of the layer's output, whose kernel can then absorb it. On a few vectors, sums replace the GEMMs.
 """
 
 import operator
@@ -59,7 +59,7 @@ def _add_term(chain: list[_Adapter], hidden: dict[Node, Node]) -> None:
     scaled = [_scaled(at, hidden[a.total], a.strengths, like) for a in chain]
     ups = [_weight(at, a.up, like) for a in chain]
     term, base = _product(at, nodes.emit_cat(at, scaled, -1), nodes.emit_cat(at, ups, 1)), chain[0].base
-    if _is_a_few_vectors(term):
+    if _is_a_few_vectors(term):  # no GEMM made the term, and Inductor adds it in the kernel that did
         effects.substitute(
             at, nodes.emit(at, "to", nodes.emit(at, operator.add, base, term), nodes.value(at).dtype)
         )

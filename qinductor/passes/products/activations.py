@@ -1,8 +1,13 @@
-"""Let a GEMM apply the GELU that a LoRA reads, so that the quantizing pass need not write it out."""
+"""Spare a quantizing prologue from writing its floats out for the LoRAs that read them too.
+
+A GELU moves into the GEMM before it. The LoRAs then read the prologue's operands where they lie, each
+operand with its own columns of the down factor.
+"""
 
 import operator
 from itertools import accumulate
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
@@ -14,46 +19,30 @@ from qinductor.passes.analysis import effects, nodes
 from qinductor.passes.context import Context
 from qinductor.passes.fusion.absorb import recipe_of, set_recipe
 from qinductor.passes.fusion.columns import Product
-from qinductor.passes.products.limits import takes_more_steps
+from qinductor.passes.products.limits import has_many_rows, takes_more_steps
+
+_KEPT = 2  # among the results of `quantize_and_keep`
 
 
 def absorb_kept_activations(graph: Graph, context: Context) -> None:
-    """The LoRAs then read the pass's operands, each with its own columns of their down factor."""
     for node in graph.find_nodes(op="call_function", target=fused.quantize_and_keep):
         (kept,) = (call.args[0] for call in recipes.calls(recipe_of(node)) if call.prim is prims.keep)
-        parts = kept.args if is_call(kept, prims.concat) else (kept,)
-        products = {part: _product_under(part, node, context) for part in parts if isinstance(part, Call)}
-        if len(products) > 1 or not all(products.values()) or not (downs := _down_products(node)):
+        parts = list(kept.args if is_call(kept, prims.concat) else [kept])
+        downs = _down_products(node)
+        if not downs or not has_many_rows(downs[0]) or not _can_be_read(parts, node):
             continue
-        floats = [part.args[0] if isinstance(part, Call) else part for part in parts]
-        if not all(_is_part_of_kept(x, node) for x in floats):
-            continue
-        for activation, product in products.items():
-            assert product
-            floats[parts.index(activation)] = _hand_over(activation, product, context)
-            context.fusions["gemm+gelu"] += 1
-        for down in downs:
-            _multiply_parts(down, floats)
-        _stop_keeping(node, Call(prims.concat, tuple(floats)) if len(floats) > 1 else floats[0])
-        for product in filter(None, products.values()):
-            product.erase()
-
-
-def _product_under(activation: Call, at: Node, context: Context) -> Product | None:
-    """The product of whose columns this is an activation, if nothing else reads them."""
-    view = activation.args[0]
-    is_step = activation.prim in (prims.gelu, prims.gelu_tanh) and isinstance(view, Node)
-    product = Product.behind(view) if is_step else None
-    if not product or not effects.same_segment(product.node, at):
-        return None
-    own = product.views[view]
-    alone = product.readers_of(own) == [at] and recipes.encode(recipe_of(at))[0].count(view) == 1
-    fits = not own.head and product.splits_at(own.start, own.stop)
-    return product if alone and fits and takes_more_steps(product, context) else None
+        match [part for part in parts if isinstance(part, Call)]:
+            case []:
+                _stop_keeping(node, parts, downs)
+            case [gelu] if product := _product_under(gelu, node, context):
+                parts[parts.index(gelu)] = _hand_over(gelu, product, context)
+                _stop_keeping(node, parts, downs)
+                product.erase()
+                context.fusions["gemm+gelu"] += 1
 
 
 def _kept(node: Node) -> list[Node]:
-    return [user for user in node.users if user.args[1] == 2]
+    return [user for user in node.users if user.args[1] == _KEPT]
 
 
 def _down_products(node: Node) -> list[Node]:
@@ -61,19 +50,34 @@ def _down_products(node: Node) -> list[Node]:
     inputs = [user for kept in _kept(node) for user in kept.users]
     downs = [down for x in inputs for down in x.users]
     is_fed = all("feeds_adapters" in x.meta and nodes.is_reshape(x) for x in inputs)
-    return (
-        downs if is_fed and all(x.target is F.linear and effects.same_segment(x, node) for x in downs) else []
-    )
+    is_in_reach = all(down.target is F.linear and effects.same_segment(down, node) for down in downs)
+    return downs if is_fed and is_in_reach else []
 
 
-def _is_part_of_kept(x: Node, node: Node) -> bool:
-    part, whole = nodes.value(x), nodes.value(node)[2]
-    return part.dtype == whole.dtype and nodes.equal(part.shape[:-1], whole.shape[:-1])
+def _can_be_read(parts: list[Recipe], node: Node) -> bool:
+    """Whether they have the type and the rows of the kept value. In float16 a part's sum could overflow."""
+    whole = nodes.value(node)[_KEPT]
+    operands = [nodes.value(x) for part in parts for x in recipes.encode(part)[0]]
+    alike = all(x.dtype == whole.dtype and nodes.equal(x.shape[:-1], whole.shape[:-1]) for x in operands)
+    return alike and (len(parts) == 1 or whole.dtype != torch.float16)
 
 
-def _hand_over(activation: Call, product: Product, context: Context) -> Node:
-    own = product.views[activation.args[0]]
-    return product.hand_over(own.start, own.stop, lambda x: Call(activation.prim, (x,)), context)
+def _product_under(gelu: Call, at: Node, context: Context) -> Product | None:
+    """The product of whose columns this is the GELU, if only it reads them, and ``at`` reads no others."""
+    view = gelu.args[0]
+    is_gelu = gelu.prim in (prims.gelu, prims.gelu_tanh) and isinstance(view, Node)
+    product = Product.behind(view) if is_gelu else None
+    if not product or not effects.same_segment(product.node, at):
+        return None
+    own, operands = product.views[view], recipes.encode(recipe_of(at))[0]
+    alone = product.readers_of(own) == [at] and [x for x in operands if x in product.views] == [view]
+    fits = not own.head and product.splits_at(own.start, own.stop)
+    return product if alone and fits and takes_more_steps(product, context) else None
+
+
+def _hand_over(gelu: Call, product: Product, context: Context) -> Node:
+    own = product.views[gelu.args[0]]
+    return product.hand_over(own.start, own.stop, lambda x: Call(gelu.prim, (x,)), context)
 
 
 def _multiply_parts(down: Node, parts: list[Node]) -> None:
@@ -88,14 +92,20 @@ def _multiply_parts(down: Node, parts: list[Node]) -> None:
     nodes.erase_unused([down, x])
 
 
-def _stop_keeping(node: Node, value: Recipe) -> None:
-    def reading_value(recipe: Recipe) -> Recipe:
-        if not isinstance(recipe, Call) or recipe.prim is prims.keep:
-            return value if isinstance(recipe, Call) else recipe
-        return Call(recipe.prim, tuple(map(reading_value, recipe.args)), recipe.constants)
+def _stop_keeping(node: Node, parts: list[Node], downs: list[Node]) -> None:
+    """Have the op and the down products read ``parts`` in the place of the kept value."""
 
+    def reading_parts(recipe: Recipe) -> Recipe:
+        if is_call(recipe, prims.keep):
+            return Call(prims.concat, tuple(parts)) if len(parts) > 1 else parts[0]
+        if isinstance(recipe, Call):
+            return Call(recipe.prim, tuple(map(reading_parts, recipe.args)), recipe.constants)
+        return recipe
+
+    for down in downs:
+        _multiply_parts(down, parts)
     nodes.erase_unused(_kept(node))
-    set_recipe(node, reading_value(recipe_of(node)))
-    *arguments, _ = _torch.bound_arguments(node).values()
+    set_recipe(node, reading_parts(recipe_of(node)))
+    arguments = (x for name, x in _torch.bound_arguments(node).items() if name != "kept")
     node.replace_all_uses_with(nodes.emit(node, fused.quantize, *arguments))
     node.graph.erase_node(node)
