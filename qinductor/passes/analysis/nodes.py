@@ -152,6 +152,11 @@ def aliases(node: Node) -> list[Node]:
     return found
 
 
+def results(node: Node, place: int) -> list[Node]:
+    """The nodes that take one of a call's several results."""
+    return [user for user in node.users if user.target is operator.getitem and user.args[1] == place]
+
+
 def readers(node: Node) -> Iterator[Node]:
     """The users that need a node's values, rather than its size."""
     for user in node.users:

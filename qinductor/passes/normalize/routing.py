@@ -3,7 +3,6 @@
 Models guard against numbers beyond the last expert, and each guard is a pass over all tokens.
 """
 
-import operator
 
 import torch
 from torch.fx import Graph, Node
@@ -21,7 +20,7 @@ def simplify_routing(graph: Graph, context: Context) -> None:
         found = nodes.arguments(node, "input", "k", dim=-1, largest=True, sorted=True)
         if found and isinstance(found[2], int) and nodes.value(found[0]).dim():
             count = nodes.static_size(nodes.value(found[0]).shape[found[2]])
-            for indices in _results(node, 1) if count > 0 else ():
+            for indices in nodes.results(node, 1) if count > 0 else ():
                 _simplify(indices, count)
 
 
@@ -31,7 +30,7 @@ def _simplify(indices: Node, count: int) -> None:
     for node in in_range:
         clamps += [user for user in _calls_on(node, "clamp", "clamp_") if _is_idle_clamp(user, count)]
         in_range += [x for x in node.users if x in clamps or (nodes.is_reshape(x) and x.args[0] is node)]
-        in_range += [values for sort in _calls_on(node, "sort") for values in _results(sort, 0)]
+        in_range += [values for sort in _calls_on(node, "sort") for values in nodes.results(sort, 0)]
     uses = [(user, alias) for node in in_range for alias in nodes.aliases(node) for user in alias.users]
     if any(calls.may_write(user, alias) for user, alias in uses if user not in clamps):
         return
@@ -52,10 +51,6 @@ def _calls_on(x: Node, *names: str) -> list[Node]:
     """Those that take it as their first argument, and have no ``out``."""
     users = (user for user in x.users if user.args[:1] == (x,) and "out" not in user.kwargs)
     return [user for user in users if nodes.name_of(user) in names]
-
-
-def _results(node: Node, place: int) -> list[Node]:
-    return [user for user in node.users if user.target is operator.getitem and user.args[1] == place]
 
 
 def _is_idle_clamp(node: Node, count: int) -> bool:
@@ -91,8 +86,8 @@ def _gives_way(fill: Node) -> bool:
 
 
 def _narrow_sort(sort: Node, dtype: torch.dtype) -> None:
-    keys, values = sort.all_input_nodes[0], _results(sort, 0)
-    if len(values) + len(_results(sort, 1)) < len(sort.users):
+    keys, values = sort.all_input_nodes[0], nodes.results(sort, 0)
+    if len(values) + len(nodes.results(sort, 1)) < len(sort.users):
         return
     sort.replace_input_with(keys, nodes.emit(sort, "to", keys, dtype))
     for narrow in values:

@@ -35,19 +35,15 @@ def absorb_kept_activations(graph: Graph, context: Context) -> None:
             case []:
                 _stop_keeping(node, parts, downs)
             case [gelu] if product := _product_under(gelu, node, context):
-                parts[parts.index(gelu)] = _hand_over(gelu, product, context)
+                parts[parts.index(gelu)] = _hand_over(gelu, product, node, context)
                 _stop_keeping(node, parts, downs)
                 product.erase()
                 context.fusions["gemm+gelu"] += 1
 
 
-def _kept(node: Node) -> list[Node]:
-    return [user for user in node.users if user.args[1] == _KEPT]
-
-
 def _down_products(node: Node) -> list[Node]:
     """The products that ``arrange_adapters`` made of the kept value. Empty if anything else uses it."""
-    inputs = [user for kept in _kept(node) for user in kept.users]
+    inputs = [user for kept in nodes.results(node, _KEPT) for user in kept.users]
     downs = [down for x in inputs for down in x.users]
     is_fed = all("feeds_adapters" in x.meta and nodes.is_reshape(x) for x in inputs)
     is_in_reach = all(down.target is F.linear and effects.same_segment(down, node) for down in downs)
@@ -75,9 +71,14 @@ def _product_under(gelu: Call, at: Node, context: Context) -> Product | None:
     return product if alone and fits and takes_more_steps(product, context) else None
 
 
-def _hand_over(gelu: Call, product: Product, context: Context) -> Node:
-    own = product.views[gelu.args[0]]
-    return product.hand_over(own.start, own.stop, lambda x: Call(gelu.prim, (x,)), context)
+def _hand_over(gelu: Call, product: Product, at: Node, context: Context) -> Node:
+    """Returns the GEMM that applies the GELU, which ``at`` then reads."""
+    (view,) = gelu.args
+    own = product.views[view]
+    gemm = product.hand_over(own.start, own.stop, lambda x: Call(gelu.prim, (x,)), context)
+    recipe = recipes.bypassing(recipe_of(at), [gelu.prim])
+    set_recipe(at, recipes.map_operands(recipe, lambda x: gemm if x is view else x))
+    return gemm
 
 
 def _multiply_parts(down: Node, parts: list[Node]) -> None:
@@ -93,19 +94,11 @@ def _multiply_parts(down: Node, parts: list[Node]) -> None:
 
 
 def _stop_keeping(node: Node, parts: list[Node], downs: list[Node]) -> None:
-    """Have the op and the down products read ``parts`` in the place of the kept value."""
-
-    def reading_parts(recipe: Recipe) -> Recipe:
-        if is_call(recipe, prims.keep):
-            return Call(prims.concat, tuple(parts)) if len(parts) > 1 else parts[0]
-        if isinstance(recipe, Call):
-            return Call(recipe.prim, tuple(map(reading_parts, recipe.args)), recipe.constants)
-        return recipe
-
+    """Have the down products read ``parts``, which side by side are the kept value."""
     for down in downs:
         _multiply_parts(down, parts)
-    nodes.erase_unused(_kept(node))
-    set_recipe(node, reading_parts(recipe_of(node)))
+    nodes.erase_unused(nodes.results(node, _KEPT))
+    set_recipe(node, recipes.bypassing(recipe_of(node), [prims.keep]))
     arguments = (x for name, x in _torch.bound_arguments(node).items() if name != "kept")
     node.replace_all_uses_with(nodes.emit(node, fused.quantize, *arguments))
     node.graph.erase_node(node)
