@@ -276,3 +276,12 @@ def test_the_adapters_of_a_modulation_layer_are_two_sums():
     torch.testing.assert_close(run(*given), modulated(*given))
     sums = run.graphs[0].gm.graph.find_nodes(op="call_method", target="sum")
     assert [node.meta["example_value"].shape[-1] for node in sums] == [config(["0"]).r + 2, 96]
+
+
+@pytest.mark.parametrize("rank", [1, 4])
+def test_the_layers_before_an_adapted_modulation_layer_stay_in_float(rank):
+    model = nn.Sequential(nn.Linear(64, 64), nn.SiLU(), nn.Linear(64, 64))
+    inject_adapter_in_model(config(["2"], rank=rank), model).eval()
+    run = Rewriter(lambda vector, x: x * model(vector)[:, None], scheme="int8")
+    run(torch.randn(2, 64), torch.randn(2, 20, 64))
+    assert run.layers["0"].startswith("modulation layer")

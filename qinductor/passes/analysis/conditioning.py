@@ -82,7 +82,11 @@ def _keeps_values_apart(user: Node) -> bool:
 
 def _keeps_rows(user: Node, node: Node) -> bool:
     picks = nodes.name_of(user) in _GATHERS and nodes.is_float(node) and _long_dims(nodes.value(node)) <= 1
-    return picks or _moves(user) or nodes.name_of(user) in _KEEPS_ROWS
+    found = nodes.name_of(user) == "sum" and nodes.arguments(user, "input", "dim")
+    sums_rows = bool(
+        found and nodes.is_last_dim(found[1], nodes.value(node).dim())
+    )  # as a LoRA's factor does
+    return picks or sums_rows or _moves(user) or nodes.name_of(user) in _KEEPS_ROWS
 
 
 def _moves(user: Node) -> bool:

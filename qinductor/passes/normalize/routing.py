@@ -3,7 +3,6 @@
 Models guard against numbers beyond the last expert, and each guard is a pass over all tokens.
 """
 
-
 import torch
 from torch.fx import Graph, Node
 
